@@ -1,0 +1,1 @@
+"""From files to the examples of each step. Nothing here imports torch."""

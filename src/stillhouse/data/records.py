@@ -1,0 +1,32 @@
+"""What a reader yields: a row as it stands in its file, or the reason why it cannot be used."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True, slots=True)
+class Record:
+    """One row. `line` counts from 1: the line on which the row starts, or its number where a format has no lines.
+
+    A text file is one document with the field `text`. A large one comes in pieces, all but the last with
+    `continues` set.
+    """
+
+    file: str
+    line: int
+    fields: dict[str, Any]
+    continues: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    """A row that was skipped or, if `cut` is set, shortened and kept."""
+
+    file: str
+    line: int
+    reason: str
+    cut: bool = False
+
+
+class UnusableRow(Exception):
+    """Raised while one row is converted, with the reason. The row is listed and the others go on."""
