@@ -1,0 +1,26 @@
+"""Which reader opens which file. A new format is one module with a `read` function, and one line in `READERS`."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from stillhouse.data.readers import columnar, delimited, json_rows, plain_text
+from stillhouse.data.records import Problem, Record
+
+Reader = Callable[[Path], Iterator[Record | Problem]]
+
+READERS: dict[str, Reader] = {
+    ".jsonl": json_rows.read,
+    ".ndjson": json_rows.read,
+    ".json": json_rows.read,
+    ".csv": delimited.read,
+    ".tsv": delimited.read,
+    ".parquet": columnar.read_parquet,
+    ".arrow": columnar.read_arrow,
+    ".txt": plain_text.read,
+    ".md": plain_text.read,
+}
+
+
+def reader_for(path: Path) -> Reader | None:
+    """The reader for the file's suffix, in any case and with or without `.gz`."""
+    return READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)

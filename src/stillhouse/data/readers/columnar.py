@@ -1,0 +1,61 @@
+"""Parquet and Arrow, a few rows at a time. Rows are numbered from 1, as these formats have no lines."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stillhouse.data.readers import rows
+from stillhouse.data.readers.decoding import CHUNK
+from stillhouse.data.records import Record, UnusableRow
+from stillhouse.errors import InputError, first_line
+
+# Rows may hold whole images or recordings, so batches are small.
+BATCH_ROWS = 128
+
+
+def read_parquet(path: Path) -> Iterator[Record]:
+    with _open(path, "Parquet") as file:
+        batches = pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False).iter_batches(BATCH_ROWS, use_threads=False)
+        yield from read_batches(str(path), batches)
+
+
+def read_arrow(path: Path) -> Iterator[Record]:
+    """Both forms: the stream that `datasets` writes, and the file that Feather and Polars write."""
+    with _open(path, "Arrow") as file:
+        is_stream = file.read(6) != b"ARROW1"
+        file.seek(0)
+        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        yield from read_batches(str(path), batches)
+
+
+def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Record]:
+    number = 0
+    for batch in batches:
+        try:
+            batch = batch.rename_columns(rows.field_names(batch.schema.names))
+        except UnusableRow as reason:
+            raise InputError(f"{file}: {reason}. Rename one of the columns.") from reason
+        batch.validate(full=True)  # Damaged offsets would otherwise be followed outside the buffer.
+        step = BATCH_ROWS if batch.nbytes <= rows.MAX_ROW_SIZE else 1
+        for start in range(0, batch.num_rows, step):
+            part = batch.slice(start, step)
+            if part.nbytes > rows.MAX_ROW_SIZE:
+                raise rows.too_large(file, number + 1, "Split long documents, and keep large media in files.")
+            for fields in part.to_pylist():
+                number += 1
+                yield Record(file, number, fields)
+
+
+@contextmanager
+def _open(path: Path, form: str) -> Iterator[pa.NativeFile]:
+    try:
+        with pa.OSFile(str(path)) as file:
+            yield file
+    except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
+        raise InputError(
+            f"{path}: cannot be read as {form} ({first_line(error)}). Copy or export it again, without gzip."
+        ) from error
