@@ -25,7 +25,7 @@ SPLIT_WORDS = {
     "test": {"test", "testing"},
 }
 NOT_DATA = re.compile(
-    r"[._].*|~\$.*|(readme|licen[cs]e)([._-].*)?|(copying|notice|changelog)(\.txt|\.md)?|dataset_infos?\.json",
+    r"\..*|~\$.*|__MACOSX|dataset_infos?\.json|(readme([._-].*)?|licen[cs]e(-.*)?|copying|notice|changelog)\.(txt|md)",
     re.IGNORECASE,
 )
 

@@ -51,7 +51,10 @@ def read(path: Path) -> Iterator[Record | Problem]:
         except UnusableRow as reason:
             raise InputError(f"{path}:{header.line}: {reason}. Rename one of the columns.") from reason
         quoted = delimiter != "\t" or _tabs_are_quoted(path, file, header)
-        for row in _rows(path, file, delimiter, first=header.line + 1, quoted=quoted):
+        # Spaces after the delimiter are layout only if the header and the first rows all have them.
+        sample = [header, *_sample(path, file, delimiter, header.line + 1)]
+        spaced = len(names) > 1 and all(row.cells[1].startswith(" ") for row in sample if len(row.cells) > 1)
+        for row in _rows(path, file, delimiter, header.line + 1, quoted=quoted, spaced=spaced):
             if row.cells == header.cells:
                 yield Problem(str(path), row.line, "the row repeats the header")
             elif row.fits(header):
@@ -62,7 +65,7 @@ def read(path: Path) -> Iterator[Record | Problem]:
 
 
 def _rows(
-    path: Path, file: TextIO, delimiter: str, first: int = 1, quoted: bool = True, strict: bool = True
+    path: Path, file: TextIO, delimiter: str, first: int, quoted: bool = True, strict: bool = True, spaced: bool = False
 ) -> Iterator[_Row]:
     """The rows that are not blank, from line `first` on."""
     start, size = first, 0
@@ -77,7 +80,8 @@ def _rows(
             if number >= first and text != "\x1a":
                 yield text
 
-    reader = csv.reader(lines(), delimiter=delimiter, quotechar='"' if quoted else None, strict=strict)
+    quote = '"' if quoted else None
+    reader = csv.reader(lines(), delimiter=delimiter, quotechar=quote, strict=strict, skipinitialspace=spaced)
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
@@ -126,11 +130,10 @@ def _sample(path: Path, file: TextIO, delimiter: str, first: int) -> list[_Row]:
     """The first rows, or fewer if they are long."""
     sample, size = [], 0
     for row in islice(_rows(path, file, delimiter, first, quoted=delimiter != "\t", strict=False), SAMPLE_ROWS):
-        sample.append(row)
+        # Marks that survive around a name, after a tab or a space, are not part of it.
+        sample.append(_Row(row.line, [re.sub(r'^( *)"(.*)"$', r"\1\2", cell) for cell in row.cells]))
         if (size := size + sum(map(len, row.cells))) > rows.MAX_ROW_SIZE / 16:
             break
-    if delimiter == "\t":  # Whether quotation marks are text is not yet known, but a name has none.
-        return [_Row(row.line, [cell.strip('"') for cell in row.cells]) for row in sample]
     return sample
 
 
@@ -139,6 +142,10 @@ def _header(sample: list[_Row]) -> _Row | None:
     for index, row in enumerate(sample[:MAX_TITLE_ROWS]):
         below = sample[index + 1 :]
         if len(row.filled) < 2 or sum(other.fits(row) for other in below) * 3 < len(below):
+            continue
+        # Under a lone name such as `text`, "Hello, world" is a row of one column.
+        under_name = index > 0 and len(sample[0].cells) == 1 and sample[0].is_all(IDENTIFIER)
+        if under_name and (not below or row.cells[1].startswith(" ")):
             continue
         if row.is_all(IDENTIFIER):
             return row

@@ -16,6 +16,8 @@ BLANK = " \t\n\ufeff\x1a"
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 SURROGATE = re.compile("[\ud800-\udfff]")
+# Read by line, such a file would give those inner objects that happen to fit on one line as its rows.
+COMMENT_FIRST = re.compile(r"((//|/\*|#|```).*\n\s*)+(\[|\{ *\n)")
 TOO_DEEP = f"the row is nested more than {rows.MAX_NESTING} levels deep"
 ROW_REMEDY = "Write one object a line, or a bare array of objects, and split long documents."
 
@@ -24,6 +26,8 @@ def read(path: Path) -> Iterator[Record | Problem]:
     with open_text(path) as file:
         head = file.read(CHUNK).lstrip(BLANK)
         file.seek(0)
+        if COMMENT_FIRST.match(head):
+            raise InputError(f"{path}:1: a comment or a code fence comes before the JSON. Remove it.")
         by_line = not head.startswith("[") and not _starts_indented(head)
         yield from _read_lines(path, file) if by_line else _Stream(path, file).read()
 

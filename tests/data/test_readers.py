@@ -1,0 +1,252 @@
+"""Files as people save them give the rows of a clean file, or a message with the place and the cause."""
+
+import csv
+import gzip
+import io
+import json
+import tracemalloc
+from unittest import mock
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from stillhouse.data.readers import json_rows, plain_text, reader_for, rows
+from stillhouse.data.records import Problem, Record
+from stillhouse.errors import InputError
+
+ROWS = [
+    {"question": 'Café, "noir"; or tea?', "answer": "007"},
+    {"question": "two\nlines", "answer": "null"},
+    {"question": " padded ", "answer": "NA"},
+]
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
+
+
+def as_csv(table, delimiter=",", **options):
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(table[0]), delimiter=delimiter, lineterminator="\n", **options)
+    writer.writeheader()
+    writer.writerows(table)
+    return text.getvalue()
+
+
+def as_jsonl(table):
+    return "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in table)
+
+
+@pytest.fixture(scope="module")
+def read(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("readers")
+
+    def write_and_read(name, content):
+        path = folder / name
+        path.write_bytes(content if isinstance(content, bytes) else content.encode())
+        return list(reader_for(path)(path))
+
+    return write_and_read
+
+
+def fields(found):
+    return [row.fields for row in found]
+
+
+FORMS = {
+    "lines.jsonl": as_jsonl(ROWS),
+    "lines.json": as_jsonl(ROWS),
+    "array.json": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False),
+    "indented.jsonl": "\n".join(json.dumps(row, indent=1, ensure_ascii=False) for row in ROWS),
+    "comma.CSV": as_csv(ROWS),
+    "semicolon.csv": as_csv(ROWS, ";"),
+    "tab.csv": as_csv(ROWS, "\t"),
+    "quoted.tsv": as_csv(ROWS, "\t", quoting=csv.QUOTE_ALL),
+    "declared.csv": "sep=:\n" + as_csv(ROWS, ":"),
+    "title.csv": "Questions for March\n" + as_csv(ROWS),
+    "padded_title.csv": "Questions;\n;\n" + as_csv(ROWS, ";"),
+    "comma_title.csv": "Questions, March 2026\n\n" + as_csv(ROWS),
+    "names.csv": as_csv(ROWS).replace("question,answer", " Question ,ANSWER"),
+    "names.jsonl": as_jsonl(ROWS).replace('"answer"', '" Answer"'),
+}
+SAVINGS = {
+    "utf-8": str.encode,
+    "bom": lambda text: text.encode("utf-8-sig"),
+    "utf-16": lambda text: text.encode("utf-16"),
+    "utf-16-be": lambda text: text.encode("utf-16-be"),
+    "utf-16-le": lambda text: text.encode("utf-16-le"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "cp1252": lambda text: text.encode("cp1252"),
+    "crlf": lambda text: text.replace("\n", "\r\n"),
+    "cr": lambda text: text.replace("\n", "\r"),
+    "blank-rows": lambda text: text + "\n \n\n",
+    "no-last-line-end": str.rstrip,
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+}
+
+
+@pytest.mark.parametrize("saving", SAVINGS)
+@pytest.mark.parametrize("name", FORMS)
+def test_every_form_gives_the_same_rows(read, name, saving):
+    assert fields(read(name + ".gz" * (saving == "gzip"), SAVINGS[saving](FORMS[name]))) == ROWS
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "expected"),
+    [
+        ("a.csv", "text\nOne line\nAnother; with more\n", [{"text": "One line"}, {"text": "Another; with more"}]),
+        ("a.csv", "text\nRed; green\nBlue; black\n", [{"text": "Red; green"}, {"text": "Blue; black"}]),
+        ("a.tsv", "text\nHello, world\nGood, night\n", [{"text": "Hello, world"}, {"text": "Good, night"}]),
+        ("a.csv", 'My corpus\n\ntext\n"a, b"\n', [{"text": "a, b"}]),
+        ("a.csv", ",text\n0,a\n1,b\n", [{"text": "a"}, {"text": "b"}]),
+        ("a.csv", "a,b,,\n1,2,,\n,,,\n3,\n", [{"a": "1", "b": "2"}, {"a": "3", "b": ""}]),
+        ("a.csv", "a;b\n1,5;2,5\n", [{"a": "1,5", "b": "2,5"}]),
+        ("a.csv", 'a, b\n1, "x,y"\n2, z\n', [{"a": "1", "b": "x,y"}, {"a": "2", "b": "z"}]),
+        ("a.csv", '"a", "b"\n"1", "x, y"\n', [{"a": "1", "b": "x, y"}]),
+        ("a.csv", "a,b\n1, yes\n", [{"a": "1", "b": " yes"}]),
+        ("a.csv", "Sheet1\na,final answer\n1,2\n", [{"a": "1", "final answer": "2"}]),
+        ("a.csv", "a,b\n1," + "x" * 200_000, [{"a": "1", "b": "x" * 200_000}]),
+        ("a.tsv", 'a\tb\n1\t"Go\n2\tnow"\n', [{"a": "1", "b": '"Go'}, {"a": "2", "b": 'now"'}]),
+        ("a.tsv", 'a\tb\n1\t"Go," I said\n', [{"a": "1", "b": '"Go," I said'}]),
+        ("a.jsonl", '{"a": 1}{"a": "1"}\n\ufeff{"a": true},\n', [{"a": 1}, {"a": "1"}, {"a": True}]),
+        ("a.jsonl", '{"A": {"B": "x\u2028y"}}', [{"a": {"B": "x\u2028y"}}]),
+        ("a.json", "[]", []),
+        ("a.csv", "", []),
+        ("a.md", b"\xef\xbb\xbf# T\r\n\r\nx ", [{"text": "# T\n\nx "}]),
+    ],
+    ids=lambda value: repr(value)[:30],
+)
+def test_values_are_kept(read, name, content, expected):
+    assert fields(read(name, content)) == expected
+
+
+def test_rows_know_the_line_on_which_they_start(read):
+    assert [row.line for row in read("a.csv", "Title\n\n" + as_csv(ROWS))] == [4, 5, 7]
+    assert [row.line for row in read("a.json", FORMS["array.json"])] == [2, 6, 10]
+    assert [row.line for row in read("a.jsonl", "\n" + as_jsonl(ROWS))] == [2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ('{"a": 1', "invalid JSON"),
+        ('"a"', "not a JSON object"),
+        ('{"a": {"b": 1, "b": 2}}', "appears twice"),
+        ('{"a": 1, "A ": 2}', "appears twice"),
+        ('{"a": "\\ud83d"}', "surrogate"),
+        ('{"a": ' + "9" * 5000 + "}", "digits"),
+        ('{"a": ' + "[" * 100 + "]" * 100 + "}", "nested"),
+        ('{"a": ' + "[" * 100_000, "nested"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_a_bad_first_json_row_is_listed_and_the_rest_are_read(read, row, reason):
+    bad, *good = read("a.jsonl", row + "\n" + as_jsonl(ROWS))
+    assert bad.line == 1 and reason in bad.reason
+    assert fields(good) == ROWS
+
+
+@pytest.mark.parametrize("row", ["1,2,3", "1", "a,b"])
+def test_a_csv_row_that_does_not_fit_is_listed(read, row):
+    assert [type(found) for found in read("a.csv", f"a,b\nx,y\n{row}\nx,y\n")] == [Record, Problem, Record]
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.json", '[{"a": 1},\n{"a":\n oops}]', "a.json:3: invalid JSON"),
+        ("a.json", '[{"a": 1},\n{"a": 2}', "a.json:2: .*cut short"),
+        ("a.json", '[{"a": 1}\n{"a": 2}]', "a.json:2: .*comma"),
+        ("a.jsonl", '[{"a": 1}]\n[{"a": 2}]', "a.jsonl:2: more follows"),
+        ("a.json", '// notes\n[\n{"a": 1}\n]', "a.json:1: a comment"),
+        ("a.json", "[" * 100_000, "a.json:1: .*nested"),
+        ("a.csv", 'a,b\n1,2\n3,"open\n5,6\n', "a.csv:3: a quoted cell"),
+        ("a.csv", "a,A\n1,2\n", "a.csv:1: .*twice"),
+        ("a.csv", "1,2\n3,4\n", "a.csv:1: found no header"),
+        ("a.csv", "a,b;c\n1,2;3\n", "a.csv:1: .*sep="),
+        ("a.csv", b"PK\x03\x04\x00", "Excel"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        ("a.txt", "é\nok\n".encode() + b"caf\xe9\n", "a.txt:3: .*UTF-8"),
+        ("a.txt", b"ok\n" + "Привет".encode("cp1251"), "a.txt:2: .*code page"),
+        ("a.txt", "日本語のテキスト".encode("shift_jis"), "code page"),
+        ("a.txt", "这是中文文本".encode("gbk"), "code page"),
+        ("a.txt", "one\ntwo".encode("utf-16")[:-1], "a.txt:2: .*UTF-16"),
+        ("a.txt", b"one\ntwo\0\0", "a.txt:2: .*NUL"),
+        ("a.txt.gz", gzip.compress(b"text" * 99, mtime=0)[:-9], "gzip data is damaged"),
+        ("a.parquet", b"PAR1", "a.parquet: cannot be read as Parquet"),
+        ("a.arrow", b"not arrow at all", "a.arrow: cannot be read as Arrow"),
+    ],
+    ids=lambda value: ascii(value)[:30],
+)
+def test_a_broken_file_is_refused_with_its_place_and_cause(read, name, content, message):
+    with pytest.raises(InputError, match=message):
+        read(name, content)
+
+
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"a": "'), ("a.json", '[{"a": "'), ("a.csv", 'a,b\n1,"')])
+def test_an_endless_row_is_refused_in_bounded_memory(tmp_path, monkeypatch, name, start):
+    monkeypatch.setattr(rows, "MAX_ROW_SIZE", 100_000)
+    path = tmp_path / name
+    path.write_text(start + "x" * 20_000_000)
+    tracemalloc.start()
+    with pytest.raises(InputError, match="over the limit"):
+        list(reader_for(path)(path))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10_000_000
+
+
+@pytest.mark.parametrize("form", ["parquet", "stream", "file"])
+def test_columnar_files(read, monkeypatch, form):
+    expected = [{"text": "x" * number, "turns": [{"Role": "user"}]} for number in range(300)]
+    table, sink = pa.Table.from_pylist(expected).rename_columns([" Text", "TURNS"]), io.BytesIO()
+    new_writer = {"parquet": pq.ParquetWriter, "stream": pa.ipc.new_stream, "file": pa.ipc.new_file}[form]
+    with new_writer(sink, table.schema) as writer:
+        writer.write_table(table)
+    name = "a.parquet" if form == "parquet" else "a.arrow"
+    assert [(row.line, row.fields) for row in read(name, sink.getvalue())] == list(enumerate(expected, 1))
+    monkeypatch.setattr(rows, "MAX_ROW_SIZE", 200)
+    with pytest.raises(InputError, match=r":1\d\d: this row is over the limit"):
+        read(name, sink.getvalue())
+
+
+texts = st.text(st.sampled_from(',;|\t\n "\\{}[]aé') | st.characters(codec="utf-8", exclude_characters="\0\r\ufeff"))
+values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | texts,
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+    max_leaves=5,
+)
+
+
+@seeded
+@given(st.lists(st.fixed_dictionaries({"a": values}), max_size=5), st.sampled_from([None, 1]), st.integers(1, 40))
+def test_json_round_trip_wherever_the_window_ends(read, table, indent, window):
+    assert fields(read("a.jsonl", as_jsonl(table))) == table
+    with mock.patch.object(json_rows, "CHUNK", window):
+        assert fields(read("a.json", json.dumps(table, indent=indent))) == table
+
+
+@seeded
+@given(
+    st.lists(st.fixed_dictionaries({"prompt": texts.filter(str.strip), "reply": texts}), min_size=1, max_size=6),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+)
+def test_csv_round_trip(read, table, delimiter, quoting):
+    assert fields(read("a.csv", as_csv(table, delimiter, quoting=quoting))) == table
+
+
+@seeded
+@given(texts.filter(str.strip), st.integers(2, 20))
+def test_text_pieces_join_to_the_file(read, text, size):
+    with mock.patch.object(plain_text, "PIECE_SIZE", size):
+        pieces = read("a.txt", text)
+    assert [piece.continues for piece in pieces] == [True] * (len(pieces) - 1) + [False]
+    joined = ""
+    for piece in pieces:
+        part = piece.fields["text"]
+        assert part and piece.line == joined.count("\n") + 1
+        assert not piece.continues or part.endswith("\n") or "\n" not in part
+        joined += part
+    assert joined == text
