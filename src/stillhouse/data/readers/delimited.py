@@ -51,9 +51,10 @@ def read(path: Path) -> Iterator[Record | Problem]:
         except UnusableRow as reason:
             raise InputError(f"{path}:{header.line}: {reason}. Rename one of the columns.") from reason
         quoted = delimiter != "\t" or _tabs_are_quoted(path, file, header)
-        # Spaces after the delimiter are layout only if the header and the first rows all have them.
+        # Spaces after the delimiter are layout only if the header and most of the first rows have them.
         sample = [header, *_sample(path, file, delimiter, header.line + 1)]
-        spaced = len(names) > 1 and all(row.cells[1].startswith(" ") for row in sample if len(row.cells) > 1)
+        spaces = [any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample]
+        spaced = spaces[0] and sum(spaces) * 2 > len(spaces)
         for row in _rows(path, file, delimiter, header.line + 1, quoted=quoted, spaced=spaced):
             if row.cells == header.cells:
                 yield Problem(str(path), row.line, "the row repeats the header")
