@@ -1,0 +1,22 @@
+"""Pretrain, fine-tune and distil models with one small training loop.
+
+The names in `__all__` are the whole public API. They load on first use, so importing this package is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from stillhouse.errors import InputError, Interrupted, StillhouseError
+
+if TYPE_CHECKING:
+    from stillhouse.commands.train import Result, train
+    from stillhouse.commands.use import evaluate, predict
+
+__all__ = ["InputError", "Interrupted", "Result", "StillhouseError", "evaluate", "predict", "train"]
+_COMMANDS = {"Result": "train", "train": "train", "evaluate": "use", "predict": "use"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _COMMANDS:
+        raise AttributeError(f"module 'stillhouse' has no attribute '{name}'")
+    return getattr(import_module(f"stillhouse.commands.{_COMMANDS[name]}"), name)

@@ -1,0 +1,47 @@
+"""One forward pass's inputs and targets. It says, for any modality: the state at this position predicts this token."""
+
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+@dataclass
+class Batch:
+    """Positions count along the model's hidden states with batch and sequence flattened together."""
+
+    inputs: dict[str, Any]  # the model's keyword arguments
+    positions: Tensor  # [rows] the supervised positions
+    targets: Tensor  # [rows]
+    owners: Tensor  # [rows] which of the collated examples each row belongs to
+    real: Tensor  # [real] the positions that are not padding, in the states that are matched
+    matched: str | None = None  # the field of the model's output that is matched; None: the head's input
+    teacher_inputs: dict[str, Any] | None = None  # arguments that differ for the teacher, besides token ids
+    weights: Tensor = None  # type: ignore[assignment]  # [rows] default: ones
+    tasks: Tensor = None  # type: ignore[assignment]  # [rows] default: zeros
+
+    def __post_init__(self) -> None:
+        if self.weights is None:
+            self.weights = torch.ones(len(self.targets))
+        if self.tasks is None:
+            self.tasks = torch.zeros_like(self.targets)
+
+    @property
+    def counts(self) -> Tensor:
+        """[2] what the loss is divided by, once summed over an update: supervised rows and real positions."""
+        return torch.tensor([len(self.targets), len(self.real)])
+
+    def to(self, device: torch.device) -> "Batch":
+        return Batch(**{field.name: moved(getattr(self, field.name), device) for field in fields(self)})
+
+    def emptied(self) -> "Batch":
+        """The same forward pass with nothing to learn from, for a rank that must keep pace with the others."""
+        names = ("positions", "targets", "owners", "real", "weights", "tasks")
+        return replace(self, **{name: getattr(self, name)[:0] for name in names})
+
+
+def moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, dict):
+        return {key: moved(item, device) for key, item in value.items()}
+    return value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value

@@ -1,0 +1,105 @@
+"""`train`: pretrain, fine-tune or distil, resuming by itself."""
+
+import logging
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from stillhouse.commands.surroundings import command
+from stillhouse.data.plan import Plan
+from stillhouse.data.sets import Sets, check_usable, default_share, make_absolute
+from stillhouse.engines import join_world
+from stillhouse.errors import InputError
+from stillhouse.models.loading import located
+from stillhouse.recipe.loading import Overrides, RecipeLike, load_training_recipe
+from stillhouse.recipe.schema import Recipe
+from stillhouse.run.folder import RunFolder
+from stillhouse.training.build import Outline, assemble, indexed, outline
+from stillhouse.training.keeper import Keeper
+from stillhouse.training.loop import run_loop
+from stillhouse.training.state import State
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Result:
+    output: Path
+    model: Path
+    steps: int
+    best_step: int | None  # the step whose weights are in `model`; None without validation, when the last are
+    before: dict[str, dict[str, Any]]  # each validation set's figures at step 0
+    after: dict[str, dict[str, Any]]  # and those of `model`
+
+
+def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
+    """Trains as the recipe says: a YAML file's path or a mapping, with overrides such as `{"optim.lr": 1e-4}`."""
+    recipe = _with_absolute_paths(load_training_recipe(recipe, overrides))
+    folder = RunFolder(Path(recipe.output or ""))
+    with command(), join_world(recipe) as world, ExitStack() as held:
+        run = outline(recipe)
+        _check_best_by(run)
+        world.lead(lambda: held.enter_context(folder.claimed()))
+        sets = held.enter_context(indexed(run))
+        digests = {key: store.facts["digest"] for key, store in sets.stores.items()}
+        if not sets.validation and recipe.data.validation_share is None:
+            recipe.data.validation_share = default_share(len(sets.train))
+        world.lead(lambda: _open(folder, recipe, sets, digests))
+        check_usable(sets, recipe.data.max_unusable, folder.path)
+        sets.hold_out(recipe.data.validation_share or 0)
+        plan = Plan(sets.train, recipe.data, recipe.train)
+
+        parts = assemble(run, world, sets, training=True)
+        world.lead(lambda: folder.check_same_run(recipe, digests))
+        world.lead(lambda: folder.describe(recipe, digests))
+        log.info(
+            f"{len(sets.train):,} examples, {plan.steps:,} steps of {recipe.train.batch_size}, on "
+            f"{world.size} x {world.device.type} in {recipe.engine.precision}"
+        )
+        state = run_loop(parts, plan, Keeper(parts, folder, plan.steps))
+        _conclude(run, state, plan, folder)
+        return Result(folder.path, folder.model, state.step, state.best_step, state.first, state.best)
+
+
+def _with_absolute_paths(recipe: Recipe) -> Recipe:
+    """So that `recipe.yaml` works from any directory."""
+    recipe.output = str(Path(recipe.output or "").expanduser().resolve())
+    recipe.model.name = located(recipe.model.name, "model.name")
+    if recipe.model.adapter:
+        recipe.model.adapter = located(recipe.model.adapter, "model.adapter")
+    if recipe.teacher:
+        recipe.teacher.name = located(recipe.teacher.name, "teacher.name")
+    for name in (recipe.model.name, recipe.model.adapter, recipe.teacher and recipe.teacher.name):
+        if name and Path(name) in (Path(recipe.output), Path(recipe.output) / "model"):
+            raise InputError(f"output: the run would write over {name}, which it reads. Choose another folder.")
+    make_absolute(recipe.data)
+    return recipe
+
+
+def _check_best_by(run: Outline) -> None:
+    figures = ["loss", "accuracy", *(["forward_kl"] if run.recipe.teacher else []), *run.modality.scores]
+    figures += ["hidden"] if run.recipe.loss.hidden else []
+    if run.recipe.train.best_by not in figures:
+        raise InputError(f"train.best_by: this run's validation gives {', '.join(figures)}. Choose one of those.")
+
+
+def _open(folder: RunFolder, recipe: Recipe, sets: Sets, digests: dict[str, str]) -> None:
+    folder.check_same_run(recipe, digests)
+    folder.mark()
+    folder.list_problems("skipped.jsonl", (problem for problem in sets.problems() if not problem.cut))
+    folder.list_problems("cut.jsonl", (problem for problem in sets.problems() if problem.cut))
+
+
+def _conclude(run: Outline, state: State, plan: Plan, folder: RunFolder) -> None:
+    if state.step < plan.steps:
+        log.info("Stopped early at step %d: no better score in %d validations.", state.step, state.stale)
+    for name, after in state.best.items():
+        for key in dict.fromkeys(["loss", run.recipe.train.best_by, *run.modality.scores]):
+            old, new = state.first[name].get(key), after.get(key)
+            if old is not None and new is not None and run.modality.direction(key) * (new - old) > 0:
+                log.warning(
+                    f"Training made '{name}' worse: {key} went from {old:.4f} to {new:.4f}. Lower optim.lr, or mix "
+                    "in general data with data.mix."
+                )
+    log.info("The model of step %d is in %s", state.best_step or state.step, folder.model)

@@ -1,0 +1,67 @@
+"""`eval` and `predict`: a model or an adapter at work, with the settings that it was trained under."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers.utils import cached_file
+
+from stillhouse.commands.surroundings import command
+from stillhouse.data.sets import check_usable, make_absolute
+from stillhouse.engines import join_world
+from stillhouse.engines.single import DTYPES
+from stillhouse.errors import InputError
+from stillhouse.modalities import Modality
+from stillhouse.models.loading import explained, located
+from stillhouse.recipe.loading import Overrides, load_recipe
+from stillhouse.recipe.schema import Recipe
+from stillhouse.training.build import assemble, frozen_model, indexed, outline
+from stillhouse.training.keeper import MODEL_NOTES, MODEL_NOTES_VERSION
+from stillhouse.training.validation import validate
+
+
+def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
+    """Scores a hub id, model folder or adapter folder on data. Overrides are recipe keys, such as `teacher.name`."""
+    with command():
+        recipe = _recipe(model, {"data.validation": str(data)}, overrides)
+        make_absolute(recipe.data)
+        with join_world(recipe) as world:
+            run = outline(recipe)
+            with indexed(run) as sets:
+                check_usable(sets, recipe.data.max_unusable, None)
+                figures = validate(assemble(run, world, sets, training=False), next(iter(sets.validation))) or {}
+                facts = [store.facts for store in sets.stores.values()]
+    return figures | {"skipped": sum(one["unusable"] for one in facts), "cut": sum(one["cut"] for one in facts)}
+
+
+def predict(
+    model: str | Path, inputs: str | Sequence[str], overrides: Overrides = (), *, max_new_tokens: int = 256
+) -> list[str]:
+    """The model's greedy output for each input."""
+    return list(predictions(model, [inputs] if isinstance(inputs, str) else inputs, overrides, max_new_tokens))
+
+
+def predictions(model: str | Path, inputs: Sequence[str], overrides: Overrides, max_new_tokens: int) -> Iterator[str]:
+    if max_new_tokens < 1:
+        raise InputError("max_new_tokens must be at least 1.")
+    with command():
+        recipe = _recipe(model, {}, overrides)
+        with join_world(recipe) as world, torch.no_grad():
+            modality = outline(recipe).modality
+            loaded = frozen_model(modality, modality.student, DTYPES[recipe.engine.precision]).to(world.device)
+            yield from modality.predict(loaded, list(map(str, inputs)), max_new_tokens)
+
+
+def _recipe(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Recipe:
+    name = located(str(model), "MODEL")
+    with explained("model.name", name):
+        file = cached_file(name, MODEL_NOTES, _raise_exceptions_for_missing_entries=False)
+        notes: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {"version": 0, "settings": {}}
+    if notes["version"] > MODEL_NOTES_VERSION:
+        raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
+    # A downloaded model's notes must not be able to set keys such as trust_remote_code.
+    allowed = {key for kind in Modality.known for key in kind.kept_keys}
+    kept = {key: value for key, value in notes["settings"].items() if key in allowed}
+    return load_recipe(kept | {"model.name": name} | keys, overrides)

@@ -1,0 +1,134 @@
+"""A recipe's training and validation sets: which sources they come from, what is held out, what is unusable."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stillhouse.data.indexing import Indexer
+from stillhouse.data.records import Problem
+from stillhouse.data.sources import is_local
+from stillhouse.data.store import Examples, Store
+from stillhouse.errors import InputError
+from stillhouse.recipe.schema import Data
+
+log = logging.getLogger(__name__)
+
+HELD_OUT_SHARE, HELD_OUT_EXAMPLES = 0.05, 1000
+
+
+@dataclass
+class Sets:
+    train: Examples
+    validation: dict[str, Examples]  # the first picks the best model
+    stores: dict[str, Store]  # by recipe key
+
+    @property
+    def tasks(self) -> list[str]:
+        sets = [self.train, *self.validation.values()]
+        return sorted({task for examples in sets for task in examples.labelled("task")})
+
+    def notices(self, training: bool = False) -> set[str]:
+        stores = self.train.stores if training else self.stores.values()
+        return {notice for store in stores for notice in store.facts["notices"]}
+
+    def problems(self) -> Iterator[Problem]:
+        for store in {store.folder: store for store in self.stores.values()}.values():
+            yield from store.problems()
+
+    def hold_out(self, share: float) -> None:
+        """Moves whole groups from training to validation, in the order of their hashes."""
+        if share:
+            groups = self.train.column("group")
+            mixed = self.train.labelled("task").get("mix", np.zeros(len(groups), bool))
+            ordered = np.sort(groups[~mixed])
+            held = (groups <= ordered[max(1, round(share * len(ordered))) - 1]) & ~mixed
+            if (held | mixed).all():
+                raise InputError(
+                    "The training data has too few different rows to hold some out. "
+                    "Set data.validation, or data.validation_share=0."
+                )
+            self.validation, self.train = {"held_out": self.train.where(held)}, self.train.where(~held)
+
+
+def default_share(examples: int) -> float:
+    return min(HELD_OUT_SHARE, HELD_OUT_EXAMPLES / max(1, examples))
+
+
+def make_absolute(data: Data) -> None:
+    def absolute(spec: Any) -> Any:
+        if isinstance(spec, dict):
+            return {name: absolute(one) for name, one in spec.items()}
+        if isinstance(spec, list):
+            return [absolute(one) for one in spec]
+        return os.path.abspath(os.path.expanduser(spec)) if spec and is_local(spec) else spec  # noqa: PTH100, PTH111
+
+    data.train, data.validation, data.mix = absolute([data.train, data.validation, data.mix])
+    for task in data.tasks.values():
+        task.train, task.validation = absolute([task.train, task.validation])
+
+
+def index_sets(data: Data, indexer: Indexer) -> Sets:
+    train = {"data.train": (data.train, ""), "data.mix": (data.mix, "mix")}
+    train |= {f"data.tasks.{name}.train": (task.train, name) for name, task in data.tasks.items()}
+    named = _named(data.validation)
+    validation = {f"data.validation{'' if len(named) == 1 else '.' + name}": (spec, "") for name, spec in named.items()}
+    of_tasks = {f"data.tasks.{name}.validation": (task.validation, name) for name, task in data.tasks.items()}
+    sources = {  # all are opened before any is read, so a mistyped path costs no time
+        key: (indexer.encoder.open(spec, key, "train" if key in train else "validation"), task)
+        for key, (spec, task) in (train | validation | of_tasks).items()
+        if spec
+    }
+    stores = {key: indexer.index(source, task) for key, (source, task) in sources.items()}
+    sets = {name: Examples.of([stores[key]]) for name, key in zip(named, validation, strict=True)}
+    if task_stores := [stores[key] for key in of_tasks if key in stores]:
+        sets["tasks"] = Examples.of(task_stores)
+    return Sets(Examples.of([stores[key] for key in train if key in stores]), sets, stores)
+
+
+def check_usable(sets: Sets, max_unusable: float, listed_in: Path | None) -> None:
+    """Says what was skipped or cut, and stops if that is too much."""
+    for notice in sorted(sets.notices()):
+        log.warning(notice)
+    for key, store in sets.stores.items():
+        rows, unusable = store.facts["rows"], store.facts["unusable"]
+        if unusable:
+            message = f"{key}: {unusable:,} of {rows:,} rows are unusable{_sample(store, False, listed_in)}"
+            if not len(store):
+                raise InputError(f"{message}\nNo row is left. Mend the rows or the settings named above.")
+            if unusable > max_unusable * rows:
+                raise InputError(f"{message}\nThat is over {max_unusable:.0%}. Mend them, or raise data.max_unusable.")
+            log.warning(message)
+        elif not len(store):
+            raise InputError(f"{key}: {store.facts['name']} has no rows. Name a file with data in it.")
+        if store.facts["cut"]:
+            log.warning(f"{key}: {store.facts['cut']:,} of {rows:,} rows were cut{_sample(store, True, listed_in)}")
+
+
+def _sample(store: Store, cut: bool, listed_in: Path | None) -> str:
+    """The first row for each of the commonest reasons."""
+    first: dict[str, Problem] = {}
+    counts: Counter[str] = Counter()
+    for problem in islice((problem for problem in store.problems() if problem.cut == cut), 10_000):
+        kind = "".join(character for character in problem.reason if not character.isdigit())
+        first.setdefault(kind, problem)
+        counts[kind] += 1
+    where = f" (all are in {listed_in / ('cut.jsonl' if cut else 'skipped.jsonl')})" if listed_in else ""
+    shown = [first[kind] for kind, _ in counts.most_common(3)]
+    return f"{where}, such as" + "".join(f"\n  {row.file}, line {row.line}: {row.reason}" for row in shown)
+
+
+def _named(validation: str | list[str] | dict[str, str] | None) -> dict[str, str]:
+    if isinstance(validation, dict):
+        return validation
+    if isinstance(validation, list):
+        stems = [Path(spec).name.split(".")[0] for spec in validation]
+        unique = len(set(stems)) == len(stems)
+        return {stems[n] if unique else f"{stems[n]}-{n + 1}": spec for n, spec in enumerate(validation)}
+    return {"validation": validation} if validation else {}

@@ -1,0 +1,1 @@
+"""`stillhouse demo`."""

@@ -1,0 +1,128 @@
+"""What a modality provides: the model class, records to examples, collation with its shift, and the task's metric."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from stillhouse.batch import Batch
+from stillhouse.data.example import Example
+from stillhouse.data.records import Problem, Record
+from stillhouse.data.sources import Source, open_source
+from stillhouse.errors import InputError
+from stillhouse.models.loading import Origin, load_model
+from stillhouse.models.products import speed_up
+from stillhouse.recipe.schema import Recipe
+
+
+class Modality(ABC):
+    """Subclass it to add one. Its constructor loads no weights, and fills in the recipe's keys that it derives."""
+
+    known: ClassVar[list[type["Modality"]]] = []
+
+    name: ClassVar[str]
+    auto_class: ClassVar[Any]
+    peft_task: ClassVar[str | None] = None
+    frozen: ClassVar[tuple[str, ...]] = ()  # the default of `model.freeze`
+    kept_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys saved with the model, for `eval` and `predict`
+    scores: ClassVar[dict[str, int]] = {}  # figures of `score` that can pick the best model; -1: higher is better
+
+    tokenizer: Any
+    teacher_tokenizer: Any
+    packs = False  # a pass costs the sum of its examples' sizes, not their number times the largest
+
+    def __init_subclass__(cls) -> None:
+        cls.known.insert(0, cls)  # the latest wins, so a user's own can replace ours
+
+    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+        self.recipe, self.student, self.teacher = recipe, student, teacher
+
+    @classmethod
+    @abstractmethod
+    def accepts(cls, config: Any) -> bool:
+        """Whether this is the modality of a model with this transformers configuration."""
+
+    def load(self, origin: Origin, dtype: Any) -> Any:
+        """The student's or the teacher's model, before any adapter."""
+        model = load_model(origin, self.auto_class, dtype)
+        speed_up(model)
+        return model
+
+    def open(self, spec: str, key: str, split: str) -> Source:
+        return open_source(spec, key, split)
+
+    @abstractmethod
+    def fingerprint(self) -> Any:
+        """Everything that `encode` depends on, as JSON, with a number to raise when its code changes the result."""
+
+    @abstractmethod
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        """Each record as examples with at least one target, or as the reason why not. `task` may be ""."""
+
+    def notices(self) -> list[str]:
+        """What the user should know about how the records were encoded."""
+        return []
+
+    @abstractmethod
+    def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
+        """`epoch` is None in validation. Any randomness must follow from the seed, the epoch and the example."""
+
+    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:  # noqa: B027
+        """Tests the loaded models before the first step. `read` gives each model's supervised rows [rows, width]."""
+
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
+        """The model's answer to each example, for `score`. Only called if the modality has `scores`."""
+        raise NotImplementedError
+
+    def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
+        """Figures for a validation row."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
+        """One output for each of the command's inputs."""
+
+    def save(self, folder: Path, notices: set[str]) -> None:
+        """Saves the processor beside the model. `notices` are those of the data that it was trained on."""
+        self.tokenizer.save_pretrained(folder)
+
+    def direction(self, figure: str) -> int:
+        """1 where a lower validation figure is better, -1 where a higher one is."""
+        return ({"accuracy": -1} | self.scores).get(figure, 1)
+
+    def limit_length(self, default: int, attribute: str = "max_position_embeddings") -> int:
+        """Resolves `data.max_length` against the number of positions that each model has."""
+        data, limits = self.recipe.data, [default]
+        for origin in filter(None, (self.student, self.teacher)):
+            limit = getattr(origin.config.get_text_config(), attribute, None)
+            if limit and limit > 0:
+                limits.append(limit)
+                if data.max_length and data.max_length > limit:
+                    raise InputError(f"data.max_length is {data.max_length}; {origin.base} takes {limit}. Lower it.")
+        data.max_length = data.max_length or min(limits)
+        return data.max_length
+
+
+def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Modality:
+    def kind_of(origin: Origin) -> type[Modality]:
+        for kind in Modality.known:
+            if kind.accepts(origin.config):
+                return kind
+        raise InputError(
+            f"{origin.key}.name: {origin.base} is a '{origin.config.model_type}' model, which is none of the kinds "
+            f"that can be trained: {', '.join(sorted(kind.name for kind in Modality.known))}."
+        )
+
+    kind = kind_of(student)
+    if teacher and kind_of(teacher) is not kind:
+        raise InputError(f"teacher.name: a {kind_of(teacher).name} model cannot teach a {kind.name} model.")
+    for section in ("speech", "vision", "masked"):
+        if section != kind.name and (given := getattr(recipe, section).model_dump(exclude_defaults=True)):
+            raise InputError(f"{section}.{next(iter(given))} does not apply to a {kind.name} model. Remove it.")
+    if recipe.data.language and kind.name != "speech":
+        raise InputError(f"data.language does not apply to a {kind.name} model. Remove it.")
+    if recipe.model.freeze is None:
+        recipe.model.freeze = list(kind.frozen)
+    return kind(recipe, student, teacher)

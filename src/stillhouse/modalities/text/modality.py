@@ -1,0 +1,113 @@
+"""The text modality: any causal language model of transformers."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from stillhouse.batch import Batch
+from stillhouse.data.example import Example
+from stillhouse.data.records import Problem, Record
+from stillhouse.errors import InputError
+from stillhouse.modalities.base import Modality
+from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
+from stillhouse.modalities.text.packing import packed, padded
+from stillhouse.models.loading import Origin
+from stillhouse.recipe.schema import Recipe
+
+log = logging.getLogger(__name__)
+
+
+class Text(Modality):
+    name = "text"
+    auto_class = AutoModelForCausalLM
+    peft_task = "CAUSAL_LM"
+    packs = True
+
+    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+        super().__init__(recipe, student, teacher)
+        self.tokenizer = student.processor(AutoTokenizer)
+        self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
+        self.encoder = TextEncoder(self.tokenizer, recipe.data, self.limit_length(2048))
+
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
+        # BERT, BART and Whisper have causal classes too, but their checkpoints are not causal models.
+        encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+        remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        other = getattr(config, "is_encoder_decoder", False) or hasattr(config, "vision_config")
+        return remote or (causal and not encoder and not other)
+
+    def load(self, origin: Origin, dtype: Any) -> Any:
+        model = super().load(origin, dtype)
+        if origin is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
+            model.generation_config.eos_token_id = self._stops(model, chat=True)
+        return model
+
+    def fingerprint(self) -> Any:
+        return [self.name, self.encoder.fingerprint(), bool(self.recipe.data.curriculum)]
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        return self.encoder.encode(records, task)
+
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
+    def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
+        return packed(examples) if self.packs else padded(examples, self.tokenizer.eos_token_id)
+
+    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
+        """Some models (BLOOM, recurrent ones) let a packed document see the one before it. Those are padded."""
+        tokens = np.resize(example.tokens, min(6, self.encoder.max_length))
+        short = replace(example, tokens=tokens, supervised=np.arange(len(tokens)) > 0)
+        other = replace(short, tokens=np.full_like(tokens, tokens[tokens != tokens[0]][:1].sum()))
+        rows = len(tokens) - 1
+        alone = read(padded([short, other], 0))
+        for first, second, own in zip(read(packed([short, short])), read(packed([other, short])), alone, strict=True):
+            leak, scale = (first[rows:] - second[rows:]).abs().max(), own[:rows].abs().max()
+            # Equal shapes round alike, so a leak shows finely. Against the padded pass only a gross difference does.
+            if leak > 1e-4 * scale or (second[rows:] - own[:rows]).abs().max() > 0.1 * scale:
+                self.packs = False
+        if not self.packs:
+            log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
+
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
+        """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
+        chat = self.encoder.has_template
+        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        for number, text in enumerate(inputs, 1):
+            if chat:
+                text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
+            ids = self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
+            if not 0 < len(ids) < limit:
+                raise InputError(f"Input {number} has {len(ids)} tokens; the model takes 1 to {limit - 1}.")
+            prompt, stops = torch.tensor([ids], device=model.device), self._stops(model, chat)
+            output = model.generate(
+                input_ids=prompt,
+                attention_mask=torch.ones_like(prompt),
+                max_new_tokens=min(max_new_tokens, limit - len(ids)),
+                do_sample=False,
+                use_cache=True,
+                eos_token_id=stops,
+                pad_token_id=stops[0],
+            )[0, len(ids) :].tolist()
+            yield self.tokenizer.decode([token for token in output if token not in stops])
+
+    def save(self, folder: Path, notices: set[str]) -> None:
+        super().save(folder, notices)
+        if PLAIN_TEMPLATE in notices:
+            (folder / "chat_template.jinja").write_text(self.encoder.template.template, encoding="utf-8")
+
+    def _stops(self, model: Any, chat: bool) -> list[int]:
+        own = model.generation_config.eos_token_id
+        turn = [self.tokenizer.convert_tokens_to_ids(self.encoder.template.end_token)] if chat else []
+        stops = [*turn, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+        return [token for token in dict.fromkeys(stops) if token is not None]

@@ -1,0 +1,158 @@
+"""Finds a model's configuration, tokenizer and weights, and turns the libraries' failures into advice."""
+
+import difflib
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import AutoConfig
+from transformers.utils import cached_file
+
+from stillhouse.errors import InputError, first_line
+from stillhouse.recipe.schema import Model, Teacher
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Origin:
+    """Everything about a model that is known before its weights load."""
+
+    key: str  # "model" or "teacher", for messages
+    base: str
+    adapter: str | None
+    config: Any
+    random: bool
+    reshaped: bool
+    attention: str | None
+    trust_remote_code: bool
+
+    def processor(self, auto_class: Any) -> Any:
+        """The tokenizer or processor. An adapter's own wins: it may have another chat template than its base."""
+        own = self.adapter and any(
+            cached_file(self.adapter, name, _raise_exceptions_for_missing_entries=False)
+            for name in ("tokenizer_config.json", "processor_config.json")
+        )
+        name = self.adapter if own else self.base
+        with explained(f"{self.key}.name", f"the tokenizer of {name}"):
+            processor = auto_class.from_pretrained(name, trust_remote_code=self.trust_remote_code)
+        tokenizer = getattr(processor, "tokenizer", processor)
+        if hasattr(tokenizer, "all_special_ids") and len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise InputError(f"{self.key}.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
+        return processor
+
+
+@contextmanager
+def explained(key: str, what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
+        text = str(error).lower()
+        if "gated" in text:
+            remedy = "Accept its licence on the hub, then log in with `hf auth login`."
+        elif "trust_remote_code" in text:
+            remedy = f"If you trust its code, set {key.split('.')[0]}.trust_remote_code=true."
+        elif "connect" in text or "offline" in text:
+            remedy = "The hub cannot be reached. Check the name and the network, or name a local folder."
+        elif "no file named model.safetensors" in text or "named model.safetensors" in text:
+            remedy = "Only safetensors weights are loaded, as pickled ones can run code. Convert them first."
+        else:
+            remedy = "Check the name, and that its files are whole."
+        raise InputError(f"{key}: cannot load {what}: {first_line(error)}\n{remedy}") from error
+
+
+def find_model(settings: Model | Teacher, key: str) -> Origin:
+    name = located(settings.name, f"{key}.name")
+    student = settings if isinstance(settings, Model) else Model(name=name)
+    adapter = located(student.adapter, "model.adapter") if student.adapter else None
+    if adapter and _adapter_config(adapter, "model.adapter") is None:
+        raise InputError(f"model.adapter: {adapter} has no adapter_config.json. Name a LoRA run's `model` folder.")
+    if (own := _adapter_config(name, f"{key}.name")) is not None:
+        if adapter or student.init == "random":
+            raise InputError(f"model.name: {name} is an adapter. With model.adapter or model.init, name its base.")
+        adapter, name = name, located(own.get("base_model_name_or_path") or "", f"the base model of {name}")
+    with explained(f"{key}.name", name):
+        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+    if student.config:
+        config = _reshaped(config, student.config)
+    attention = settings.attention
+    if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
+        attention = "eager"  # sdpa cannot cap attention scores
+    random, reshaped = student.init == "random", bool(student.config)
+    return Origin(key, name, adapter, config, random, reshaped, attention, settings.trust_remote_code)
+
+
+def located(name: str, key: str) -> str:
+    """A folder as an absolute path (for a run's folder, its model), or a hub id as it is."""
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        if (path / "run.json").exists():
+            if not (path / "model").is_dir():
+                raise InputError(f"{key}: the run {name} has not saved a model yet. Let it train on.")
+            path = path / "model"
+        return str(path.resolve())
+    if not name or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"{key}: '{name}' is not a folder. Name a model's folder, or a hub id such as owner/model.")
+    return name
+
+
+def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any:
+    """The base model on the CPU. With dtype "auto" its weights stay mapped from their file, taking no memory yet."""
+    options = {"trust_remote_code": origin.trust_remote_code}
+    options |= {"attn_implementation": origin.attention} if origin.attention else {}  # type: ignore[dict-item]
+    with explained(f"{origin.key}.name", origin.base):
+        if origin.random:
+            return auto_class.from_config(origin.config, dtype=torch.float32, **options)
+        model, report = auto_class.from_pretrained(
+            origin.base,
+            config=origin.config,
+            dtype=dtype,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,
+            **options,
+        )
+    if absent := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+        remedy = "Set model.init=random to train that shape from scratch." if origin.reshaped else "Check its files."
+        raise InputError(
+            f"{origin.key}.name: {origin.base} has no weights of the right shape for {len(absent)} parameters of a "
+            f"{type(model).__name__}, such as {absent[0]}. {remedy}"
+        )
+    if origin.reshaped and report["unexpected_keys"]:
+        log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), origin.base)
+    return model
+
+
+def _adapter_config(name: str, key: str) -> dict[str, Any] | None:
+    with explained(key, name):
+        file = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
+        return json.loads(Path(file).read_bytes()) if file else None
+
+
+def _reshaped(config: Any, changes: dict[str, Any]) -> Any:
+    """Builds the configuration anew, so that what it derives from the changed values is derived again."""
+    values = config.to_dict()
+    changes = {config.attribute_map.get(name, name): value for name, value in changes.items()}
+    for name, value in changes.items():
+        if name not in values:
+            nearest = difflib.get_close_matches(name, list(values), n=1, cutoff=0)[0]
+            raise InputError(f"model.config.{name}: {config.model_type} has no such setting. Did you mean {nearest}?")
+        values[name] = values[name] | value if isinstance(values[name], dict) and isinstance(value, dict) else value
+    if "num_hidden_layers" in changes and values.get("layer_types") and "layer_types" not in changes:
+        kinds = values["layer_types"]
+        values["layer_types"] = [kinds[layer % len(kinds)] for layer in range(changes["num_hidden_layers"])]
+    derived = values.get("head_dim") and config.head_dim * config.num_attention_heads == config.hidden_size
+    if derived and "head_dim" not in changes:
+        values["head_dim"] = values["hidden_size"] // values["num_attention_heads"]
+    if values.get("num_key_value_heads") and values["num_attention_heads"] % values["num_key_value_heads"]:
+        raise InputError("model.config: num_attention_heads must be a multiple of num_key_value_heads. Set both.")
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:  # each model's configuration raises its own kinds
+        raise InputError(f"model.config: {' '.join(str(error).split())}") from error

@@ -1,0 +1,103 @@
+"""Decides which weights train: all of them, a new LoRA adapter or an earlier one, less the frozen modules."""
+
+import difflib
+from typing import Any
+
+from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+from transformers.utils import cached_file
+
+from stillhouse.errors import InputError
+from stillhouse.models.loading import Origin, explained
+from stillhouse.recipe.schema import Lora
+
+
+def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[str], task_type: str | None) -> Any:
+    """Fills in `lora` with what was derived or read from the earlier adapter."""
+    names = [name for name, _ in model.named_modules()]
+    for part in freeze:
+        if not any(_within(name, [part]) for name in names):
+            raise InputError(f"model.freeze: no module is named '{part}'. Did you mean {_nearest(part, names)}?")
+    if origin.adapter:
+        model = with_adapter(model, origin, trainable=True)
+        if lora:
+            _adopt(lora, model.peft_config["default"], origin.adapter)
+    elif lora:
+        model = get_peft_model(model, _config(model, lora, freeze, task_type))
+    if isinstance(model, PeftModel):
+        model.peft_config["default"].base_model_name_or_path = origin.base
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        if _within(name, freeze):
+            parameter.requires_grad_(False)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise InputError("model.freeze leaves no weight to train. Freeze less.")
+    return model
+
+
+def with_adapter(model: Any, origin: Origin, trainable: bool) -> Any:
+    key = "model.adapter" if trainable else f"{origin.key}.name"
+    with explained(key, f"the adapter {origin.adapter} onto {origin.base}"):
+        cached_file(origin.adapter, "adapter_model.safetensors")  # PEFT would fall back to a pickle
+        if not isinstance(PeftConfig.from_pretrained(origin.adapter), LoraConfig):
+            raise ValueError("it is not a LoRA adapter")
+        model = PeftModel.from_pretrained(model, origin.adapter, is_trainable=trainable, torch_device="cpu")
+        stored = load_peft_weights(origin.adapter, device="cpu").keys()
+    # PEFT only warns when tensors are missing, and says nothing of those that it did not use.
+    wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
+    if odd := sorted(name for name in stored ^ wanted if "lora_" in name):
+        raise InputError(
+            f"{key}: {origin.adapter} does not fit {origin.base}: {len(odd)} tensors, such as {odd[0]}, are in only "
+            "one of them. Name the base model that the adapter was trained on."
+        )
+    return model
+
+
+def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) -> Any:
+    head = model.get_output_embeddings()
+    kinds = (nn.Linear, Conv1D) if lora.targets is None else (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d)
+    usable = {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, kinds) and module is not head and not _within(name, freeze)
+    }
+    if lora.targets is None:
+        lora.targets = sorted({name.rsplit(".", 1)[-1] for name in usable})
+    chosen = []
+    for target in lora.targets:
+        if not (found := [name for name in usable if f".{name}".endswith(f".{target}")]):
+            raise InputError(
+                f"lora.targets: '{target}' matches no layer that can be adapted (the head and frozen modules "
+                f"cannot). Did you mean {_nearest(target, list(usable))}?"
+            )
+        chosen += found
+    if not chosen:
+        raise InputError("lora.targets is empty, or model.freeze covers every layer. Leave something to adapt.")
+    lora.alpha = lora.alpha or 2.0 * lora.rank
+    return LoraConfig(
+        r=lora.rank,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=chosen,
+        fan_in_fan_out=any(isinstance(usable[name], Conv1D) for name in chosen),
+        task_type=task_type,
+    )
+
+
+def _adopt(lora: Lora, config: Any, adapter: str) -> None:
+    for key, value in {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}.items():
+        if key in lora.model_fields_set and getattr(lora, key) not in (None, value):
+            raise InputError(f"lora.{key} is {getattr(lora, key)}, but {adapter} has {value}. Remove the key.")
+        setattr(lora, key, value)
+    theirs = {name.rsplit(".", 1)[-1] for name in config.target_modules}
+    if lora.targets and {name.rsplit(".", 1)[-1] for name in lora.targets} != theirs:
+        raise InputError(f"lora.targets differs from the modules that {adapter} adapts. Remove the key.")
+
+
+def _within(name: str, parts: list[str]) -> bool:
+    return any(f".{part}." in f".{name}." for part in parts)
+
+
+def _nearest(word: str, names: list[str]) -> str:
+    endings = sorted({name.rsplit(".", 1)[-1] for name in names})
+    return " or ".join(difflib.get_close_matches(word, endings, n=2, cutoff=0))

@@ -1,0 +1,135 @@
+"""The student, its projections and the loss of an update:
+
+    sum(weight * (ce * CE + distill * T^2 * D)) / N  +  hidden * H  +  balance * B
+
+A forward pass sees a part of the update. It divides by the whole update's counts and reports sums, never means.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stillhouse.batch import Batch
+from stillhouse.errors import InputError
+from stillhouse.models.vocabulary import Match, as_selector
+from stillhouse.objective.chunked import Rows, chunked_loss
+from stillhouse.objective.divergences import Divergence, kl
+from stillhouse.objective.root import Root
+from stillhouse.objective.teacher import Lesson
+from stillhouse.recipe.schema import Loss
+
+# The columns of the sums, which have one row per task. Those that are not per token are in the first row.
+PER_TOKEN = ("loss", "ce", "distill", "correct", "tokens")
+TERMS = (*PER_TOKEN, "hidden", "balance", "positions")
+
+
+class Objective(Root):
+    def __init__(
+        self,
+        student: Any,
+        settings: Loss,
+        divergence: Divergence,
+        tasks: list[str],
+        match: Match | None = None,
+        teacher_widths: list[int] | None = None,
+    ) -> None:
+        super().__init__(student, [layer for layer, _ in settings.hidden_layers] if settings.hidden else None)
+        self.settings, self.divergence, self.tasks = settings, divergence, tasks
+        self.columns = match and (as_selector(match.student), as_selector(match.teacher))
+        projections = list(map(nn.Linear, self.widths(), teacher_widths or []))
+        self.projections = nn.ModuleList(projections)
+        for projection in projections:
+            if projection.in_features == projection.out_features:  # right at once for a student cut from its teacher
+                nn.init.eye_(projection.weight)
+                nn.init.zeros_(projection.bias)
+
+    def loss(self, batch: Batch, lesson: Lesson | None, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """This batch's part of the loss of an update with `counts` (see Batch), and its sums [tasks, TERMS]."""
+        settings = self.settings
+        balancing = self.training and bool(settings.balance)
+        inputs = batch.inputs | {"output_router_logits": True} if balancing else batch.inputs
+        hidden, states, output = self.read(batch, inputs)
+
+        taught = lesson.rows if lesson and (settings.distill or not self.training) else None
+        row_loss = partial(self._train_rows if self.training else self._validation_rows, batch)
+        total, table = chunked_loss(Rows(hidden, self.tap.head()), taught, row_loss, len(PER_TOKEN))
+
+        matching = balance = total.new_zeros(())
+        for projection, ours, theirs in zip(self.projections, states, lesson.states if lesson else [], strict=True):
+            matching = matching + (projection(ours).float() - theirs.float()).square().mean(-1).sum() / len(states)
+        if balancing:
+            if not isinstance(getattr(output, "aux_loss", None), Tensor):
+                raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
+            balance = output.aux_loss.float() * len(batch.real)
+
+        rows, positions = counts.clamp(min=1).tolist()
+        loss = total / rows + (settings.hidden * matching + (settings.balance or 0.0) * balance) / positions
+        sums = table.new_zeros(len(self.tasks), len(TERMS))
+        sums[:, : len(PER_TOKEN)].index_add_(0, batch.tasks, table)
+        sums[0, len(PER_TOKEN) :] = torch.stack([matching, balance, total.new_full((), len(batch.real))]).detach()
+        return loss, sums
+
+    def _train_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
+        settings, temperature = self.settings, self.settings.temperature
+        log_q = logits.log_softmax(-1)
+        ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
+        # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
+        focused = ce * (-torch.expm1(-ce)).clamp(min=1e-12) ** settings.focal if settings.focal else ce
+        loss = settings.ce * focused if settings.ce or teacher is None else 0.0
+        distill = zeros = torch.zeros_like(ce)
+        if teacher is not None:
+            distill = self.divergence(*self._shared(logits, log_q, teacher, temperature))
+            loss = loss + (settings.distill or 0.0) * temperature**2 * distill
+        return _columns(batch.weights[rows] * loss, ce, distill, zeros, zeros + 1)
+
+    def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
+        """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""
+        log_q = logits.log_softmax(-1)
+        ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
+        distill = zeros = torch.zeros_like(ce)
+        if teacher is not None:
+            distill = kl(*reversed(self._shared(logits, log_q, teacher, 1.0)))
+        return _columns(ce, ce, distill, zeros + (logits.argmax(-1) == batch.targets[rows]), zeros + 1)
+
+    def _shared(self, logits: Tensor, log_q: Tensor, teacher: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
+        """Both models' log-probabilities [rows, shared] over the tokens that they share."""
+        assert self.columns
+        ours, theirs = self.columns
+        if temperature != 1:
+            return (logits[:, ours] / temperature).log_softmax(-1), (teacher[:, theirs] / temperature).log_softmax(-1)
+        if not (isinstance(ours, slice) and ours.stop == logits.shape[-1]):
+            log_q = logits[:, ours].log_softmax(-1)
+        return log_q, teacher[:, theirs].log_softmax(-1)
+
+    def advance(self, figures: dict[str, Any], progress: float) -> dict[str, float]:
+        """Called after each update with its figures and the share of the run done. Returns more figures."""
+        return self.divergence.advance(figures["distill"], progress) if "distill" in figures else {}
+
+    def report(self, sums: Tensor, training: bool) -> dict[str, Any]:
+        """The figures of an update or a validation, from its sums over all passes and ranks."""
+
+        def per_token(row: Tensor) -> dict[str, Any]:
+            total = dict(zip(TERMS, row.tolist(), strict=True))
+            names = {"loss": "loss", "ce": "ce"} if training else {"loss": "loss", "accuracy": "correct"}
+            if self.columns and (self.settings.distill or not training):
+                names["distill" if training else "forward_kl"] = "distill"
+            means = {name: total[term] / max(1, total["tokens"]) for name, term in names.items()}
+            return means | {"tokens": round(total["tokens"])}
+
+        figures = per_token(sums.sum(0))
+        *parts, positions = sums[0, len(PER_TOKEN) :].tolist()
+        for name, part in zip(("hidden", "balance"), parts, strict=True):
+            weight = getattr(self.settings, name)
+            if weight and (training or name == "hidden"):
+                figures[name] = part / max(1, positions)
+                figures["loss"] += weight * figures[name] if training else 0.0
+        if any(self.tasks):
+            tasks = {task or "main": per_token(row) for task, row in zip(self.tasks, sums, strict=True)}
+            figures["tasks"] = {task: values for task, values in tasks.items() if values["tokens"]}
+        return figures
+
+
+def _columns(loss: Tensor, *others: Tensor) -> Tensor:
+    return torch.stack([loss, *(other.detach() for other in others)], -1)

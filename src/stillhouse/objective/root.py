@@ -1,0 +1,39 @@
+"""What the student's and the teacher's root modules share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from stillhouse.batch import Batch
+from stillhouse.models.head import Tap
+
+
+class Root(nn.Module):
+    """The module that an engine wraps. Every use of the model goes through its forward, where the hooks are."""
+
+    def __init__(self, model: Any, layers: list[int] | None) -> None:
+        """`layers` are those whose states are matched: [] for the final states, None for no matching."""
+        super().__init__()
+        self.model = model
+        self.tap = Tap(model)
+        self.layers = layers
+
+    def forward(self, work: Callable[..., Any], *arguments: Any) -> Any:
+        return work(*arguments)
+
+    def widths(self) -> list[int]:
+        if self.layers is None:
+            return []
+        return [self.model.config.get_text_config().hidden_size] * len(self.layers) or [self.tap.width]
+
+    def read(self, batch: Batch, inputs: dict[str, Any]) -> tuple[Tensor, list[Tensor], Any]:
+        """The supervised rows [rows, width], the states to match, each [real, width], and the model's output."""
+        hidden, output = self.tap(inputs | {"output_hidden_states": True} if self.layers else inputs)
+        if self.layers is None:
+            states = []
+        elif self.layers:
+            states = [output.hidden_states[layer] for layer in self.layers]
+        else:
+            states = [output[batch.matched] if batch.matched else hidden]
+        return hidden[batch.positions], [state.flatten(0, -2)[batch.real] for state in states], output

@@ -1,0 +1,36 @@
+"""The frozen teacher. It hands over hidden rows and its head, so its logits too are made a chunk at a time."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from stillhouse.batch import Batch
+from stillhouse.models.vocabulary import Match
+from stillhouse.objective.chunked import Rows
+from stillhouse.objective.root import Root
+
+
+@dataclass
+class Lesson:
+    rows: Rows
+    states: list[Tensor]  # each [real, width]
+
+
+class Teacher(Root):
+    table: Tensor
+
+    def __init__(self, model: Any, layers: list[int] | None, match: Match) -> None:
+        super().__init__(model.requires_grad_(False), layers)
+        # Rows with a token that the teacher lacks were listed as unusable, so only padding maps to -1.
+        self.register_buffer("table", match.table.clamp(min=0), persistent=False)
+        self.eval()
+
+    def inputs(self, batch: Batch) -> dict[str, Any]:
+        """The batch's inputs in the teacher's own token ids."""
+        inputs = {name: self.table[value] if "input_ids" in name else value for name, value in batch.inputs.items()}
+        return inputs | (batch.teacher_inputs or {})
+
+    def teach(self, batch: Batch) -> Lesson:
+        hidden, states, _ = self.read(batch, self.inputs(batch))
+        return Lesson(Rows(hidden, self.tap.head()), states)

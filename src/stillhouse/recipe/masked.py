@@ -1,0 +1,7 @@
+"""The `masked` keys, for masked language models."""
+
+from stillhouse.recipe.section import Section
+
+
+class Masked(Section):
+    pass

@@ -1,0 +1,7 @@
+"""The `vision` keys, for vision-language models."""
+
+from stillhouse.recipe.section import Section
+
+
+class Vision(Section):
+    pass

@@ -1,0 +1,98 @@
+"""A run's folder: who may write to it, whether it holds this run, and the files that describe the run."""
+
+import json
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from stillhouse.data.records import Problem
+from stillhouse.errors import InputError
+from stillhouse.recipe.loading import dump_recipe, flatten, load_recipe
+from stillhouse.recipe.schema import Recipe
+from stillhouse.run.checkpoint import steps_in
+from stillhouse.run.files import recover, replacing
+
+VERSION = 1  # of run.json, and of the rows of metrics.jsonl, skipped.jsonl and cut.jsonl
+OURS = ("recipe.yaml", "metrics.jsonl", "skipped.jsonl", "cut.jsonl", "checkpoints", "model")
+# Keys that may change when a run resumes: they decide how it is computed, or how long it goes on.
+FREE = (
+    *("output", "engine.", "cache.", "data.max_unusable", "model.attention", "teacher.attention"),
+    *("model.trust_remote_code", "teacher.trust_remote_code", "train.gradient_checkpointing", "train.micro_batch_"),
+    *("train.log_every", "train.save_every", "train.keep", "train.eval_every", "train.patience"),
+)
+LENGTH = ("train.epochs", "train.max_steps")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.checkpoints, self.model, self.metrics = path / "checkpoints", path / "model", path / "metrics.jsonl"
+
+    @contextmanager
+    def claimed(self) -> Iterator[None]:
+        """Holds the folder against other runs. The system frees the lock when a process dies."""
+        if not (self.path / "run.json").exists() and (taken := [n for n in OURS if (self.path / n).exists()]):
+            raise InputError(f"output: {self.path} is not a run, but holds '{taken[0]}'. Choose another folder.")
+        lock = FileLock(self.path / ".lock", timeout=0)
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock.acquire()
+        except Timeout:
+            raise InputError(f"output: another run is using {self.path}. Stop it, or choose another folder.") from None
+        except OSError as error:
+            raise InputError(f"output: cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
+        try:
+            if (self.path / "run.json").exists():
+                recover(self.path)
+                recover(self.checkpoints)
+            yield
+        finally:
+            lock.release()
+
+    def check_same_run(self, recipe: Recipe, digests: dict[str, str]) -> None:
+        """`digests` are of the encoded data, by recipe key. Data counts by its content, so its files may move.
+
+        Keys that are not resolved yet (None) are not compared, so this can be called before weights load, and after.
+        """
+        if not (steps_in(self.checkpoints) or self.model.exists()):
+            return  # an attempt that saved nothing
+        try:
+            header = json.loads((self.path / "run.json").read_bytes())
+            version, before = header["version"], header["data"]
+        except (OSError, ValueError, KeyError) as error:
+            raise InputError(f"{self.path / 'run.json'} is damaged ({error}). Restore it, or change output.") from None
+        if version > VERSION:
+            raise InputError(f"output: {self.path} was written by a later stillhouse. Upgrade to resume it.")
+        old, new = (flatten(one.model_dump(mode="json")) for one in (load_recipe(self.path / "recipe.yaml"), recipe))
+        changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
+        changed = [key for key in changed if not (key.startswith("lora.") and key in new and new[key] is None)]
+        paths = [key for key in changed if key in digests | before or key == "data.validation"]
+        differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
+        if not differences:
+            other = [key for key in digests | before if before.get(key) != digests.get(key)]
+            differences = [f"{key} has other examples: its rows or the tokenizer changed" for key in other]
+        if differences:
+            raise InputError(
+                f"output: {self.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
+                "Choose another output. To resume that run, train with its recipe.yaml."
+            )
+
+    def describe(self, recipe: Recipe, digests: dict[str, str]) -> None:
+        self._write("run.json", [json.dumps({"version": VERSION, "data": digests}, indent=1)])
+        self._write("recipe.yaml", [dump_recipe(recipe)])
+
+    def list_problems(self, name: str, problems: Iterable[Problem]) -> None:
+        rows = ({"file": problem.file, "line": problem.line, "reason": problem.reason} for problem in problems)
+        self._write(name, (json.dumps(row) + "\n" for row in rows))
+
+    def mark(self) -> None:
+        """Makes the folder a run's before anything else is written to it."""
+        if not (self.path / "run.json").exists():
+            self._write("run.json", [json.dumps({"version": VERSION, "data": {}})])
+
+    def _write(self, name: str, parts: Iterable[Any]) -> None:
+        with replacing(self.path / name) as aside, aside.open("w", encoding="utf-8") as file:
+            file.writelines(parts)

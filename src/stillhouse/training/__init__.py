@@ -1,0 +1,1 @@
+"""The loop, and the one module that builds and connects its parts."""

@@ -1,0 +1,137 @@
+"""Builds a run's parts from its recipe, cheapest first, so that mistakes are found before weights load."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stillhouse.batch import Batch
+from stillhouse.data.indexing import Indexer
+from stillhouse.data.sets import Sets, index_sets
+from stillhouse.engines import World, engine_for
+from stillhouse.errors import InputError
+from stillhouse.modalities import Modality, modality_for
+from stillhouse.models.loading import Origin, find_model
+from stillhouse.models.lora import make_trainable, with_adapter
+from stillhouse.models.vocabulary import Match, match_vocabularies
+from stillhouse.objective.divergences import Divergence, make_divergence
+from stillhouse.objective.objective import Objective
+from stillhouse.objective.teacher import Teacher
+from stillhouse.recipe.schema import Recipe
+from stillhouse.training.feed import Feed
+from stillhouse.training.parts import Parts, seed_torch
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Outline:
+    """A run, as far as it is known without weights or data."""
+
+    recipe: Recipe
+    modality: Modality
+    divergence: Divergence
+    match: Match | None
+
+
+def outline(recipe: Recipe) -> Outline:
+    """Fills in the recipe's derived keys, but for `lora`'s, which need the model."""
+    divergence = make_divergence(recipe.loss)
+    student = find_model(recipe.model, "model")
+    teacher = find_model(recipe.teacher, "teacher") if recipe.teacher else None
+    modality = modality_for(recipe, student, teacher)
+    match = None
+    if teacher and recipe.teacher:
+        match = match_vocabularies(modality.tokenizer, modality.teacher_tokenizer, _ids(student), _ids(teacher))
+        for side, origin in enumerate((student, teacher)):
+            depth = origin.config.get_text_config(decoder=True).num_hidden_layers
+            if beyond := [pair[side] for pair in recipe.loss.hidden_layers if not 0 <= pair[side] <= depth]:
+                raise InputError(f"loss.hidden_layers: {origin.base} has layers 0 to {depth}, and no {beyond[0]}.")
+
+    if recipe.optim.lr is None:
+        recipe.optim.lr = 1e-3 if student.random else 2e-4 if recipe.lora or student.adapter else 5e-5
+    if recipe.loss.distill is None:
+        recipe.loss.distill = 1.0 if teacher else 0.0
+    if recipe.loss.balance is None:
+        recipe.loss.balance = getattr(student.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
+    return Outline(recipe, modality, divergence, match)
+
+
+@contextmanager
+def indexed(run: Outline) -> Iterator[Sets]:
+    cache = run.recipe.cache
+    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stillhouse"
+    known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.modality.student), bool)
+    with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as temporary:
+        folder = Path((cache.dir or home) if cache.enabled else temporary).expanduser() / "index"
+        yield index_sets(run.recipe.data, Indexer(run.modality, known, run.recipe.data.columns, folder))
+
+
+def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
+    """Loads the models, hands them to the engine, and tests them on the shortest example."""
+    recipe, modality = run.recipe, run.modality
+    engine = engine_for(recipe, world)
+    teacher = None
+    if modality.teacher and run.match:
+        layers = [layer for _, layer in recipe.loss.hidden_layers] if recipe.loss.hidden else None
+        teacher = Teacher(frozen_model(modality, modality.teacher, engine.load_dtype(recipe, False)), layers, run.match)
+
+    seed_torch(recipe.train.seed)  # the same new weights on every rank, with or without a teacher
+    origin = modality.student
+    if training:
+        model = modality.load(origin, engine.load_dtype(recipe, not (recipe.lora or origin.adapter)))
+        if recipe.train.gradient_checkpointing:
+            if not model.supports_gradient_checkpointing:
+                raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
+            # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
+            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+        model = make_trainable(model, origin, recipe.lora, recipe.model.freeze or [], modality.peft_task)
+    else:
+        model = frozen_model(modality, origin, engine.load_dtype(recipe, False))
+    objective = Objective(
+        model, recipe.loss, run.divergence, sets.tasks, run.match, teacher.widths() if teacher else None
+    )
+    if training:
+        weights = list(model.parameters())
+        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
+        log.info(f"{origin.base}: {trained:,} of {sum(weight.numel() for weight in weights):,} parameters train")
+
+    feed = Feed(recipe, world, modality, objective.tasks)
+    parts = Parts(recipe, world, modality, sets, feed, teacher, objective, engine(recipe, world, objective, teacher))
+    with parts.evaluating():
+        _test_models(parts)
+    return parts
+
+
+def frozen_model(modality: Modality, origin: Origin, dtype: torch.dtype | str) -> Any:
+    model = modality.load(origin, dtype)
+    return (with_adapter(model, origin, trainable=False) if origin.adapter else model).requires_grad_(False).eval()
+
+
+def _test_models(parts: Parts) -> None:
+    engine, objective, teacher = parts.engine, parts.objective, parts.teacher
+    examples = parts.sets.train or next(iter(parts.sets.validation.values()))
+    example = examples[int(examples.column("size").argmin())]
+    first = parts.modality.collate([example], None).to(parts.world.device)
+    engine.infer(objective.tap.calibrate, first.inputs)
+    if teacher:
+        engine.infer(teacher.tap.calibrate, teacher.inputs(first), teacher=True)
+
+    def read(batch: Batch) -> list[Tensor]:
+        batch = batch.to(parts.world.device)
+        rows = [engine.infer(objective.read, batch, batch.inputs)[0]]
+        return [*rows, engine.infer(teacher.teach, batch, teacher=True).rows.hidden] if teacher else rows
+
+    parts.modality.check(read, example)
+
+
+def _ids(origin: Origin) -> int:
+    return origin.config.get_text_config(decoder=True).vocab_size

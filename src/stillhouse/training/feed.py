@@ -1,0 +1,60 @@
+"""Deals an update's examples to the ranks, and cuts each rank's share into forward passes."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+
+from stillhouse.batch import Batch
+from stillhouse.data.example import Example
+from stillhouse.engines import World
+from stillhouse.modalities import Modality
+from stillhouse.recipe.schema import Recipe
+
+# Tokens per pass. On a CPU, products reach their speed at a few hundred rows; more only costs memory.
+CPU_TOKENS, GPU_TOKENS = 512, 4096
+
+
+@dataclass
+class Feed:
+    recipe: Recipe
+    world: World
+    modality: Modality
+    tasks: list[str]
+
+    def batches(self, examples: Sequence[Example], epoch: int | None) -> list[Batch]:
+        """This rank's passes, on the CPU. All ranks get equally many, as sharded ones must move in step."""
+        passes = self.passes([example.size for example in examples])
+        batches = [self._collate([examples[n] for n in numbers], epoch) for numbers in passes[self.world.rank]]
+        if missing := max(map(len, passes)) - len(batches):
+            batches += [self._collate([min(examples, key=lambda example: example.size)], epoch).emptied()] * missing
+        return batches
+
+    def passes(self, sizes: Sequence[int]) -> list[list[list[int]]]:
+        """For each rank, for each of its passes, the examples' numbers. The longest are placed first."""
+        train = self.recipe.train
+        most = train.micro_batch_size or len(sizes)
+        default = CPU_TOKENS if self.world.device.type == "cpu" else GPU_TOKENS
+        budget = train.micro_batch_tokens or (float("inf") if train.micro_batch_size else default)
+        ranks: list[list[list[int]]] = [[] for _ in range(self.world.size)]
+        loads = [0] * self.world.size
+
+        def fits(numbers: list[int]) -> bool:
+            cost = sum(sizes[n] for n in numbers) if self.modality.packs else len(numbers) * sizes[numbers[0]]
+            return len(numbers) <= most and cost <= budget
+
+        for number in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
+            rank = loads.index(min(loads))
+            loads[rank] += sizes[number]
+            if room := next((numbers for numbers in ranks[rank] if fits([*numbers, number])), None):
+                room.append(number)
+            else:
+                ranks[rank].append([number])
+        return ranks
+
+    def _collate(self, examples: list[Example], epoch: int | None) -> Batch:
+        batch, named = self.modality.collate(examples, epoch), self.recipe.data.tasks
+        weights = torch.tensor([named[one.task].weight if one.task in named else 1.0 for one in examples])
+        batch.weights = batch.weights * weights[batch.owners]
+        batch.tasks = torch.tensor([self.tasks.index(one.task) for one in examples])[batch.owners]
+        return batch

@@ -1,0 +1,92 @@
+"""Everything that the loop writes: metrics, checkpoints and the model. All ranks call it, and rank 0 writes."""
+
+import json
+import logging
+import time
+from collections import deque
+from dataclasses import asdict
+from typing import Any
+
+from stillhouse.recipe.loading import flatten
+from stillhouse.run.checkpoint import newest_checkpoint, save_checkpoint
+from stillhouse.run.files import replacing
+from stillhouse.run.folder import RunFolder
+from stillhouse.run.metrics import Metrics, memory
+from stillhouse.training.parts import Parts
+from stillhouse.training.state import State
+
+log = logging.getLogger(__name__)
+
+SAVE_SECONDS = 600
+MODEL_NOTES, MODEL_NOTES_VERSION = "stillhouse.json", 1
+
+
+class Keeper:
+    def __init__(self, parts: Parts, folder: RunFolder, steps: int) -> None:
+        """Resumes from the folder's newest checkpoint, if it has one."""
+        self.parts, self.folder, self.steps = parts, folder, steps
+        self.state, rows = State(), 0
+        self._saved_at, self._saved_time = -1, time.monotonic()
+        if checkpoint := parts.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
+            saved = checkpoint.state
+            self.state, rows = State(**saved["loop"]), saved["metrics_rows"]
+            parts.engine.restore(checkpoint.read, saved["engine"], self.state.step)
+            parts.objective.divergence.state = saved["divergence"]
+            self._saved_at = self.state.position
+            log.info("Resuming from %s", checkpoint.folder)
+            if saved["steps"] != steps:
+                log.warning(
+                    "The run had %d steps and now has %d: schedules follow the new length.", saved["steps"], steps
+                )
+        self._metrics = Metrics(folder.metrics, rows) if parts.world.rank == 0 else None
+        self._written = rows
+
+    def record(self, split: str, figures: dict[str, Any]) -> None:
+        if self._metrics:
+            self._metrics.write({"step": self.state.step, "split": split, **figures, **memory(self.parts.world.device)})
+
+    def checkpoint_due(self) -> bool:
+        every, state = self.parts.recipe.train.save_every, self.state
+        if every:
+            return state.step > 0 and state.step % every == 0 and not state.skipped_in_a_row
+        return any(self.parts.world.gather(time.monotonic() - self._saved_time >= SAVE_SECONDS))
+
+    def save_checkpoint(self) -> None:
+        parts, state, metrics = self.parts, self.state, self._metrics
+        unchanged = self._saved_at == state.position and (metrics is None or metrics.rows == self._written)
+        if parts.world.gather(unchanged)[0]:
+            return
+        tensors = parts.engine.tensors()
+        saved = {"loop": asdict(state), "steps": self.steps, "engine": parts.engine.scalars()}
+        saved["divergence"] = parts.objective.divergence.state
+
+        def write() -> None:
+            assert metrics
+            try:
+                metrics.flush()
+                target = self.folder.checkpoints / f"step-{state.step}"
+                save_checkpoint(target, tensors, saved | {"metrics_rows": metrics.rows}, parts.recipe.train.keep)
+                self._written = metrics.rows
+            finally:
+                deque(tensors, 0)  # after a failed write too, the other ranks wait in the gathering of the rest
+
+        if parts.world.rank > 0:
+            deque(tensors, 0)
+        parts.world.lead(write)
+        self._saved_at, self._saved_time = state.position, time.monotonic()
+
+    def save_model(self) -> None:
+        parts = self.parts
+        model = parts.objective.model
+        weights = parts.engine.weights(model)
+        settings = flatten(parts.recipe.model_dump(mode="json"))
+        notes = {"version": MODEL_NOTES_VERSION, "settings": {key: settings[key] for key in parts.modality.kept_keys}}
+
+        def write() -> None:
+            with replacing(self.folder.model) as aside:
+                adapter = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
+                model.save_pretrained(aside, state_dict=weights, **adapter)
+                parts.modality.save(aside, parts.sets.notices(training=True))
+                (aside / MODEL_NOTES).write_text(json.dumps(notes | {"step": self.state.step}), encoding="utf-8")
+
+        parts.world.lead(write)

@@ -1,0 +1,40 @@
+"""Where a run stands. With the engine's tensors, this is all that a checkpoint needs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+Scores = dict[str, dict[str, Any]]  # by validation set
+
+
+@dataclass
+class State:
+    step: int = 0  # updates applied
+    skipped: int = 0  # updates not applied, as their gradient was not finite
+    skipped_in_a_row: int = 0
+    epochs_validated: int = 0
+    validated_at: int = -1
+    stale: int = 0  # validations since the best
+    best_step: int | None = None
+    first: Scores = field(default_factory=dict)
+    best: Scores = field(default_factory=dict)
+
+    @property
+    def position(self) -> int:
+        """The place in the plan: a skipped update uses up its data, but not its place in the schedule."""
+        return self.step + self.skipped
+
+    def judge(self, scores: Scores, key: str, sign: int) -> bool:
+        """Notes a validation, and says whether it is the best: the lowest `sign * key` on the first set.
+
+        The untrained model does not compete, so that `model/` always holds trained weights.
+        """
+        self.validated_at = self.step
+        if self.step == 0:
+            self.first = scores
+            return False
+        name = next(iter(scores))
+        if self.best and sign * scores[name][key] >= sign * self.best[name][key]:
+            self.stale += 1
+            return False
+        self.best, self.best_step, self.stale = scores, self.step, 0
+        return True

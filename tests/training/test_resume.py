@@ -1,0 +1,173 @@
+import errno
+import json
+import os
+import signal
+import subprocess
+import sys
+
+import pytest
+import yaml
+
+import stillhouse
+from stillhouse import InputError, Interrupted, StillhouseError
+from stillhouse.engines import Engine
+from stillhouse.run import checkpoint
+from stillhouse.run.folder import RunFolder
+from stillhouse.training.parts import Parts
+from tests import tiny
+
+KILLER = """
+import os, sys
+from stillhouse.cli import main
+from stillhouse.engines import Engine
+update, calls = Engine.update, []
+def dying(self, lr):
+    calls.append(lr)
+    return os.kill(os.getpid(), 9) if len(calls) == 6 else update(self, lr)
+Engine.update = dying
+main()
+"""
+
+
+@pytest.fixture
+def long_recipe(recipe, teacher, validation):
+    """Everything that has state: dropout, Adam, a projection, TAID and the best model."""
+    recipe |= {"model.config": {"attention_dropout": 0.3}, "teacher.name": teacher, "data.validation": validation}
+    recipe |= {"loss.divergence": "taid", "loss.taid.alpha": 0.5, "loss.hidden": 0.5}
+    return recipe | {"train.epochs": 3, "train.save_every": 2, "train.micro_batch_size": 2}
+
+
+def at_call(monkeypatch, owner, method, number, action):
+    original, calls = getattr(owner, method), []
+
+    def patched(*arguments, **options):
+        calls.append(None)
+        if len(calls) == number:
+            action()
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(owner, method, patched)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def test_a_killed_run_resumes_bit_for_bit(long_recipe, tmp_path):
+    tiny.run(long_recipe, tmp_path / "unbroken")
+    (tmp_path / "recipe.yml").write_text(yaml.safe_dump(long_recipe | {"output": str(tmp_path / "run")}))
+    killed = subprocess.run([sys.executable, "-c", KILLER, "train", tmp_path / "recipe.yml"], capture_output=True)
+    assert killed.returncode == -9, killed.stderr
+    assert len(tiny.metrics(tmp_path / "run")) == 5  # one row more than the checkpoint has
+    stillhouse.train(tmp_path / "run" / "recipe.yaml")
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    assert [row["step"] for row in tiny.metrics(tmp_path / "run")] == list(range(1, 10))
+    assert sorted(os.listdir(tmp_path / "run" / "checkpoints")) == ["step-8", "step-9"]  # noqa: PTH208
+    weights = [(tmp_path / name / "model" / "model.safetensors").read_bytes() for name in ("run", "unbroken")]
+    assert weights[0] == weights[1]
+
+
+@pytest.mark.parametrize(
+    ("number", "owner", "method", "call", "step", "changes"),
+    [
+        (signal.SIGINT, Engine, "update", 5, 5, {}),
+        (signal.SIGTERM, Engine, "update", 3, 3, {"lora.rank": 2, "lora.dropout": 0.2}),  # just before a validation
+        (signal.SIGTERM, Parts, "measure", 1, 0, {}),
+        (signal.SIGTERM, Engine, "update", 4, 4, {"engine.precision": "fp16"}),
+    ],
+)
+def test_a_signal_saves_first(long_recipe, tmp_path, monkeypatch, number, owner, method, call, step, changes):
+    long_recipe |= changes
+    tiny.run(long_recipe, tmp_path / "unbroken")
+    handler = signal.getsignal(number)
+    at_call(monkeypatch, owner, method, call, lambda: signal.raise_signal(number))
+    with pytest.raises(Interrupted, match=f"step {step}") as stop:
+        tiny.run(long_recipe, tmp_path / "run")
+    assert stop.value.signal == number
+    assert signal.getsignal(number) == handler
+    assert (tmp_path / "run" / "checkpoints" / f"step-{step}").is_dir()
+    tiny.run(long_recipe, tmp_path / "run")
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+@pytest.mark.parametrize("file", ["tensors-00000.safetensors", "state.json"])
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(long_recipe, tmp_path, caplog, file):
+    for name in ("unbroken", "run"):
+        tiny.run(long_recipe, tmp_path / name)
+    path = tmp_path / "run" / "checkpoints" / "step-9" / file
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    tiny.run(long_recipe, tmp_path / "run")
+    assert "step-9 is damaged" in caplog.text
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_full_disk_leaves_the_last_checkpoint(long_recipe, tmp_path, monkeypatch):
+    def full():
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    tiny.run(long_recipe, tmp_path / "unbroken")
+    at_call(monkeypatch, checkpoint, "save_file", 2, full)
+    with pytest.raises(StillhouseError, match=r"No space left.*Free some space"):
+        tiny.run(long_recipe, tmp_path / "run", train__keep=1)
+    assert [path.name for path in (tmp_path / "run" / "checkpoints").iterdir()] == ["step-2"]
+    tiny.run(long_recipe, tmp_path / "run")
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_a_kill_between_the_two_renames_loses_no_model(long_recipe, tmp_path):
+    result = tiny.run(long_recipe, tmp_path / "run")
+    before = contents(result.output)
+    result.model.rename(result.output / ".model.old")
+    (result.output / ".model.partial").mkdir()
+    assert tiny.run(long_recipe, tmp_path / "run") == result
+    assert contents(result.output) == before
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"optim.lr": 0.5}, "optim.lr was 0.01, and is now 0.5"),
+        ({"lora.rank": 8}, "lora.rank was 2, and is now 8"),
+        ({"lora.targets": "q_proj"}, "lora.targets was"),
+        ({"train.seed": 1}, "train.seed was 0"),
+        ({}, "data.train has other examples"),
+    ],
+)
+def test_a_different_run_is_refused_and_left_alone(recipe, tmp_path, changes, message):
+    recipe["lora.rank"] = 2
+    tiny.run(recipe, tmp_path / "run")
+    before = contents(tmp_path / "run")
+    if not changes:
+        tiny.write_rows(recipe["data.train"], tiny.sums(11, start=1))
+    with pytest.raises(InputError, match=message):
+        tiny.run(recipe | changes, tmp_path / "run")
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_run_may_move_its_data_and_grow_longer(recipe, tmp_path):
+    recipe |= {"optim.schedule": "constant", "optim.warmup": 1}
+    tiny.run(recipe, tmp_path / "unbroken", train__epochs=2)
+    tiny.run(recipe, tmp_path / "run")
+    tiny.run(
+        recipe, tmp_path / "run", train__epochs=2, data__train=tiny.write_rows(tmp_path / "b.jsonl", tiny.sums(11))
+    )
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+
+
+def test_folders_that_are_not_ours_or_are_in_use_are_refused(recipe, tmp_path):
+    (tmp_path / "theirs" / "model").mkdir(parents=True)
+    with pytest.raises(InputError, match="is not a run"):
+        tiny.run(recipe, tmp_path / "theirs")
+    with RunFolder(tmp_path / "run").claimed(), pytest.raises(InputError, match="another run is using"):
+        tiny.run(recipe, tmp_path / "run")
+    result = tiny.run(recipe, tmp_path / "run")
+    with pytest.raises(InputError, match="would write over"):
+        tiny.run(recipe, tmp_path / "run", model__name=str(result.model))
+
+
+def test_a_later_format_is_refused_not_treated_as_damage(recipe, tmp_path):
+    tiny.run(recipe, tmp_path / "run")
+    path = tmp_path / "run" / "checkpoints" / "step-3" / "state.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
+    with pytest.raises(InputError, match="later stillhouse"):
+        tiny.run(recipe, tmp_path / "run")
