@@ -24,7 +24,7 @@ Overrides = Mapping[str, Any] | Sequence[str]
 class _Loader(yaml.SafeLoader):
     """YAML 1.2 scalars (`1e-4` is a number; `no`, `010` and dates are not converted), and no duplicate keys."""
 
-    yaml_implicit_resolvers: dict[str | None, list[Any]] = {}  # noqa: RUF012
+    yaml_implicit_resolvers: dict[str | None, list[Any]] = {}
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

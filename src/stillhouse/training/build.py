@@ -92,7 +92,7 @@ def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
             # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
-            model.gradient_checkpointing_enable(gradient_checkpointing_kwargs={"use_reentrant": False})
+            model.activation_checkpointing_enable({"use_reentrant": False})
         model = make_trainable(model, origin, recipe.lora, recipe.model.freeze or [], modality.peft_task)
     else:
         model = frozen_model(modality, origin, engine.load_dtype(recipe, False))

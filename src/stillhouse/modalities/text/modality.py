@@ -17,6 +17,7 @@ from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
+from stillhouse.modalities.text.attention import attend_by_document
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.modalities.text.packing import packed, padded
 from stillhouse.models.loading import Origin
@@ -48,6 +49,8 @@ class Text(Modality):
 
     def load(self, origin: Origin, dtype: Any) -> Any:
         model = super().load(origin, dtype)
+        if origin.attention is None:
+            attend_by_document(model)
         if origin is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self._stops(model, chat=True)
         return model
