@@ -10,10 +10,12 @@ from torch import Tensor
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
+from stillhouse.data.sets import Sets
 from stillhouse.data.sources import Source, open_source
 from stillhouse.errors import InputError
 from stillhouse.models.loading import Origin, load_model
 from stillhouse.models.products import speed_up
+from stillhouse.models.vocabulary import Match, match_vocabularies
 from stillhouse.recipe.schema import Recipe
 
 
@@ -25,6 +27,7 @@ class Modality(ABC):
     name: ClassVar[str]
     auto_class: ClassVar[Any]
     peft_task: ClassVar[str | None] = None
+    fields: ClassVar[tuple[str, ...]] = ()  # the fields that `data.columns` may name; empty: any
     frozen: ClassVar[tuple[str, ...]] = ()  # the default of `model.freeze`
     kept_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys saved with the model, for `eval` and `predict`
     scores: ClassVar[dict[str, int]] = {}  # figures of `score` that can pick the best model; -1: higher is better
@@ -50,6 +53,11 @@ class Modality(ABC):
         speed_up(model)
         return model
 
+    def match(self, teacher: Origin) -> Match:
+        """The teacher's id of each token, and the head columns that both share. None shared: it has no head."""
+        widths = [origin.config.get_text_config(decoder=True).vocab_size for origin in (self.student, teacher)]
+        return match_vocabularies(self.tokenizer, self.teacher_tokenizer, *widths)
+
     def open(self, spec: str, key: str, split: str) -> Source:
         return open_source(spec, key, split)
 
@@ -65,12 +73,19 @@ class Modality(ABC):
         """What the user should know about how the records were encoded."""
         return []
 
+    def review(self, sets: Sets) -> None:  # noqa: B027
+        """Sees all the indexed sets together, before any rows are held out, and may narrow the training set."""
+
     @abstractmethod
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         """`epoch` is None in validation. Any randomness must follow from the seed, the epoch and the example."""
 
     def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:  # noqa: B027
         """Tests the loaded models before the first step. `read` gives each model's supervised rows [rows, width]."""
+
+    def baselines(self, examples: Iterable[Example]) -> dict[str, float]:
+        """Figures for a validation row that need no model: what a trivial guess would score."""
+        return {}
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
         """The model's answer to each example, for `score`. Only called if the modality has `scores`."""
@@ -123,6 +138,8 @@ def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Mod
             raise InputError(f"{section}.{next(iter(given))} does not apply to a {kind.name} model. Remove it.")
     if recipe.data.language and kind.name != "speech":
         raise InputError(f"data.language does not apply to a {kind.name} model. Remove it.")
+    if unknown := [name for name in recipe.data.columns if kind.fields and name not in kind.fields]:
+        raise InputError(f"data.columns.{unknown[0]} is no field of {kind.name} rows. Use {', '.join(kind.fields)}.")
     if recipe.model.freeze is None:
         recipe.model.freeze = list(kind.frozen)
     return kind(recipe, student, teacher)

@@ -28,6 +28,9 @@ class Rows:
     hidden: Tensor  # [rows, width]
     head: Head
 
+    def products(self, chunk: slice) -> Tensor:
+        return product(self.hidden[chunk].to(self.head.weight.dtype), self.head.weight, self.head.bias)
+
 
 def chunked_loss(student: Rows, teacher: Rows | None, row_loss: RowLoss, terms: int) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, with a gradient, and all their terms [rows, terms], without."""
@@ -69,10 +72,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 chunk = slice(start, start + chunk_rows)
                 rows = hidden[chunk].to(dtype)
                 products = product(rows, cast_weight, cast_bias)  # [chunk, vocab]; overwritten by its own gradient
-                if teacher is not None:
-                    taught = product(
-                        teacher.hidden[chunk].to(teacher.head.weight.dtype), teacher.head.weight, teacher.head.bias
-                    )
+                taught = rows if teacher is None else teacher.products(chunk)
                 for offset in range(0, len(rows), run_rows):
                     run = slice(offset, min(offset + run_rows, len(rows)))
                     which = slice(start + run.start, start + run.stop)
@@ -92,6 +92,7 @@ class _ChunkedLoss(torch.autograd.Function):
                     grad_weight.addmm_(products.T.to(exact), rows.to(exact))
                 if grad_bias is not None:
                     grad_bias += products.sum(0, dtype=exact)
+                del products, taught, part, target, total, values  # or two chunks would be alive at once
 
         ctx.gradients = grad_hidden, grad_weight, grad_bias
         ctx.mark_non_differentiable(table)

@@ -46,7 +46,7 @@ def validate(parts: Parts, name: str, stopping: Callable[[], bool] = lambda: Fal
         for task, values in scores.pop("tasks", {}).items():
             figures.setdefault("tasks", {}).setdefault(task, {}).update(values)
         figures |= scores
-    return figures
+    return figures | parts.modality.baselines(examples[number] for number in range(len(examples)))
 
 
 def _answers(parts: Parts, rows: list[Example]) -> dict[int, Any]:

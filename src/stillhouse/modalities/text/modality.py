@@ -31,6 +31,10 @@ class Text(Modality):
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
     packs = True
+    fields = (
+        *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
+        *("instruction", "input", "context", "output", "response", "system", "history", "tools", "task", "difficulty"),
+    )
 
     def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
         super().__init__(recipe, student, teacher)

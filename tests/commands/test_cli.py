@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+
+import pytest
+
+import stillhouse
+from stillhouse.cli import main
+from tests import tiny
+
+
+def command(monkeypatch, capsys, *words):
+    monkeypatch.setattr(sys, "argv", ["stillhouse", *map(str, words)])
+    with pytest.raises(SystemExit) as stop:
+        main()
+    return stop.value.code, *capsys.readouterr()
+
+
+@pytest.mark.parametrize(("words", "code"), [("--help", 0), ("train --help", 0), ("train model.nam=x", 2)])
+def test_help_and_recipe_errors_need_no_torch(words, code):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "stillhouse", *words.split()], capture_output=True, text=True
+    )
+    assert done.returncode == code
+    assert "typer" in done.stderr
+    assert not [line for line in done.stderr.splitlines() if line.endswith(" torch") or "Traceback" in line]
+
+
+def test_train_eval_and_predict(monkeypatch, capsys, recipe, tmp_path, teacher):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "recipe.yaml").write_text(f"model:\n  name: {recipe['model.name']}\noutput: run\n")
+    assert command(monkeypatch, capsys, "train", "recipe.yaml", "data.train=train.jsonl", "engine.device=cpu")[0] == 0
+    assert {"loss", "grad_norm", "lr", "tokens", "ce", "peak_memory_gb"} <= tiny.metrics("run")[0].keys()
+    assert f"train: {tmp_path / 'train.jsonl'}" in (tmp_path / "run" / "recipe.yaml").read_text()
+
+    code, out, _ = command(monkeypatch, capsys, "eval", "run/model", "train.jsonl", "--json", f"teacher.name={teacher}")
+    figures = json.loads(out)
+    assert (code, figures["examples"]) == (0, 11)
+    assert figures["tokens"] == sum(len(row["answer"]) + 1 for row in tiny.sums(11))
+    assert figures["forward_kl"] > 0
+
+    code, out, _ = command(monkeypatch, capsys, "predict", "run", "x=1?", "b", "--json", "--max-new-tokens", "3")
+    outputs = stillhouse.predict("run", ["x=1?", "b"], max_new_tokens=3)
+    assert [json.loads(line)["output"] for line in out.splitlines()] == outputs
+
+
+def test_bad_input_exits_2_with_a_message(monkeypatch, capsys, student, tmp_path):
+    code, out, error = command(monkeypatch, capsys, "eval", student, tmp_path / "absent.jsonl")
+    assert (code, out) == (2, "")
+    assert "absent.jsonl" in error
+
+
+def test_the_public_api():
+    assert all(hasattr(stillhouse, name) for name in stillhouse.__all__)
+    assert stillhouse.__all__ == [
+        "InputError",
+        "Interrupted",
+        "Result",
+        "StillhouseError",
+        "evaluate",
+        "predict",
+        "train",
+    ]
