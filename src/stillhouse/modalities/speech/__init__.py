@@ -1,0 +1,1 @@
+"""Whisper: recordings and their transcripts."""

@@ -1,0 +1,47 @@
+"""The tokens that tell Whisper what to do: start, language, task, no-timestamps."""
+
+import re
+from typing import Any
+
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
+
+from stillhouse.data.records import UnusableRow
+from stillhouse.errors import InputError
+
+TASKS = ("transcribe", "translate")
+START, NO_TIMESTAMPS, END = "<|startoftranscript|>", "<|notimestamps|>", "<|endoftext|>"
+OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "cmn": "zh"}  # the standards', where Whisper's differ
+ENGLISH_ONLY_VOCABULARY = 51864
+
+
+class Prompts:
+    def __init__(self, tokenizer: Any, config: Any, generation: Any, where: str) -> None:
+        """`generation` is the model's generation configuration. `where` names the model in errors."""
+        self.ids: dict[str, int] = {t: n for t, n in tokenizer.get_vocab().items() if n < config.vocab_size}
+        # The `.en` tokenizers have language tokens too, though those models never saw one.
+        guess = config.vocab_size != ENGLISH_ONLY_VOCABULARY and "<|en|>" in self.ids
+        self.multilingual: bool = getattr(generation, "is_multilingual", guess)
+        needed = [START, NO_TIMESTAMPS, END, *(f"<|{task}|>" for task in TASKS if self.multilingual)]
+        if missing := [token for token in needed if token not in self.ids]:
+            raise InputError(f"{where} has no token {missing[0]}. Save Whisper's tokenizer beside the model.")
+        self.start, self.end = self.ids[START], self.ids[END]
+        self.controls = {n for token, n in self.ids.items() if re.fullmatch(r"<\|.+\|>", token)}
+        self.languages = {code: self.ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in self.ids}
+
+    def language(self, name: str) -> str:
+        """Whisper's code for `fr`, `French`, `fr-CA`, `fr_fr` or `<|fr|>`."""
+        word = name.strip().lower().strip("<|>")
+        code = TO_LANGUAGE_CODE.get(word) or re.split("[-_]", word)[0]
+        code = OTHER_CODES.get(code, code)
+        if not self.multilingual and code != "en":
+            raise UnusableRow(f"the language is '{name}', and the model knows only English; use a multilingual one")
+        if self.multilingual and code not in self.languages:
+            raise UnusableRow(f"the model has no language '{name}'; use the code of the nearest that it has, as in fr")
+        return code
+
+    def __call__(self, language: str, task: str) -> list[int]:
+        if self.multilingual:
+            return [self.start, self.languages[language], self.ids[f"<|{task}|>"], self.ids[NO_TIMESTAMPS]]
+        if task != "transcribe":
+            raise UnusableRow("an English-only model cannot translate; use a multilingual one")
+        return [self.start, self.ids[NO_TIMESTAMPS]]
