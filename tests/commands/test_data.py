@@ -47,7 +47,6 @@ def test_a_column_mapping(student, tmp_path):
 
 
 @pytest.mark.parametrize(("mapping", "message"), [({"prompt": "qeury"}, "qeury"), ({"promt": "query"}, "promt")])
-@pytest.mark.xfail
 def test_a_wrong_column_mapping_is_refused(student, tmp_path, mapping, message):
     rows = tiny.write_rows(tmp_path / "a.jsonl", [{"query": "a", "text": "b"}])
     with pytest.raises(InputError, match=message):

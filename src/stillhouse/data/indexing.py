@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -11,11 +12,12 @@ from typing import Any, Protocol
 import numpy as np
 from filelock import FileLock
 
-from stillhouse.data.example import Example
+from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
 from stillhouse.data.store import VERSION, Store, is_whole, write_store
 from stillhouse.errors import InputError
+from stillhouse.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +31,41 @@ class Encoder(Protocol):
     def notices(self) -> list[str]: ...
 
 
+class Labels:
+    """Gives the examples of any modality their rows' task, difficulty and group. An encoder may read ahead."""
+
+    def __init__(self, data: Data, task: str) -> None:
+        self.data, self.task = data, task
+        self.grouped = 0  # rows that have a field of `data.group_by`
+        self._rows: OrderedDict[tuple[str, int], tuple[str, str, str]] = OrderedDict()
+
+    def fingerprint(self) -> Any:
+        return [self.task, sorted(self.data.tasks), bool(self.data.curriculum), self.data.group_by]
+
+    def note(self, record: Record, original: Record) -> None:
+        fields = original.fields | record.fields
+        group = next(filter(None, (_label(fields.get(name.strip().lower())) for name in self.data.group_by)), "")
+        self.grouped += bool(group) and not record.continues
+        self._rows[record.file, record.line] = _label(fields.get("task")), _label(fields.get("difficulty")), group
+
+    def apply(self, example: Example) -> Example:
+        place = example.file, example.line
+        while place in self._rows and next(iter(self._rows)) != place:
+            self._rows.popitem(last=False)
+        task, difficulty, group = self._rows.get(place, ("", "", ""))
+        example.task = self.task or example.task or (task if task in self.data.tasks else "")
+        example.difficulty = (difficulty or example.difficulty).strip().lower() if self.data.curriculum else ""
+        example.group = group_of(group) if group else example.group
+        return example
+
+
+def _label(value: Any) -> str:
+    """The same for 7, 7.0 and "7", as formats differ in how they keep a number."""
+    return (
+        "" if value is None else str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
+    )
+
+
 @dataclass
 class Indexer:
     encoder: Encoder
@@ -36,8 +73,9 @@ class Indexer:
     columns: dict[str, str]
     folder: Path
 
-    def index(self, source: Source, task: str) -> Store:
-        identity = [VERSION, source.name, source.fingerprint(), self.encoder.fingerprint(), self.columns, task]
+    def index(self, source: Source, labels: Labels) -> Store:
+        settings = [self.encoder.fingerprint(), self.columns, labels.fingerprint()]
+        identity = [VERSION, source.name, source.fingerprint(), *settings]
         key = hashlib.blake2b(json.dumps(identity, sort_keys=True).encode() + self.known_tokens.tobytes())
         folder = self.folder / key.hexdigest()[:32]
         try:
@@ -45,13 +83,13 @@ class Indexer:
             with FileLock(folder.with_suffix(".lock")):
                 if not is_whole(folder):
                     log.info("Indexing %s", source.name)
-                    facts = {"name": source.name, "rows": 0, "unusable": 0, "cut": 0}
-                    write_store(folder, self._items(source, task, facts), facts)
+                    facts = {"name": source.name, "rows": 0, "unusable": 0, "cut": 0, "mapped": 0, "fields": []}
+                    write_store(folder, self._items(source, labels, facts), facts)
         except OSError as error:
             raise InputError(f"Cannot write the index in {self.folder}: {error}. Free it, or set cache.dir.") from None
         return Store(folder)
 
-    def _items(self, source: Source, task: str, facts: dict[str, Any]) -> Iterator[Example | Problem]:
+    def _items(self, source: Source, labels: Labels, facts: dict[str, Any]) -> Iterator[Example | Problem]:
         unreadable: list[Problem] = []
 
         def records() -> Iterator[Record]:
@@ -61,20 +99,23 @@ class Indexer:
                     unreadable.append(record)
                 else:
                     facts["rows"] += not record.continues
-                    yield self._renamed(record)
+                    labels.note(renamed := self._renamed(record), record)
+                    facts["mapped"] += renamed is not record
+                    facts["fields"] = facts["fields"] or list(record.fields)
+                    yield renamed
 
         def items() -> Iterator[Example | Problem]:
-            for item in self.encoder.encode(records(), task):
+            for item in self.encoder.encode(records(), labels.task):
                 yield from unreadable
                 unreadable.clear()
-                yield self._checked(item, task) if isinstance(item, Example) else item
+                yield self._checked(labels.apply(item)) if isinstance(item, Example) else item
             yield from unreadable
 
         for item in items():
             if isinstance(item, Problem):
                 facts["cut" if item.cut else "unusable"] += 1
             yield item
-        facts["notices"] = self.encoder.notices()
+        facts["notices"], facts["grouped"] = self.encoder.notices(), labels.grouped
 
     def _renamed(self, record: Record) -> Record:
         """With a column mapping, only the mapped columns count: the others may have names that we would misread."""
@@ -87,10 +128,9 @@ class Indexer:
             rest = {name: value for name, value in rest.items() if name not in rivals}
         return replace(record, fields=rest | {ours: record.fields[name] for ours, name in theirs.items()})
 
-    def _checked(self, example: Example, task: str) -> Example | Problem:
+    def _checked(self, example: Example) -> Example | Problem:
         tokens, known = example.tokens, self.known_tokens
         unknown = tokens[(tokens < 0) | (tokens >= len(known)) | ~known[tokens.clip(0, len(known) - 1)]]
         if len(unknown):
             return Problem(example.file, example.line, f"token id {unknown[0]} is not in every model's vocabulary")
-        example.task = task or example.task
         return example

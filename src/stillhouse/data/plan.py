@@ -1,6 +1,7 @@
 """Which examples make each update: epochs, the task mixture and the curriculum, as a pure function of the seed."""
 
 import bisect
+import logging
 import math
 from dataclasses import dataclass
 
@@ -9,6 +10,8 @@ import numpy as np
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
 from stillhouse.recipe.schema import Data, Train
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -50,6 +53,15 @@ class Plan:
         whole, part = int(train.epochs), train.epochs % 1
         by_epochs = sum(map(self._updates, range(whole))) + math.ceil(round(part * self._updates(whole), 6))
         self.steps = train.max_steps or max(1, by_epochs)
+
+        last = self._locate(self.steps - 1)[0]
+        if self._stage_ends and last < self._stage_ends[-1]:
+            reached = data.curriculum[: bisect.bisect_right(self._stage_ends, last) + 1]
+            if unmet := difficulties.keys() - {"", *(name for stage in reached for name in stage.difficulties)}:
+                log.warning(
+                    f"The run ends in epoch {last + 1}, before data.curriculum draws the rows that are "
+                    f"{' or '.join(sorted(unmet))}. Train for longer, or shorten its stages."
+                )
 
     def __getitem__(self, position: int) -> np.ndarray:
         """The numbers of the examples at this position. An epoch's last update may be short."""

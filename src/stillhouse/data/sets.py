@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.data.indexing import Indexer
+from stillhouse.data.indexing import Indexer, Labels
 from stillhouse.data.records import Problem
 from stillhouse.data.sources import is_local
 from stillhouse.data.store import Examples, Store
@@ -78,18 +78,52 @@ def index_sets(data: Data, indexer: Indexer) -> Sets:
     train = {"data.train": (data.train, ""), "data.mix": (data.mix, "mix")}
     train |= {f"data.tasks.{name}.train": (task.train, name) for name, task in data.tasks.items()}
     named = _named(data.validation)
-    validation = {f"data.validation{'' if len(named) == 1 else '.' + name}": (spec, "") for name, spec in named.items()}
+    keys = {name: "data.validation" if len(named) == 1 else f"data.validation.{name}" for name in named}
+    validation = {keys[name]: (spec, data.task or "") for name, spec in named.items()}
     of_tasks = {f"data.tasks.{name}.validation": (task.validation, name) for name, task in data.tasks.items()}
     sources = {  # all are opened before any is read, so a mistyped path costs no time
         key: (indexer.encoder.open(spec, key, "train" if key in train else "validation"), task)
         for key, (spec, task) in (train | validation | of_tasks).items()
         if spec
     }
-    stores = {key: indexer.index(source, task) for key, (source, task) in sources.items()}
-    sets = {name: Examples.of([stores[key]]) for name, key in zip(named, validation, strict=True)}
+    stores = {key: indexer.index(source, Labels(data, task)) for key, (source, task) in sources.items()}
+    sets = {name: Examples.of([stores[key]]) for name, key in keys.items()}
     if task_stores := [stores[key] for key in of_tasks if key in stores]:
         sets["tasks"] = Examples.of(task_stores)
-    return Sets(Examples.of([stores[key] for key in train if key in stores]), sets, stores)
+    if data.columns and not any(store.facts["mapped"] for store in stores.values()):
+        _refuse_columns(data.columns, list(stores.values()))
+    found = Sets(Examples.of([stores[key] for key in train if key in stores]), sets, stores)
+    if data.group_by and found.train:
+        _check_groups(found, " or ".join(data.group_by))
+    return found
+
+
+def _refuse_columns(columns: dict[str, str], stores: list[Store]) -> None:
+    """One set may have other columns than the rest, but a mapping that fits none is a mistake."""
+    if store := next((store for store in stores if store.facts["fields"]), None):  # else no row could be read
+        fields = store.facts["fields"]
+        ours = next(ours for ours, theirs in columns.items() if theirs.strip().lower() not in fields)
+        raise InputError(
+            f"data.columns.{ours}: the rows have no column '{columns[ours]}'. "
+            f"The first of {store.facts['name']} has: {', '.join(fields[:20])}."
+        )
+
+
+def _check_groups(sets: Sets, field: str) -> None:
+    if not any(store.facts["grouped"] for store in sets.train.stores):
+        raise InputError(f"data.group_by: no training row has the field {field}. Check its spelling.")
+    for key, store in sets.stores.items():
+        if (
+            key != "data.mix"
+            and (lacking := store.facts["rows"] - store.facts["unusable"] - store.facts["grouped"]) > 0
+        ):
+            log.warning(f"{key}: {lacking:,} rows have no {field}, so they are grouped by their content.")
+    for name, examples in sets.validation.items():
+        if len(both := examples.where(np.isin(examples.column("group"), sets.train.column("group")))):
+            log.warning(
+                f"{len(both):,} examples of '{name}' share their {field} with training rows, so its scores will "
+                f"flatter the model. The first is {both[0].file}, line {both[0].line}."
+            )
 
 
 def check_usable(sets: Sets, max_unusable: float, listed_in: Path | None) -> None:

@@ -17,7 +17,7 @@ import numpy as np
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem
 
-VERSION = 1
+VERSION = 2
 INDEX = np.dtype(
     [("offset", "<u8"), ("group", "<u8"), ("line", "<u8")]
     + [(name, "<u4") for name in ("tokens", "details", "size", "file", "task", "difficulty")]
@@ -47,7 +47,7 @@ def write_store(folder: Path, items: Iterable[Example | Problem], facts: dict[st
             entry = (examples.tell(), item.group, item.line, len(item.tokens), len(details), item.size, *named)
             index.write(np.array(entry, INDEX).tobytes())
             examples.write(content)
-            digest.update(content + f"{item.task}\0{item.difficulty}\0".encode(errors="replace"))
+            digest.update(content + f"{item.task}\0{item.difficulty}\0{item.group}\0".encode(errors="replace"))
     sizes = {path.name: path.stat().st_size for path in aside.iterdir()}
     header = {"version": VERSION, "digest": digest.hexdigest(), "labels": list(labels), "sizes": sizes, **facts}
     (aside / "store.json").write_text(json.dumps(header), encoding="utf-8")

@@ -5,13 +5,15 @@ A default of None on a number or list means "derived from the model or the data"
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from stillhouse.recipe.engine import Engine
 from stillhouse.recipe.masked import Masked
 from stillhouse.recipe.section import Names, Section, Text
 from stillhouse.recipe.speech import Speech
 from stillhouse.recipe.vision import Vision
+
+ClassWeights = dict[Text, Annotated[float, Field(ge=0)]]
 
 
 class Model(Section):
@@ -62,13 +64,23 @@ class Task(Section):
     """The task's share of the examples drawn. Default: each row once per epoch."""
     weight: float = Field(default=1.0, ge=0)
     """Multiplies the loss of the task's tokens."""
+    class_weights: ClassWeights = {}
+    """For this task, in place of `loss.class_weights`."""
+    score: Literal["yes_no", "class", "fields", "text"] | None = None
+    """How a vision-language model's answers are scored. Default: as the reference answers suggest."""
 
 
 class Stage(Section):
     until_epoch: int = Field(ge=1)
     """The stage's last epoch. After the last stage, all rows are drawn."""
-    difficulties: Names
+    difficulties: Names = Field(min_length=1)
     """The values of the rows' `difficulty` field that are drawn. Rows without one are always drawn."""
+
+    @field_validator("difficulties", mode="before")
+    @classmethod
+    def _as_rows_have_them(cls, value: Any) -> Any:
+        values = value.split(",") if isinstance(value, str) else value if isinstance(value, list) else [value]
+        return [str(one).strip().lower() if type(one) in (str, int) else one for one in values]
 
 
 class Data(Section):
@@ -78,6 +90,8 @@ class Data(Section):
     """One set, a list, or a mapping from names to sets. The first picks the best model."""
     validation_share: float | None = Field(default=None, ge=0, lt=1)
     """Without `validation`, the share held out by content; 0 for none. Default: 5%, at most about 1,000 examples."""
+    group_by: Names = []
+    """A field, such as `video`, whose rows are held out together. Of several fields, each row's first counts."""
     max_length: int | None = Field(default=None, ge=2)
     """The most tokens in an example. Default: the models' own limit, at most 2,048."""
     language: Text | None = None
@@ -94,6 +108,8 @@ class Data(Section):
     """The share of the examples drawn from `mix`."""
     tasks: dict[str, Task] = {}
     """Named tasks."""
+    task: Text | None = None
+    """The task, and so the prompt, of all of `validation`, of `eval`'s data and of `predict`'s inputs."""
     curriculum: list[Stage] = []
     """Stages of difficulty, in order."""
 
@@ -106,6 +122,10 @@ class Data(Section):
             raise ValueError("each curriculum stage must end in a later epoch than the one before")
         if self.mix and "mix" in self.tasks:
             raise ValueError("data.mix is the task named 'mix'; give your own task another name")
+        if odd := [name for name in self.tasks if "." in name or not name]:
+            raise ValueError(f"'{odd[0]}' cannot be part of a key; name the task with a word that has no dot")
+        if self.task and self.tasks and self.task not in self.tasks:
+            raise ValueError(f"task is '{self.task}', which is none of the tasks: {', '.join(self.tasks)}")
         return self
 
 
@@ -142,6 +162,8 @@ class Loss(Section):
     """Pairs `[student layer, teacher layer]` to match; 0 is the embedding. Default: the final states."""
     focal: float = Field(default=0.0, ge=0)
     """Focal loss's gamma (usually 2); 0 is plain cross-entropy."""
+    class_weights: ClassWeights = {}
+    """Such as `{yes: 3}`: where a reply begins with that class, multiplies the cross-entropy of its tokens."""
     balance: float | None = Field(default=None, ge=0)
     """The weight of a mixture of experts' balance loss. Default: the model's own."""
 
@@ -229,6 +251,8 @@ class Recipe(Section):
             raise ValueError("the teacher would teach nothing; raise loss.distill or loss.hidden, or remove it")
         if not (loss.ce or distills or loss.hidden):
             raise ValueError("every loss weight is 0; raise loss.ce")
+        if not loss.ce and (loss.class_weights or any(task.class_weights for task in self.data.tasks.values())):
+            raise ValueError("class weights multiply cross-entropy, whose weight is 0; raise loss.ce")
         if loss.hidden_layers and not loss.hidden:
             raise ValueError("loss.hidden_layers needs a weight; set loss.hidden")
         if loss.taid != plain.taid and loss.divergence != "taid":
