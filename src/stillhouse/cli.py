@@ -1,6 +1,8 @@
 """The command line. Each command imports its work when it runs, so that `--help` never waits for torch."""
 
 import json
+import logging
+import os
 import re
 import sys
 from pathlib import Path
@@ -26,12 +28,18 @@ def train(words: Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yam
     """Pretrain, fine-tune or distil. The same command again resumes.
 
     model.name, data.train and output are enough. Add teacher.name to distil, and lora.rank for LoRA.
+    engine.ranks=N starts N ranks; torchrun and the deepspeed launcher work too, and so do the usual flags of
+    DeepSpeed scripts, such as --model_name_or_path and --ds_zero_stage.
     """
-    from stillhouse.recipe.loading import load_training_recipe
+    from stillhouse.commands.ranks import launch, needs_launch
+    from stillhouse.recipe.flags import recipe_from_words
+    from stillhouse.terminal import show_notices
 
-    words = words or []
-    has_file = bool(words) and ("=" not in words[0] or Path(words[0]).is_file())
-    recipe = load_training_recipe(words[0] if has_file else None, words[has_file:])
+    show_notices()
+    recipe = recipe_from_words(words or [])
+    if needs_launch(recipe):  # here too, so that the process which only waits does not hold torch
+        launch(recipe)
+        return
 
     from stillhouse.commands.train import train
 
@@ -51,6 +59,8 @@ def evaluate(
     from stillhouse.run.metrics import finite
 
     figures = finite(evaluate(model, data, overrides or []))
+    if not _leads():
+        return
     if as_json:
         print(json.dumps(figures))
         return
@@ -86,12 +96,23 @@ def demo(output: Annotated[Path, typer.Option(help="Where the demo's data and ru
     run_demo(output)
 
 
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") in ("", "0")
+
+
 def main() -> None:
+    words = sys.argv[1:]
+    if len(words) > 1 and re.match(r"--local[_-]rank=", words[0]):  # launchers put it before the command
+        words = [words[1], words[0], *words[2:]] if words[1] == "train" else words[1:]
+    if not _leads():
+        logging.disable(logging.WARNING)
     try:
-        app(prog_name="stillhouse")
+        app(words, prog_name="stillhouse")
     except Interrupted as stop:
-        print(stop, file=sys.stderr)
+        if _leads():
+            print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal)
     except StillhouseError as error:
-        print(f"Error: {error}", file=sys.stderr)
+        where = "" if _leads() else f" on rank {os.environ['RANK']}"  # it may be the only one that has this error
+        print(f"Error{where}: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

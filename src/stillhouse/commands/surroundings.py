@@ -1,8 +1,10 @@
 """What every command does around its work: notices on, the libraries' chatter off, lack of memory explained."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from accelerate.utils import other as unwrapping  # type: ignore[import-untyped]
 from transformers.utils import logging as transformers_logging
 
 from stillhouse.errors import StillhouseError, first_line
@@ -15,6 +17,9 @@ def command() -> Iterator[None]:
     hook = transformers_logging.set_tqdm_hook(
         lambda make, arguments, options: make(*arguments, **options | {"disable": True})
     )
+    # To see whether a model is DeepSpeed's, `save_pretrained` would import it: seconds, and a warning on stdout.
+    installed = unwrapping.is_deepspeed_available
+    unwrapping.is_deepspeed_available = lambda: "deepspeed" in sys.modules
     try:
         yield
     except (MemoryError, RuntimeError) as error:
@@ -22,7 +27,9 @@ def command() -> Iterator[None]:
             raise
         raise StillhouseError(
             f"Out of memory: {first_line(error)}\nLower train.micro_batch_tokens or data.max_length, or set "
-            "train.gradient_checkpointing=true or lora.rank=16. Saved checkpoints are intact."
+            "train.gradient_checkpointing=true or lora.rank=16, or shard with engine.name=fsdp. Saved "
+            " checkpoints are intact."
         ) from error
     finally:
+        unwrapping.is_deepspeed_available = installed
         transformers_logging.set_tqdm_hook(hook)

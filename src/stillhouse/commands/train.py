@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.data.plan import Plan
 from stillhouse.data.sets import Sets, check_usable, default_share, make_absolute
-from stillhouse.engines import join_world
+from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import located
-from stillhouse.recipe.loading import Overrides, RecipeLike, load_training_recipe
+from stillhouse.recipe.deepspeed import merge_deepspeed
+from stillhouse.recipe.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.run.folder import RunFolder
 from stillhouse.training.build import Outline, assemble, indexed, outline
@@ -35,9 +37,13 @@ class Result:
 
 def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
     """Trains as the recipe says: a YAML file's path or a mapping, with overrides such as `{"optim.lr": 1e-4}`."""
-    recipe = _with_absolute_paths(load_training_recipe(recipe, overrides))
+    recipe = _with_absolute_paths(merge_deepspeed(load_training_recipe(recipe, overrides)))
+    if needs_launch(recipe):
+        fields = launch(recipe)
+        return Result(Path(fields.pop("output")), Path(fields.pop("model")), **fields)
     folder = RunFolder(Path(recipe.output or ""))
     with command(), join_world(recipe) as world, ExitStack() as held:
+        engine_for(recipe, world)  # a missing DeepSpeed is found before the data is read
         run = outline(recipe)
         _check_best_by(run)
         world.lead(lambda: held.enter_context(folder.claimed()))
@@ -45,17 +51,19 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
         digests = {key: store.facts["digest"] for key, store in sets.stores.items()}
         if not sets.validation and recipe.data.validation_share is None:
             recipe.data.validation_share = default_share(len(sets.train))
+        _check_ranks_agree(world, recipe, digests)
         world.lead(lambda: _open(folder, recipe, sets, digests))
         check_usable(sets, recipe.data.max_unusable, folder.path)
         sets.hold_out(recipe.data.validation_share or 0)
         plan = Plan(sets.train, recipe.data, recipe.train)
 
         parts = assemble(run, world, sets, training=True)
+        held.callback(parts.engine.close)
         world.lead(lambda: folder.check_same_run(recipe, digests))
         world.lead(lambda: folder.describe(recipe, digests))
         log.info(
             f"{len(sets.train):,} examples, {plan.steps:,} steps of {recipe.train.batch_size}, on "
-            f"{world.size} x {world.device.type} in {recipe.engine.precision}"
+            f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"
         )
         state = run_loop(parts, plan, Keeper(parts, folder, plan.steps))
         _conclude(run, state, plan, folder)
@@ -82,6 +90,24 @@ def _check_best_by(run: Outline) -> None:
     figures += ["hidden"] if run.recipe.loss.hidden else []
     if run.recipe.train.best_by not in figures:
         raise InputError(f"train.best_by: this run's validation gives {', '.join(figures)}. Choose one of those.")
+
+
+def _check_ranks_agree(world: World, recipe: Recipe, digests: dict[str, str]) -> None:
+    """Each rank reads the recipe and the data for itself. Paths may differ between machines; contents may not."""
+    settings = flatten(recipe.model_dump(mode="json"))
+    mine = {key: value for key, value in settings.items() if key.startswith(("train.", "optim.", "loss.", "lora"))}
+    mine |= {"engine.name": recipe.engine.kind, "engine.zero_stage": recipe.engine.stage} | digests
+    mine |= {key: settings[key] for key in ("engine.precision", "engine.offload", "data.validation_share")}
+    first, *others = world.gather(mine)
+    for rank, theirs in enumerate(others, 1):
+        if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            raise InputError(f"{keys[0]} differs between ranks 0 and {rank}. Give every node the same recipe and data.")
+
+
+def _engine_note(recipe: Recipe, world: World) -> str:
+    engine = recipe.engine
+    name = {"ddp": "DDP", "fsdp": "FSDP2", "deepspeed": f"ZeRO-{engine.stage}"}[engine.kind]
+    return "" if name == "DDP" and world.size == 1 else f", under {name}{' with offload' * engine.offload}"
 
 
 def _open(folder: RunFolder, recipe: Recipe, sets: Sets, digests: dict[str, str]) -> None:

@@ -4,7 +4,8 @@ Every method may hold a collective in those: all ranks must make the same calls 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
 
 import torch
@@ -17,6 +18,20 @@ T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 MOMENTS = ("exp_avg", "exp_avg_sq")
 INITIAL_LOSS_SCALE = 2.0**12  # torch's 2**16 spends the first few updates on overflows
+GROWTH_INTERVAL = 2000
+
+
+@dataclass
+class Scaling:
+    """fp16's loss scale, by torch's rule. It follows the norm that all ranks share, so it is one for all engines."""
+
+    loss_scale: float = 1.0
+    loss_scale_age: float = 0  # updates since it changed
+
+    def follow(self, finite: bool) -> None:
+        self.loss_scale_age += 1
+        if not finite or self.loss_scale_age >= GROWTH_INTERVAL:
+            self.loss_scale, self.loss_scale_age = self.loss_scale * (2 if finite else 0.5), 0
 
 
 class Engine:
@@ -24,11 +39,11 @@ class Engine:
 
     def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
         self.recipe, self.world, self.dtype = recipe, world, DTYPES[recipe.engine.precision]
+        self.scaling = Scaling(INITIAL_LOSS_SCALE if self.dtype == torch.float16 else 1.0)
+        self.teacher = self.place_teacher(teacher) if teacher else None
         self.student = self.place(student)
-        self.teacher = self.place(teacher) if teacher else None
         self.trained = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
         self.optimizer = self.make_optimizer()
-        self.scaler = torch.amp.GradScaler(world.device.type, INITIAL_LOSS_SCALE, enabled=self.dtype == torch.float16)
 
     @classmethod
     def load_dtype(cls, recipe: Recipe, trains: bool) -> torch.dtype | str:
@@ -36,18 +51,28 @@ class Engine:
         return torch.float32 if trains else DTYPES[recipe.engine.precision]
 
     def place(self, module: nn.Module) -> nn.Module:
-        """Weights that train are fp32 masters. Frozen ones are held in the precision of the products."""
-        for weight in module.parameters():
-            weight.data = weight.data.to(self.world.device, torch.float32 if weight.requires_grad else self.dtype)
+        self.cast(module.parameters())
         return module.to(self.world.device)
+
+    def place_teacher(self, module: nn.Module) -> nn.Module:
+        return self.place(module)
+
+    def cast(self, weights: Iterable[nn.Parameter], copy: bool = False) -> None:
+        """Weights that train are fp32 masters. Frozen ones are held in the precision of the products."""
+        for weight in weights:
+            dtype = torch.float32 if weight.requires_grad else self.dtype
+            weight.data = weight.data.to(self.world.device, dtype, copy=copy)
 
     def make_optimizer(self) -> torch.optim.Optimizer:
         optim, weights = self.recipe.optim, self.trained.values()
         groups = [
-            {"params": [weight for weight in weights if weight.ndim > 1], "weight_decay": optim.weight_decay},
-            {"params": [weight for weight in weights if weight.ndim <= 1], "weight_decay": 0.0},
+            {"params": [weight for weight in weights if self.is_matrix(weight)], "weight_decay": optim.weight_decay},
+            {"params": [weight for weight in weights if not self.is_matrix(weight)], "weight_decay": 0.0},
         ]
         return torch.optim.AdamW(groups, lr=0.0, betas=optim.betas, fused=True)
+
+    def is_matrix(self, weight: nn.Parameter) -> bool:
+        return weight.ndim > 1
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
@@ -66,57 +91,90 @@ class Engine:
         """Runs `work` inside the student's forward, and adds the gradient of its loss. Gradients are summed."""
         with self.autocast():
             loss, result = self.student(work, *arguments)
-        self.scaler.scale(loss).backward()
+        (loss * self.scaling.loss_scale).backward()
         return result
 
     def update(self, lr: float) -> float:
         """Returns the gradient's norm before clipping. If that is not finite, the weights are left as they were."""
-        weights = list(self.trained.values())
-        for weight in weights:
-            if weight.grad is None:  # unused in this update; Adam's step count must stay the same for all
-                weight.grad = torch.zeros_like(weight)
-        self.scaler.unscale_(self.optimizer)
-        norm = self.gradient_norm(weights)
-        if math.isfinite(size := norm.item()):
-            if 0 < self.recipe.optim.clip < size:
-                nn.utils.clip_grads_with_norm_(weights, self.recipe.optim.clip, norm)
-            for group in self.optimizer.param_groups:
-                group["lr"] = lr
-            self.optimizer.step()
-        self.scaler.update()
-        self.optimizer.zero_grad()
-        return size
+        for group in self.optimizer.param_groups:
+            group["lr"] = lr
+        norm = self.clip_and_step()
+        if self.dtype == torch.float16:
+            self.scaling.follow(math.isfinite(norm))
+        return norm
 
-    def gradient_norm(self, weights: list[nn.Parameter]) -> Tensor:
+    def clip_and_step(self) -> float:
+        gradients, scale, clip = self.gradients(), self.scaling.loss_scale, self.recipe.optim.clip
+        norm = self.gradient_norm(gradients) / scale
+        if math.isfinite(norm):
+            if (factor := (clip / (norm + 1e-6) if 0 < clip < norm else 1.0) / scale) != 1:
+                torch._foreach_mul_(gradients, factor)
+            self.step()
+        self.clear_gradients()
+        return norm
+
+    def gradients(self) -> list[Tensor]:
+        """This rank's part of each. An unused weight gets zeros: Adam's step count must stay the same for all."""
+        for weight in self.trained.values():
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
+        return [weight.grad for weight in self.trained.values() if weight.grad is not None]
+
+    def gradient_norm(self, gradients: list[Tensor]) -> float:
+        if not gradients[0].is_cpu:
+            return nn.utils.get_total_norm(gradients).item()
         # One fp32 norm over a whole embedding is off by 1e-3 on a CPU, so rows are reduced first.
-        grads = [weight.grad for weight in weights if weight.grad is not None]
-        if self.world.device.type != "cpu":
-            return nn.utils.get_total_norm(grads)
-        return torch.cat([torch.linalg.vector_norm(grad, dim=-1).flatten() for grad in grads]).double().norm().float()
+        rows = [torch.linalg.vector_norm(gradient, dim=-1).flatten() for gradient in gradients]
+        return torch.cat(rows).double().norm().item()
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    def clear_gradients(self) -> None:
+        self.optimizer.zero_grad()
+
+    def whole(self, weight: nn.Parameter, moment: str | None = None) -> Tensor:
+        """A weight, or one of Adam's moments of it, with all ranks' parts."""
+        if moment is None:
+            return weight.detach()
+        state = self.optimizer.state.get(weight)
+        return state[moment] if state else torch.zeros_like(weight)
 
     def weights(self, root: nn.Module) -> dict[str, Tensor]:
-        """The state of a part of the student, whole, on rank 0. Under LoRA only the trained weights are needed."""
-        return root.state_dict()
+        """The state of a part of the student, whole, on rank 0. Under LoRA only the adapter's weights are needed."""
+        state, wholes = {}, {}
+        for name, tensor in root.state_dict(keep_vars=True).items():
+            if hasattr(root, "peft_config") and "default" not in name.split("."):
+                continue
+            if id(tensor) not in wholes:  # tied weights stay one tensor, which is how transformers knows them
+                whole = self.whole(tensor) if isinstance(tensor, nn.Parameter) else tensor
+                wholes[id(tensor)] = whole.cpu() if self.world.rank == 0 else whole.new_empty(0)
+            state[name] = wholes[id(tensor)]
+        return state
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """A checkpoint's tensors, whole: `weight/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME` of each trained weight."""
         for name, weight in self.trained.items():
-            yield f"weight/{name}", weight.detach()
+            yield f"weight/{name}", self.whole(weight)
             for moment in MOMENTS:
-                state = self.optimizer.state.get(weight)
-                yield f"{moment}/{name}", state[moment] if state else torch.zeros_like(weight)
+                yield f"{moment}/{name}", self.whole(weight, moment)
 
     def scalars(self) -> dict[str, float]:
-        """The rest of the engine's state: fp16's loss scale, and the updates since it changed."""
-        state = self.scaler.state_dict()
-        return {"loss_scale": state["scale"], "loss_scale_age": state["_growth_tracker"]} if state else {}
+        """The rest of the engine's state."""
+        return asdict(self.scaling) if self.dtype == torch.float16 else {}
 
     def restore(self, read: Callable[[str], Tensor], scalars: dict[str, float], step: int) -> None:
         """The reverse of `tensors` and `scalars`, whichever engine they came from."""
         for name, weight in self.trained.items():
-            weight.data.copy_(read(f"weight/{name}"))
-            moments = {moment: read(f"{moment}/{name}").to(weight.device, copy=True) for moment in MOMENTS}
-            self.optimizer.state[weight] = {"step": torch.tensor(float(step), device=weight.device), **moments}
-        if self.scaler.is_enabled() and scalars:
-            saved = {"scale": scalars["loss_scale"], "_growth_tracker": scalars["loss_scale_age"]}
-            self.scaler.load_state_dict(self.scaler.state_dict() | saved)
+            self.load(weight, read(f"weight/{name}"), {moment: read(f"{moment}/{name}") for moment in MOMENTS}, step)
+        if self.dtype == torch.float16 and scalars:
+            self.scaling = Scaling(**scalars)
+
+    def load(self, weight: nn.Parameter, value: Tensor, moments: dict[str, Tensor], step: int) -> None:
+        """Sets a weight and its Adam state from whole tensors."""
+        weight.data.copy_(value)
+        moments = {name: moment.to(weight.device, copy=True) for name, moment in moments.items()}
+        self.optimizer.state[weight] = {"step": torch.tensor(float(step), device=weight.device), **moments}
+
+    def close(self) -> None:
+        """Undoes what the engine changed outside its models."""

@@ -1,18 +1,29 @@
 """The ranks of a run, and the few things that they do together outside an engine."""
 
+import logging
+import os
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 import torch.distributed as distributed
 from torch import Tensor
 
-from stillhouse.errors import InputError, StillhouseError
+from stillhouse.errors import InputError, StillhouseError, first_line
+from stillhouse.recipe.engine import launcher_number
 from stillhouse.recipe.schema import Recipe
 
 T = TypeVar("T")
+# gloo raises plain RuntimeErrors.
+LOST = re.compile(r"gloo/transport|Connection (closed|reset) by peer|Timed out waiting")
+
+
+class LostRank(StillhouseError):
+    """Another rank died or fell silent. The cause is in that rank's own error, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -37,33 +48,104 @@ class World:
 
     def lead(self, work: Callable[[], T]) -> T:
         """Rank 0 does the work. Every rank gets its result, or its error."""
-        outcome: Any = None
+        outcome: list[Any] = [None]
         if self.rank == 0:
             try:
-                outcome = work()
+                outcome[0] = work()
             except StillhouseError as error:
-                outcome = error
-        outcome = self.gather(outcome)[0]
-        if isinstance(outcome, StillhouseError):
-            raise outcome
-        return outcome
+                outcome[0] = error
+        if self.size > 1:
+            distributed.broadcast_object_list(outcome, 0)
+        if isinstance(outcome[0], StillhouseError):
+            raise outcome[0]
+        return outcome[0]
 
 
 @contextmanager
-def join_world(recipe: Recipe) -> Iterator[World]:
-    """Also resolves `engine.precision` for the device."""
-    world = World(choose_device(recipe.engine.device))
-    recipe.engine.precision = choose_precision(recipe.engine.precision, world.device)
-    yield world
+def join_world(recipe: Recipe, rendezvous: str = "env://") -> Iterator[World]:
+    """Joins the launcher's ranks, or the process group that the program has. Also resolves `engine.precision`."""
+    engine, joined = recipe.engine, distributed.is_available() and distributed.is_initialized()
+    rank, size = (distributed.get_rank(), distributed.get_world_size()) if joined else _launched(recipe, rendezvous)
+    grouped = size > 1 or engine.kind != "ddp"
+    world = World(choose_device(engine.device, grouped), rank, size)
+    engine.precision = choose_precision(engine.precision, world.device)
+    if not grouped:
+        yield world
+        return
+    try:
+        with _silent(rank > 0), _group(world, None if joined else rendezvous, engine.timeout):
+            yield world
+    except RuntimeError as error:
+        if not (isinstance(error, distributed.DistError) or LOST.search(str(error))):
+            raise
+        raise LostRank(
+            f"Lost contact with another rank: {first_line(error)}\nIf that rank failed, its own message says why; if "
+            "it is only slow, raise engine.timeout. The same command resumes from the last checkpoint."
+        ) from error
 
 
-def choose_device(name: str) -> torch.device:
-    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+def _launched(recipe: Recipe, rendezvous: str) -> tuple[int, int]:
+    rank, size = launcher_number("RANK") or 0, recipe.engine.world_size()
+    if size > 1 and launcher_number("WORLD_SIZE") is None:
+        raise InputError("engine.ranks starts ranks for `train` only. Remove it, and start them with torchrun.")
+    needed = ("RANK", "MASTER_ADDR", "MASTER_PORT") if size > 1 and rendezvous == "env://" else ()
+    if missing := [name for name in needed if not os.environ.get(name)]:
+        raise InputError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with torchrun, or unset it.")
+    if rank >= size:
+        raise InputError(f"This is rank {rank}, but WORLD_SIZE is {size}. Start with torchrun, or mend either.")
+    return rank, size
+
+
+@contextmanager
+def _group(world: World, rendezvous: str | None, timeout: int) -> Iterator[None]:
+    if rendezvous is None:
+        yield
+        return
+    cuda = world.device.type == "cuda"
+    meeting: dict[str, Any] = {"init_method": rendezvous} if world.size > 1 else {"store": distributed.HashStore()}
+    distributed.init_process_group(
+        "nccl" if cuda else "gloo",
+        rank=world.rank,
+        world_size=world.size,
+        timeout=timedelta(seconds=timeout),
+        device_id=world.device if cuda else None,
+        **meeting,
+    )
+    ended_well = False
+    try:
+        yield
+        ended_well = True
+    finally:
+        if ended_well or not cuda or world.size == 1:  # NCCL's shutdown would wait for ranks that are still at work
+            distributed.destroy_process_group()
+
+
+@contextmanager
+def _silent(silent: bool) -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING) if silent else before)
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+def choose_device(name: str, grouped: bool = False) -> torch.device:
+    """In a process group, each rank takes the GPU of its LOCAL_RANK. MPS has no collectives."""
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available() and not grouped, "cpu": True}
     if name == "auto":
-        return torch.device(next(kind for kind, found in present.items() if found))
+        name = next(kind for kind, found in present.items() if found)
+    if name == "mps" and grouped:
+        raise InputError("engine.device is mps, which cannot be shared or sharded. Use cpu, or one rank with ddp.")
     if not present[name]:
         raise InputError(f"engine.device is {name}, but torch finds no such device. Check its build, or use auto.")
-    return torch.device(name)
+    if name != "cuda" or not grouped:
+        return torch.device(name)
+    local = launcher_number("LOCAL_RANK") or 0
+    if local >= torch.cuda.device_count():
+        raise InputError(f"Local rank {local} has no GPU: there are {torch.cuda.device_count()}. Start fewer ranks.")
+    torch.cuda.set_device(local)
+    return torch.device(name, local)
 
 
 def choose_precision(name: Any, device: torch.device) -> Any:

@@ -4,11 +4,14 @@ import json
 import logging
 import time
 from collections import deque
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
+from torch import Tensor
+
 from stillhouse.recipe.loading import flatten
-from stillhouse.run.checkpoint import newest_checkpoint, save_checkpoint
+from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkpoint
 from stillhouse.run.files import replacing
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import Metrics, memory
@@ -30,7 +33,7 @@ class Keeper:
         if checkpoint := parts.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
             saved = checkpoint.state
             self.state, rows = State(**saved["loop"]), saved["metrics_rows"]
-            parts.engine.restore(checkpoint.read, saved["engine"], self.state.step)
+            parts.engine.restore(self._reader(checkpoint), saved["engine"], self.state.step)
             parts.objective.divergence.state = saved["divergence"]
             self._saved_at = self.state.position
             log.info("Resuming from %s", checkpoint.folder)
@@ -41,9 +44,21 @@ class Keeper:
         self._metrics = Metrics(folder.metrics, rows) if parts.world.rank == 0 else None
         self._written = rows
 
+    def _reader(self, checkpoint: Checkpoint) -> Callable[[str], Tensor]:
+        """Where the nodes share no file system, rank 0 sends the tensors."""
+        world = self.parts.world
+        if all(world.gather(checkpoint.folder.is_dir())):
+            return checkpoint.read
+        return lambda name: world.lead(lambda: checkpoint.read(name))
+
     def record(self, split: str, figures: dict[str, Any]) -> None:
+        """Memory figures are those of the fullest rank."""
+        ranks = self.parts.world.gather(memory(self.parts.world.device))
+        used: dict[str, Any] = {name: max(rank[name] for rank in ranks) for name in ranks[0]}
+        if len(ranks) > 1:
+            used |= {f"{name}_by_rank": [rank[name] for rank in ranks] for name in used if "peak" in name}
         if self._metrics:
-            self._metrics.write({"step": self.state.step, "split": split, **figures, **memory(self.parts.world.device)})
+            self._metrics.write({"step": self.state.step, "split": split, **figures, **used})
 
     def checkpoint_due(self) -> bool:
         every, state = self.parts.recipe.train.save_every, self.state

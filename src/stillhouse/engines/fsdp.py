@@ -1,0 +1,100 @@
+"""FSDP2: weights, gradients and Adam's state are sharded by rows, and a block is gathered while it runs."""
+
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, distribute_tensor
+
+from stillhouse.engines.blocks import even_out_backward, lay_out
+from stillhouse.engines.single import Engine, T
+from stillhouse.errors import InputError
+from stillhouse.recipe.schema import Recipe
+
+
+class Fsdp(Engine):
+    @classmethod
+    def load_dtype(cls, recipe: Recipe, trains: bool) -> torch.dtype | str:
+        return "auto"  # the weights stay mapped from their file until their block is cast and sharded
+
+    def place(self, module: nn.Module) -> nn.Module:
+        even_out_backward(module)
+        return shard(self, module, teaches=False)
+
+    def place_teacher(self, module: nn.Module) -> nn.Module:
+        return shard(self, module, teaches=True)
+
+    def infer(self, work: Callable[..., T], *arguments: Any, teacher: bool = False, alone: bool = False) -> T:
+        with inference(self.teacher if teacher else self.student, alone):
+            return super().infer(work, *arguments, teacher=teacher)
+
+    def gradients(self) -> list[Tensor]:
+        return [cast(DTensor, gradient).to_local() for gradient in super().gradients()]
+
+    def gradient_norm(self, gradients: list[Tensor]) -> float:
+        own = torch.tensor(super().gradient_norm(gradients), dtype=torch.float64)
+        return math.sqrt(self.world.sum(own.square()).item())
+
+    def whole(self, weight: nn.Parameter, moment: str | None = None) -> Tensor:
+        return cast(DTensor, super().whole(weight, moment).to(self.world.device)).full_tensor()
+
+    def load(self, weight: nn.Parameter, value: Tensor, moments: dict[str, Tensor], step: int) -> None:
+        like = cast(DTensor, weight)
+
+        def part(whole: Tensor) -> Tensor:
+            return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to(weight.device)
+
+        super().load(weight, part(value), {name: part(moment) for name, moment in moments.items()}, step)
+
+
+def shard(engine: Engine, root: nn.Module, teaches: bool) -> nn.Module:
+    """Block by block, so that no rank ever holds the whole model.
+
+    The student's loss reads the teacher's head after the teacher's forward pass, so a teacher's rest stays whole.
+    """
+    device, layout = engine.world.device, lay_out(root)
+    if scalars := [name for name, weight in root.named_parameters() if weight.ndim == 0]:
+        raise InputError(f"FSDP2 cannot shard the scalar weight {scalars[0]}. Use ddp, or ZeRO stage 1 or 2.")
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (engine.world.size,))}
+    if engine.dtype == torch.bfloat16:  # halves what is gathered; in fp16 the gradients of such copies could overflow
+        options["mp_policy"] = MixedPrecisionPolicy(engine.dtype, torch.float32, cast_forward_inputs=False)
+    if engine.recipe.engine.offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    for block in layout.blocks:
+        engine.cast(block.parameters())
+        fully_shard(block, **options)
+    engine.cast(layout.rest, copy=True)  # one tensor left in place would keep the whole file mapped
+    fully_shard(root, ignored_params=set(layout.rest) if teaches else None, **options)
+    for unit in _units(root):
+        unit.set_gradient_divide_factor(1.0)
+        unit.set_force_sum_reduction_for_comms(True)
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    for module in root.modules():
+        if hasattr(module, "generate"):  # on seeing this mark, transformers generates in step with the other ranks
+            module._is_fsdp_managed_module = False  # type: ignore[assignment]
+    return root
+
+
+@contextmanager
+def inference(root: Any, alone: bool) -> Iterator[None]:
+    """Around a forward pass that no backward pass follows. With `alone`, the whole model is gathered first."""
+    blocks = _units(root)[1:] if alone else []
+    if blocks:
+        with torch.no_grad():
+            root(lambda: None)  # FSDP2 takes the first module that it sees used for the root
+    for block in blocks:
+        block.set_reshard_after_forward(False, recurse=False)
+        block.unshard()
+    yield
+    for block in blocks:
+        block.set_reshard_after_forward(True, recurse=False)
+    root.reset_iter_state()  # reshards, and forgets the order of calls, which only a backward pass would clear
+
+
+def _units(root: nn.Module) -> list[FSDPModule]:
+    return [module for module in root.modules() if isinstance(module, FSDPModule)]
