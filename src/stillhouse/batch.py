@@ -19,11 +19,14 @@ class Batch:
     matched: str | None = None  # the field of the model's output that is matched; None: the head's input
     teacher_inputs: dict[str, Any] | None = None  # arguments that differ for the teacher, besides token ids
     weights: Tensor = None  # type: ignore[assignment]  # [rows] default: ones
+    class_weights: Tensor = None  # type: ignore[assignment]  # [rows] on cross-entropy alone; default: ones
     tasks: Tensor = None  # type: ignore[assignment]  # [rows] default: zeros
 
     def __post_init__(self) -> None:
         if self.weights is None:
             self.weights = torch.ones(len(self.targets))
+        if self.class_weights is None:
+            self.class_weights = torch.ones(len(self.targets))
         if self.tasks is None:
             self.tasks = torch.zeros_like(self.targets)
 
@@ -37,7 +40,7 @@ class Batch:
 
     def emptied(self) -> "Batch":
         """The same forward pass with nothing to learn from, for a rank that must keep pace with the others."""
-        names = ("positions", "targets", "owners", "real", "weights", "tasks")
+        names = ("positions", "targets", "owners", "real", "weights", "class_weights", "tasks")
         return replace(self, **{name: getattr(self, name)[:0] for name in names})
 
 

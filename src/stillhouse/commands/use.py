@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -63,5 +64,5 @@ def _recipe(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Re
         raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
     # A downloaded model's notes must not be able to set keys such as trust_remote_code.
     allowed = {key for kind in Modality.known for key in kind.kept_keys}
-    kept = {key: value for key, value in notes["settings"].items() if key in allowed}
+    kept = {key: value for key, value in notes["settings"].items() if any(fnmatchcase(key, one) for one in allowed)}
     return load_recipe(kept | {"model.name": name} | keys, overrides)

@@ -140,6 +140,10 @@ def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Mod
         raise InputError(f"data.language does not apply to a {kind.name} model. Remove it.")
     if unknown := [name for name in recipe.data.columns if kind.fields and name not in kind.fields]:
         raise InputError(f"data.columns.{unknown[0]} is no field of {kind.name} rows. Use {', '.join(kind.fields)}.")
+    if kind.name != "vision" and (scored := [name for name, task in recipe.data.tasks.items() if task.score]):
+        raise InputError(f"data.tasks.{scored[0]}.score does not apply to a {kind.name} model. Remove it.")
+    if recipe.data.mode != "auto" and kind.name != "text":
+        raise InputError(f"data.mode does not apply to a {kind.name} model. Remove it.")
     if recipe.model.freeze is None:
         recipe.model.freeze = list(kind.frozen)
     return kind(recipe, student, teacher)

@@ -4,6 +4,7 @@ import difflib
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
@@ -25,6 +26,10 @@ def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[s
             _adopt(lora, model.peft_config["default"], origin.adapter)
     elif lora:
         model = get_peft_model(model, _config(model, lora, freeze, task_type))
+        # PEFT rounds the new weights to the base's dtype, which differs by engine. By now they are fp32 again.
+        for layer in model.modules():
+            if isinstance(layer, LoraLayer):
+                layer.reset_lora_parameters("default", True)
     if isinstance(model, PeftModel):
         model.peft_config["default"].base_model_name_or_path = origin.base
     for name, parameter in model.named_parameters(remove_duplicate=False):

@@ -77,7 +77,7 @@ class Objective(Root):
         ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
         # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
         focused = ce * (-torch.expm1(-ce)).clamp(min=1e-12) ** settings.focal if settings.focal else ce
-        loss = settings.ce * focused if settings.ce or teacher is None else 0.0
+        loss = settings.ce * batch.class_weights[rows] * focused if settings.ce or teacher is None else 0.0
         distill = zeros = torch.zeros_like(ce)
         if teacher is not None:
             distill = self.divergence(*self._shared(logits, log_q, teacher, temperature))

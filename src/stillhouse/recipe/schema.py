@@ -96,6 +96,8 @@ class Data(Section):
     """The most tokens in an example. Default: the models' own limit, at most 2,048."""
     language: Text | None = None
     """The spoken language of rows that name none."""
+    mode: Literal["auto", "pretrain", "sft"] = "auto"
+    """Text only. `pretrain`: every token is a target, in chats too. `sft`: only replies, so documents are unusable."""
     overlong: Literal["cut", "skip"] = "cut"
     """What happens to a chat whose reply passes the limit. It is listed either way."""
     columns: dict[str, Text] = {}

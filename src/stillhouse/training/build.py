@@ -26,6 +26,7 @@ from stillhouse.objective.divergences import Divergence, make_divergence
 from stillhouse.objective.objective import Objective
 from stillhouse.objective.teacher import Teacher
 from stillhouse.recipe.schema import Recipe
+from stillhouse.training.classes import check_classes
 from stillhouse.training.feed import Feed
 from stillhouse.training.parts import Parts, seed_torch
 
@@ -78,6 +79,8 @@ def indexed(run: Outline) -> Iterator[Sets]:
 def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
     """Loads the models, hands them to the engine, and tests them on the shortest example."""
     recipe, modality = run.recipe, run.modality
+    if training:
+        check_classes(recipe, modality.tokenizer, sets.train)
     engine = engine_for(recipe, world)
     teacher = None
     if modality.teacher and run.match:

@@ -10,6 +10,7 @@ from stillhouse.data.example import Example
 from stillhouse.engines import World
 from stillhouse.modalities import Modality
 from stillhouse.recipe.schema import Recipe
+from stillhouse.training.classes import class_weights
 
 # Tokens per pass. On a CPU, products reach their speed at a few hundred rows; more only costs memory.
 CPU_TOKENS, GPU_TOKENS = 512, 4096
@@ -56,5 +57,6 @@ class Feed:
         batch, named = self.modality.collate(examples, epoch), self.recipe.data.tasks
         weights = torch.tensor([named[one.task].weight if one.task in named else 1.0 for one in examples])
         batch.weights = batch.weights * weights[batch.owners]
+        batch.class_weights = class_weights(self.recipe, self.modality.tokenizer, examples, batch)
         batch.tasks = torch.tensor([self.tasks.index(one.task) for one in examples])[batch.owners]
         return batch

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor
@@ -95,7 +96,9 @@ class Keeper:
         model = parts.objective.model
         weights = parts.engine.weights(model)
         settings = flatten(parts.recipe.model_dump(mode="json"))
-        notes = {"version": MODEL_NOTES_VERSION, "settings": {key: settings[key] for key in parts.modality.kept_keys}}
+        patterns = parts.modality.kept_keys
+        kept = {key: value for key, value in settings.items() if any(fnmatchcase(key, one) for one in patterns)}
+        notes = {"version": MODEL_NOTES_VERSION, "settings": kept}
 
         def write() -> None:
             with replacing(self.folder.model) as aside:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from stillhouse.errors import InputError
+
 Scores = dict[str, dict[str, Any]]  # by validation set
 
 
@@ -28,11 +30,13 @@ class State:
 
         The untrained model does not compete, so that `model/` always holds trained weights.
         """
+        name = next(iter(scores))
+        if key not in scores[name]:
+            raise InputError(f"train.best_by: the answers in '{name}' give no {key}. Choose another figure.")
         self.validated_at = self.step
         if self.step == 0:
             self.first = scores
             return False
-        name = next(iter(scores))
         if self.best and sign * scores[name][key] >= sign * self.best[name][key]:
             self.stale += 1
             return False

@@ -39,7 +39,8 @@ class TextEncoder:
         vocabulary = hashlib.blake2b(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
         prompts = {name: task.prompt for name, task in self.data.tasks.items()}
         special = [str(tokenizer.special_tokens_map), self.start]
-        return [REVISION, vocabulary, special, tokenizer.chat_template, self.max_length, self.data.overlong, prompts]
+        settings = [self.max_length, self.data.overlong, self.data.mode, prompts]
+        return [REVISION, vocabulary, special, tokenizer.chat_template, *settings]
 
     def notices(self) -> list[str]:
         if not self._chats:
@@ -62,6 +63,10 @@ class TextEncoder:
                     yield from self._chat(chat, record, labels)
                     continue
                 tokens = self._document(fields, starts=carried is None, ends=not record.continues)
+                if self.data.mode == "sft" and task != "mix":
+                    if record.continues:  # a document is listed once, at its last piece
+                        continue
+                    raise UnusableRow("it is a document, with no reply for data.mode=sft; use pretrain or auto")
                 tokens = (carried or []) + tokens
                 # Blocks overlap by one token, so that every token but the document's first is a target once.
                 stride = self.max_length - 1
@@ -133,6 +138,7 @@ class TextEncoder:
         encoded = self.tokenizer(transcript.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, ends = np.array(encoded["offset_mapping"]).T
         supervised = np.any([(ends > start) & (starts < end) for start, end in transcript.replies], axis=0)
+        supervised |= self.data.mode == "pretrain"
         supervised[0] = False
         return np.array(encoded["input_ids"], np.int32), supervised
 

@@ -30,6 +30,7 @@ class Text(Modality):
     name = "text"
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
+    kept_keys = ("data.tasks.*.prompt",)
     packs = True
     fields = (
         *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
@@ -90,7 +91,10 @@ class Text(Modality):
         """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
         chat = self.encoder.has_template
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        task = self.recipe.data.tasks.get(self.recipe.data.task or "")
         for number, text in enumerate(inputs, 1):
+            if task and task.prompt:
+                text = f"{task.prompt}\n\n{text}".strip()
             if chat:
                 text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
             ids = self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
