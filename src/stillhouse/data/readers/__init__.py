@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stillhouse.data.readers import columnar, delimited, json_rows, plain_text
+from stillhouse.data.readers import columnar, delimited, fasta, json_rows, plain_text
 from stillhouse.data.records import Problem, Record
 
 Reader = Callable[[Path], Iterator[Record | Problem]]
@@ -18,6 +18,7 @@ READERS: dict[str, Reader] = {
     ".arrow": columnar.read_arrow,
     ".txt": plain_text.read,
     ".md": plain_text.read,
+    **dict.fromkeys(fasta.SUFFIXES, fasta.read),
 }
 
 
