@@ -1,12 +1,14 @@
 """Pretrain, fine-tune and distil models with one small training loop.
 
 The names in `__all__` are the whole public API. They load on first use, so importing this package is instant.
+After it, transformers' Auto classes load our RNA model.
 """
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from stillhouse.errors import InputError, Interrupted, StillhouseError
+from stillhouse.models.rna.registration import register_with_transformers
 
 if TYPE_CHECKING:
     from stillhouse.commands.train import Result, train
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "Interrupted", "Result", "StillhouseError", "evaluate", "predict", "train"]
 _COMMANDS = {"Result": "train", "train": "train", "evaluate": "use", "predict": "use"}
+
+register_with_transformers()
 
 
 def __getattr__(name: str) -> Any:

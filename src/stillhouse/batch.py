@@ -17,10 +17,13 @@ class Batch:
     owners: Tensor  # [rows] which of the collated examples each row belongs to
     real: Tensor  # [real] the positions that are not padding, in the states that are matched
     matched: str | None = None  # the field of the model's output that is matched; None: the head's input
-    teacher_inputs: dict[str, Any] | None = None  # arguments that differ for the teacher, besides token ids
+    teacher_inputs: dict[str, Any] | None = None  # arguments that differ for the teacher, besides token ids; None: omit
     weights: Tensor = None  # type: ignore[assignment]  # [rows] default: ones
     class_weights: Tensor = None  # type: ignore[assignment]  # [rows] on cross-entropy alone; default: ones
     tasks: Tensor = None  # type: ignore[assignment]  # [rows] default: zeros
+    # For a teacher with coarser tokens, these take the place of `real` in hidden-state matching.
+    pooled: Tensor | None = None  # [matches, span] the student's positions, whose mean is matched
+    teacher_real: Tensor | None = None  # [matches] the teacher's positions
 
     def __post_init__(self) -> None:
         if self.weights is None:
@@ -32,15 +35,16 @@ class Batch:
 
     @property
     def counts(self) -> Tensor:
-        """[2] what the loss is divided by, once summed over an update: supervised rows and real positions."""
-        return torch.tensor([len(self.targets), len(self.real)])
+        """[3] what the loss is divided by, once summed over an update: supervised rows, real and matched positions."""
+        return torch.tensor([len(self.targets), len(self.real), len(self.real if self.pooled is None else self.pooled)])
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(**{field.name: moved(getattr(self, field.name), device) for field in fields(self)})
 
     def emptied(self) -> "Batch":
         """The same forward pass with nothing to learn from, for a rank that must keep pace with the others."""
-        names = ("positions", "targets", "owners", "real", "weights", "class_weights", "tasks")
+        names = ["positions", "targets", "owners", "real", "weights", "class_weights", "tasks"]
+        names += [] if self.pooled is None else ["pooled", "teacher_real"]
         return replace(self, **{name: getattr(self, name)[:0] for name in names})
 
 

@@ -15,7 +15,7 @@ from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.modalities import Modality
-from stillhouse.models.loading import explained, located
+from stillhouse.models.loading import PRESETS, explained, located
 from stillhouse.recipe.loading import Overrides, load_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.build import assemble, frozen_model, indexed, outline
@@ -56,7 +56,9 @@ def predictions(model: str | Path, inputs: Sequence[str], overrides: Overrides, 
 
 
 def _recipe(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Recipe:
-    name = located(str(model), "MODEL")
+    if str(model) in PRESETS and not Path(model).is_dir():
+        raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
+    name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
     with explained("model.name", name):
         file = cached_file(name, MODEL_NOTES, _raise_exceptions_for_missing_entries=False)
         notes: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {"version": 0, "settings": {}}

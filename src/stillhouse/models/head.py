@@ -40,6 +40,8 @@ class Tap:
         parent = next(module for module in model.modules() if any(child is self.layer for child in module.children()))
         beside = getattr(self.layer, "bias", None) is None and isinstance(getattr(parent, "bias", None), nn.Parameter)
         self.bias_owner = parent if beside else self.layer
+        # ERNIE-RNA's head never calls its linear layer, but multiplies this module's output by the layer's weight.
+        self.transform = getattr(parent, "transform", None) if "multimolecule" in type(parent).__module__ else None
         self.scale: float = 1.0
         self.cap: float | None = None
 
@@ -58,7 +60,11 @@ class Tap:
             taken.append(arguments[0])
             return arguments[0][..., :rows, :]
 
-        with self.layer.register_forward_pre_hook(take):
+        if self.transform is None:
+            hook = self.layer.register_forward_pre_hook(take)
+        else:
+            hook = self.transform.register_forward_hook(lambda module, _, output: take(module, (output,)))
+        with hook:
             output = self.model(**inputs)
         if len(taken) != 1:
             raise InputError(f"{type(self.model).__name__} does not call its head once, so it cannot be trained here.")
@@ -73,8 +79,10 @@ class Tap:
             values = torch.tensor([[[small], [huge]]], device=output.device).repeat(1, 1, output.shape[-1])
             return values if bias is None else values - bias
 
-        with self.layer.register_forward_hook(known_values):
-            low, high = self(inputs)[1].logits[0, :, 0].tolist()
+        low, high = small, huge
+        if self.transform is None:
+            with self.layer.register_forward_hook(known_values):
+                low, high = self(inputs)[1].logits[0, :, 0].tolist()
         if high < 1e-4 * huge * low:
             self.cap, low = high, high * math.atanh(min(low / high, 1 - 1e-7))
         self.scale = 1.0 if math.isclose(low, small, rel_tol=1e-5) else low / small
@@ -91,3 +99,18 @@ class Tap:
                 f"{type(self.model).__name__} changes its logits in a way other than a bias, a scale or a soft cap. "
                 "Its loss would be wrong here, so it cannot be used."
             )
+
+
+class HeadlessTap(Tap):
+    """For an encoder alone: its final states stand in for the head's input."""
+
+    def __init__(self, model: Any) -> None:
+        self.model, self.width = model, model.config.hidden_size
+
+    def __call__(self, inputs: dict[str, Any], rows: int = 0) -> tuple[Tensor, Any]:
+        output = self.model(**inputs)
+        return output.last_hidden_state.flatten(0, -2), output
+
+    def calibrate(self, inputs: dict[str, Any]) -> None:
+        if not self(inputs)[0].isfinite().all():
+            raise InputError("The teacher's states are not finite. Check its weights, or set engine.precision=fp32.")

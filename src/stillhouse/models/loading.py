@@ -6,18 +6,26 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from stillhouse.errors import InputError, first_line
+from stillhouse.models.rna import mrna2vec
+from stillhouse.models.rna.config import RnaConfig
+from stillhouse.models.rna.tokenizer import rna_tokenizer
 from stillhouse.recipe.schema import Model, Teacher
 
 log = logging.getLogger(__name__)
+
+# Shapes without weights: for each, what makes its configuration, and its tokenizer from that.
+PRESETS = {"rna-small": (RnaConfig, lambda config: rna_tokenizer(config.max_position_embeddings))}
 
 
 @dataclass
@@ -35,6 +43,8 @@ class Origin:
 
     def processor(self, auto_class: Any) -> Any:
         """The tokenizer or processor. An adapter's own wins: it may have another chat template than its base."""
+        if self.base in PRESETS:
+            return PRESETS[self.base][1](self.config)
         own = self.adapter and any(
             cached_file(self.adapter, name, _raise_exceptions_for_missing_entries=False)
             for name in ("tokenizer_config.json", "processor_config.json")
@@ -70,6 +80,14 @@ def explained(key: str, what: str) -> Iterator[None]:
 def find_model(settings: Model | Teacher, key: str) -> Origin:
     name = located(settings.name, f"{key}.name")
     student = settings if isinstance(settings, Model) else Model(name=name)
+    if name in PRESETS:
+        if student is not settings or student.adapter:
+            raise InputError(f"{key}.name: the preset {name} has no weights. Train it, and name that run's folder.")
+        student.init = "random"
+        config = _reshaped(PRESETS[name][0](), student.config)
+        return Origin(key, name, None, config, True, bool(student.config), settings.attention, False)
+    if name.endswith(mrna2vec.SUFFIXES) and Path(name).is_file():
+        return Origin(key, name, None, mrna2vec.codon_config(name), False, False, settings.attention, False)
     adapter = located(student.adapter, "model.adapter") if student.adapter else None
     if adapter and _adapter_config(adapter, "model.adapter") is None:
         raise InputError(f"model.adapter: {adapter} has no adapter_config.json. Name a LoRA run's `model` folder.")
@@ -78,7 +96,7 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
             raise InputError(f"model.name: {name} is an adapter. With model.adapter or model.init, name its base.")
         adapter, name = name, located(own.get("base_model_name_or_path") or "", f"the base model of {name}")
     with explained(f"{key}.name", name):
-        config = AutoConfig.from_pretrained(name, trust_remote_code=settings.trust_remote_code)
+        config = _config(name, key, settings.trust_remote_code)
     if student.config:
         config = _reshaped(config, student.config)
     attention = settings.attention
@@ -89,8 +107,14 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
 
 
 def located(name: str, key: str) -> str:
-    """A folder as an absolute path (for a run's folder, its model), or a hub id as it is."""
+    """A folder as an absolute path (for a run's folder, its model), or a preset or hub id as it is."""
     path = Path(name).expanduser()
+    if name in PRESETS:
+        return name
+    if key == "teacher.name" and path.suffix in mrna2vec.SUFFIXES and not path.is_dir():
+        if not path.is_file():
+            raise InputError(f"{key}: there is no file {name}. Check the path of mRNA2vec's checkpoint.")
+        return str(path.absolute())
     if name and path.is_dir():
         if (path / "run.json").exists():
             if not (path / "model").is_dir():
@@ -109,6 +133,8 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
     with explained(f"{origin.key}.name", origin.base):
         if origin.random:
             return auto_class.from_config(origin.config, dtype=torch.float32, **options)
+        if isinstance(origin.config, mrna2vec.CodonConfig):
+            return mrna2vec.load_codon_encoder(origin.base, origin.config, dtype)
         model, report = auto_class.from_pretrained(
             origin.base,
             config=origin.config,
@@ -127,6 +153,23 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
     if origin.reshaped and report["unexpected_keys"]:
         log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), origin.base)
     return model
+
+
+def _config(name: str, key: str, trust_remote_code: bool) -> Any:
+    """ERNIE-RNA and its kin are known to transformers only once `multimolecule` is imported."""
+    try:
+        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+    except ValueError:
+        kind = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+        if kind and kind not in CONFIG_MAPPING and find_spec("multimolecule"):
+            import_module("multimolecule")
+            return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        if kind == "ernierna" or name.startswith("multimolecule/"):
+            raise InputError(
+                f"{key}.name: {name} needs the package multimolecule, which stillhouse does not install because it is "
+                "under the AGPL. If that licence suits you, run `pip install multimolecule`."
+            ) from None
+        raise
 
 
 def _adapter_config(name: str, key: str) -> dict[str, Any] | None:

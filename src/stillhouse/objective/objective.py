@@ -21,8 +21,8 @@ from stillhouse.objective.teacher import Lesson
 from stillhouse.recipe.schema import Loss
 
 # The columns of the sums, which have one row per task. Those that are not per token are in the first row.
-PER_TOKEN = ("loss", "ce", "distill", "correct", "tokens")
-TERMS = (*PER_TOKEN, "hidden", "balance", "positions")
+PER_TOKEN = ("loss", "ce", "distill", "correct", "agreed", "tokens")
+TERMS = (*PER_TOKEN, "hidden", "balance", "matches", "positions")
 
 
 class Objective(Root):
@@ -37,7 +37,9 @@ class Objective(Root):
     ) -> None:
         super().__init__(student, [layer for layer, _ in settings.hidden_layers] if settings.hidden else None)
         self.settings, self.divergence, self.tasks = settings, divergence, tasks
-        self.columns = match and (as_selector(match.student), as_selector(match.teacher))
+        self.columns = (
+            (as_selector(match.student), as_selector(match.teacher)) if match and len(match.student) else None
+        )
         projections = list(map(nn.Linear, self.widths(), teacher_widths or []))
         self.projections = nn.ModuleList(projections)
         for projection in projections:
@@ -64,11 +66,12 @@ class Objective(Root):
                 raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
             balance = output.aux_loss.float() * len(batch.real)
 
-        rows, positions = counts.clamp(min=1).tolist()
-        loss = total / rows + (settings.hidden * matching + (settings.balance or 0.0) * balance) / positions
+        rows, positions, matches = counts.clamp(min=1).tolist()
+        loss = total / rows + settings.hidden * matching / matches + (settings.balance or 0.0) * balance / positions
         sums = table.new_zeros(len(self.tasks), len(TERMS))
         sums[:, : len(PER_TOKEN)].index_add_(0, batch.tasks, table)
-        sums[0, len(PER_TOKEN) :] = torch.stack([matching, balance, total.new_full((), len(batch.real))]).detach()
+        own = [total.new_full((), count) for count in batch.counts[[2, 1]].tolist()]
+        sums[0, len(PER_TOKEN) :] = torch.stack([matching, balance, *own]).detach()
         return loss, sums
 
     def _train_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
@@ -82,16 +85,17 @@ class Objective(Root):
         if teacher is not None:
             distill = self.divergence(*self._shared(logits, log_q, teacher, temperature))
             loss = loss + (settings.distill or 0.0) * temperature**2 * distill
-        return _columns(batch.weights[rows] * loss, ce, distill, zeros, zeros + 1)
+        return _columns(batch.weights[rows] * loss, ce, distill, zeros, zeros, zeros + 1)
 
     def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""
         log_q = logits.log_softmax(-1)
         ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
-        distill = zeros = torch.zeros_like(ce)
+        distill = agreed = zeros = torch.zeros_like(ce)
         if teacher is not None:
-            distill = kl(*reversed(self._shared(logits, log_q, teacher, 1.0)))
-        return _columns(ce, ce, distill, zeros + (logits.argmax(-1) == batch.targets[rows]), zeros + 1)
+            ours, theirs = self._shared(logits, log_q, teacher, 1.0)
+            distill, agreed = kl(theirs, ours), zeros + (ours.argmax(-1) == theirs.argmax(-1))
+        return _columns(ce, ce, distill, zeros + (logits.argmax(-1) == batch.targets[rows]), agreed, zeros + 1)
 
     def _shared(self, logits: Tensor, log_q: Tensor, teacher: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
         """Both models' log-probabilities [rows, shared] over the tokens that they share."""
@@ -114,16 +118,16 @@ class Objective(Root):
             total = dict(zip(TERMS, row.tolist(), strict=True))
             names = {"loss": "loss", "ce": "ce"} if training else {"loss": "loss", "accuracy": "correct"}
             if self.columns and (self.settings.distill or not training):
-                names["distill" if training else "forward_kl"] = "distill"
+                names |= {"distill": "distill"} if training else {"forward_kl": "distill", "agreement": "agreed"}
             means = {name: total[term] / max(1, total["tokens"]) for name, term in names.items()}
             return means | {"tokens": round(total["tokens"])}
 
         figures = per_token(sums.sum(0))
-        *parts, positions = sums[0, len(PER_TOKEN) :].tolist()
-        for name, part in zip(("hidden", "balance"), parts, strict=True):
+        matching, balance, matches, positions = sums[0, len(PER_TOKEN) :].tolist()
+        for name, part, count in (("hidden", matching, matches), ("balance", balance, positions)):
             weight = getattr(self.settings, name)
             if weight and (training or name == "hidden"):
-                figures[name] = part / max(1, positions)
+                figures[name] = part / max(1, count)
                 figures["loss"] += weight * figures[name] if training else 0.0
         if any(self.tasks):
             tasks = {task or "main": per_token(row) for task, row in zip(self.tasks, sums, strict=True)}

@@ -12,11 +12,13 @@ from stillhouse.models.head import Tap
 class Root(nn.Module):
     """The module that an engine wraps. Every use of the model goes through its forward, where the hooks are."""
 
+    tap_class = Tap
+
     def __init__(self, model: Any, layers: list[int] | None) -> None:
         """`layers` are those whose states are matched: [] for the final states, None for no matching."""
         super().__init__()
         self.model = model
-        self.tap = Tap(model)
+        self.tap = self.tap_class(model)
         self.layers = layers
 
     def forward(self, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -36,4 +38,7 @@ class Root(nn.Module):
             states = [output.hidden_states[layer] for layer in self.layers]
         else:
             states = [output[batch.matched] if batch.matched else hidden]
-        return hidden[batch.positions], [state.flatten(0, -2)[batch.real] for state in states], output
+        return hidden[batch.positions], [self.matched(state.flatten(0, -2), batch) for state in states], output
+
+    def matched(self, states: Tensor, batch: Batch) -> Tensor:
+        return states[batch.real] if batch.pooled is None else states[batch.pooled].mean(1)

@@ -1,11 +1,12 @@
 """The frozen teacher. It hands over hidden rows and its head, so its logits too are made a chunk at a time."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import Tensor
 
 from stillhouse.batch import Batch
+from stillhouse.models.head import HeadlessTap
 from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows
 from stillhouse.objective.root import Root
@@ -13,7 +14,7 @@ from stillhouse.objective.root import Root
 
 @dataclass
 class Lesson:
-    rows: Rows
+    rows: Rows | None  # None from a teacher without a head
     states: list[Tensor]  # each [real, width]
 
 
@@ -29,8 +30,21 @@ class Teacher(Root):
     def inputs(self, batch: Batch) -> dict[str, Any]:
         """The batch's inputs in the teacher's own token ids."""
         inputs = {name: self.table[value] if "input_ids" in name else value for name, value in batch.inputs.items()}
-        return inputs | (batch.teacher_inputs or {})
+        own = batch.teacher_inputs or {}
+        return {name: value for name, value in (inputs | own).items() if value is not None or name not in own}
+
+    def matched(self, states: Tensor, batch: Batch) -> Tensor:
+        return states[batch.real if batch.teacher_real is None else batch.teacher_real]
 
     def teach(self, batch: Batch) -> Lesson:
         hidden, states, _ = self.read(batch, self.inputs(batch))
         return Lesson(Rows(hidden, self.tap.head()), states)
+
+
+class HeadlessTeacher(Teacher):
+    """An encoder alone. It shares no token with the student, and teaches hidden states only."""
+
+    tap_class = HeadlessTap
+
+    def teach(self, batch: Batch) -> Lesson:
+        return Lesson(None, self.read(replace(batch, positions=batch.positions[:0]), self.inputs(batch))[1])

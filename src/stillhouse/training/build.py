@@ -21,10 +21,10 @@ from stillhouse.errors import InputError
 from stillhouse.modalities import Modality, modality_for
 from stillhouse.models.loading import Origin, find_model
 from stillhouse.models.lora import make_trainable, with_adapter
-from stillhouse.models.vocabulary import Match, match_vocabularies
+from stillhouse.models.vocabulary import Match
 from stillhouse.objective.divergences import Divergence, make_divergence
 from stillhouse.objective.objective import Objective
-from stillhouse.objective.teacher import Teacher
+from stillhouse.objective.teacher import HeadlessTeacher, Teacher
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.classes import check_classes
 from stillhouse.training.feed import Feed
@@ -47,11 +47,13 @@ def outline(recipe: Recipe) -> Outline:
     """Fills in the recipe's derived keys, but for `lora`'s, which need the model."""
     divergence = make_divergence(recipe.loss)
     student = find_model(recipe.model, "model")
+    if student.random and recipe.lora:
+        raise InputError(f"lora: {student.base} has no weights yet, so LoRA would train nothing useful. Remove it.")
     teacher = find_model(recipe.teacher, "teacher") if recipe.teacher else None
     modality = modality_for(recipe, student, teacher)
     match = None
     if teacher and recipe.teacher:
-        match = match_vocabularies(modality.tokenizer, modality.teacher_tokenizer, _ids(student), _ids(teacher))
+        match = modality.match(teacher)
         for side, origin in enumerate((student, teacher)):
             depth = origin.config.get_text_config(decoder=True).num_hidden_layers
             if beyond := [pair[side] for pair in recipe.loss.hidden_layers if not 0 <= pair[side] <= depth]:
@@ -73,7 +75,9 @@ def indexed(run: Outline) -> Iterator[Sets]:
     known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.modality.student), bool)
     with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as temporary:
         folder = Path((cache.dir or home) if cache.enabled else temporary).expanduser() / "index"
-        yield index_sets(run.recipe.data, Indexer(run.modality, known, run.recipe.data.columns, folder))
+        sets = index_sets(run.recipe.data, Indexer(run.modality, known, run.recipe.data.columns, folder))
+        run.modality.review(sets)
+        yield sets
 
 
 def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
@@ -85,7 +89,10 @@ def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
     teacher = None
     if modality.teacher and run.match:
         layers = [layer for _, layer in recipe.loss.hidden_layers] if recipe.loss.hidden else None
-        teacher = Teacher(frozen_model(modality, modality.teacher, engine.load_dtype(recipe, False)), layers, run.match)
+        kind = Teacher if len(run.match.teacher) else HeadlessTeacher
+        if kind is HeadlessTeacher and not training:
+            raise InputError(f"teacher.name: {modality.teacher.base} has no token head to compare with. Remove it.")
+        teacher = kind(frozen_model(modality, modality.teacher, engine.load_dtype(recipe, False)), layers, run.match)
 
     seed_torch(recipe.train.seed)  # the same new weights on every rank, with or without a teacher
     origin = modality.student
@@ -131,7 +138,8 @@ def _test_models(parts: Parts) -> None:
     def read(batch: Batch) -> list[Tensor]:
         batch = batch.to(parts.world.device)
         rows = [engine.infer(objective.read, batch, batch.inputs)[0]]
-        return [*rows, engine.infer(teacher.teach, batch, teacher=True).rows.hidden] if teacher else rows
+        taught = engine.infer(teacher.teach, batch, teacher=True).rows if teacher else None
+        return [*rows, taught.hidden] if taught else rows
 
     parts.modality.check(read, example)
 

@@ -1,0 +1,1 @@
+"""Masked language models: RNA models, and BERT-style encoders of text or proteins."""
