@@ -40,17 +40,16 @@ class MaskedEncoder:
         rules = core.to_str() if core else json.dumps(alphabet.tokenizer.get_vocab(), sort_keys=True)
         special = [alphabet.opening, alphabet.closing, sorted(alphabet.tokenizer.all_special_ids)]
         cuts = [self.room, self.in_codons, settings.windows, settings.flank, data.overlong]
-        labels = [sorted(data.tasks), bool(data.curriculum)]
-        return [REVISION, hashlib.blake2b(rules.encode()).hexdigest(), special, cuts, labels]
+        return [REVISION, hashlib.blake2b(rules.encode()).hexdigest(), special, cuts]
 
-    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+    def encode(self, records: Iterable[Record]) -> Iterator[Example | Problem]:
         for record in records:
             try:
-                yield from self._examples(record, task)
+                yield from self._examples(record)
             except UnusableRow as error:
                 yield Problem(record.file, record.line, str(error) + named(record))
 
-    def _examples(self, record: Record, task: str) -> list[Example | Problem]:
+    def _examples(self, record: Record) -> list[Example | Problem]:
         alphabet, fields = self.alphabet, record.fields
         windows = self.windows(fields, whole=self.settings.windows == "crop")
         length = sum(len(window.ids) for window in windows)
@@ -58,9 +57,6 @@ class MaskedEncoder:
         if length > self.room and self.data.overlong == "skip":
             raise UnusableRow(over)
 
-        own = str(fields.get("task", "")).strip()
-        task = task or (own if own in self.data.tasks else "")
-        difficulty = str(fields.get("difficulty") or "").strip().lower() if self.data.curriculum else ""
         # A sequence's windows and its copies, however they are spelt, stay on one side of a split. A text file is
         # one record, so its windows must be free to part. For RNA the hash is of letters: the same for every model.
         by_window = "text" in fields and not alphabet.rna
@@ -70,12 +66,10 @@ class MaskedEncoder:
         for window in windows:
             tokens = alphabet.wrapped(window.ids)
             if (supervised := np.isin(tokens, alphabet.targets)).any():
-                details = {"start": window.start} | ({"frames": window.frames} if self.in_codons else {})
                 group = group_of(tokens.tobytes()) if by_window else group
+                details = {"seed": [group, window.start]} | ({"frames": window.frames} if self.in_codons else {})
                 size = min(len(window.ids), self.room) + alphabet.overhead
-                items.append(
-                    Example(tokens, supervised, record.file, record.line, group, details, size, task, difficulty)
-                )
+                items.append(Example(tokens, supervised, record.file, record.line, group, details, size))
         if not items:
             raise UnusableRow(f"it has no {'known base' if alphabet.rna else 'token'} to predict")
         if length > self.room and self.settings.windows == "crop":

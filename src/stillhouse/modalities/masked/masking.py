@@ -31,7 +31,7 @@ class Masker:
     def __call__(self, example: Example, epoch: int | None) -> Puzzle:
         """Validation's draws follow from the example alone, so they are the same at every step and in every run."""
         position = [] if epoch is None else [self.seed, epoch + 1]
-        random = np.random.default_rng([example.group, example.details["start"], *position])
+        random = np.random.default_rng([*example.details["seed"], *position])
         truth, eligible, frames = example.tokens, example.supervised, example.details.get("frames", [])
         if excess := len(truth) - example.size:
             offset, opening = int(random.integers(excess + 1)), len(self.alphabet.opening)

@@ -18,7 +18,7 @@ from stillhouse.data.sources import FileSource, Source
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
 from stillhouse.modalities.masked.alphabet import Alphabet
-from stillhouse.modalities.masked.encoding import MaskedEncoder
+from stillhouse.modalities.masked.encoding import REGIONS, MaskedEncoder
 from stillhouse.modalities.masked.masking import Masker, model_inputs, padded
 from stillhouse.modalities.masked.prediction import Predictor
 from stillhouse.modalities.masked.teachers import as_codons, match_alphabets
@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 class Masked(Modality):
     name = "masked"
     auto_class = AutoModelForMaskedLM
+    fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
     kept_keys = ("data.max_length", "masked.rate", "masked.windows", "masked.flank")
 
     def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
@@ -137,11 +138,11 @@ class Masked(Modality):
         return [self.name, self.encoder.fingerprint()]
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        return self.encoder.encode(records, task)
+        return self.encoder.encode(records)
 
     def review(self, sets: Sets) -> None:
-        """Takes the validation sets' sequences out of training."""
-        if not (len(sets.train) and sets.validation):
+        """Takes the validation sets' sequences out of training. With `data.group_by`, the user draws the line."""
+        if not (len(sets.train) and sets.validation) or self.recipe.data.group_by:
             return
         held = np.concatenate([examples.column("group") for examples in sets.validation.values()])
         copies = np.isin(sets.train.column("group"), held)
