@@ -61,3 +61,10 @@ def test_the_public_api():
         "predict",
         "train",
     ]
+
+
+def test_a_prediction_does_not_depend_on_the_others_in_its_batch(teacher):
+    prompts = ["a", "a much longer prompt", "12+3?"]
+    alone = stillhouse.predict(teacher, prompts, {"train.batch_size": 1}, max_new_tokens=8)
+    assert stillhouse.predict(teacher, prompts, max_new_tokens=8) == alone
+    assert len(set(alone)) > 1

@@ -115,7 +115,7 @@ def test_empty_or_nan_validation_is_an_error(recipe, tmp_path):
     assert not (tmp_path / "run" / "model").exists()
 
 
-def test_the_first_set_picks_the_best_model_and_patience_stops(recipe, tmp_path, caplog):
+def test_the_first_set_picks_the_best_model_and_patience_stops(recipe, tmp_path):
     other = tiny.write_rows(tmp_path / "other.jsonl", [{"question": "?", "answer": "ZYXWVUTSRQ" * 20}])
     recipe |= {"data.validation": {"other": other, "seen": recipe["data.train"]}, "optim.schedule": "constant"}
     result = tiny.run(recipe, tmp_path / "run", train__max_steps=50, train__eval_every=2, train__patience=3)
@@ -124,6 +124,12 @@ def test_the_first_set_picks_the_best_model_and_patience_stops(recipe, tmp_path,
     assert result.best_step == min(list(losses)[1:], key=losses.get) == result.steps - 6
     assert stillhouse.evaluate(result.model, other)["loss"] == pytest.approx(losses[result.best_step], rel=1e-4)
     assert result.after["seen"]["loss"] < result.before["seen"]["loss"]
+
+
+def test_a_set_that_got_worse_is_named(recipe, tmp_path, caplog):
+    other = tiny.write_rows(tmp_path / "other.jsonl", [{"question": "?", "answer": "ZYXWVUTSRQ" * 20}])
+    recipe["data.validation"] = {"seen": recipe["data.train"], "other": other}
+    tiny.run(recipe, tmp_path / "run", train__epochs=5)
     assert "made 'other' worse" in caplog.text
     assert "made 'seen' worse" not in caplog.text
 

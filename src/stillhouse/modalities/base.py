@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,7 +17,18 @@ from stillhouse.errors import InputError
 from stillhouse.models.loading import Origin, load_model
 from stillhouse.models.products import speed_up
 from stillhouse.models.vocabulary import Match, match_vocabularies
+from stillhouse.recipe.loading import flatten
 from stillhouse.recipe.schema import Recipe
+
+# Keys that one modality alone reads. Set for another, they would do nothing, so they are refused.
+KEY_OWNERS = {
+    "data.mode": "text",
+    "speech.*": "speech",
+    "data.language": "speech",
+    "vision.*": "vision",
+    "data.tasks.*.score": "vision",
+    "masked.*": "masked",
+}
 
 
 class Modality(ABC):
@@ -133,17 +145,11 @@ def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Mod
     kind = kind_of(student)
     if teacher and kind_of(teacher) is not kind:
         raise InputError(f"teacher.name: a {kind_of(teacher).name} model cannot teach a {kind.name} model.")
-    for section in ("speech", "vision", "masked"):
-        if section != kind.name and (given := getattr(recipe, section).model_dump(exclude_defaults=True)):
-            raise InputError(f"{section}.{next(iter(given))} does not apply to a {kind.name} model. Remove it.")
-    if recipe.data.language and kind.name != "speech":
-        raise InputError(f"data.language does not apply to a {kind.name} model. Remove it.")
+    for key in flatten(recipe.model_dump(exclude_defaults=True)):
+        if any(fnmatchcase(key, pattern) and owner != kind.name for pattern, owner in KEY_OWNERS.items()):
+            raise InputError(f"{key} does not apply to a {kind.name} model. Remove it.")
     if unknown := [name for name in recipe.data.columns if kind.fields and name not in kind.fields]:
         raise InputError(f"data.columns.{unknown[0]} is no field of {kind.name} rows. Use {', '.join(kind.fields)}.")
-    if kind.name != "vision" and (scored := [name for name, task in recipe.data.tasks.items() if task.score]):
-        raise InputError(f"data.tasks.{scored[0]}.score does not apply to a {kind.name} model. Remove it.")
-    if recipe.data.mode != "auto" and kind.name != "text":
-        raise InputError(f"data.mode does not apply to a {kind.name} model. Remove it.")
     if recipe.model.freeze is None:
         recipe.model.freeze = list(kind.frozen)
     return kind(recipe, student, teacher)

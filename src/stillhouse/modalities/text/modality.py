@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -89,28 +90,37 @@ class Text(Modality):
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
         """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
-        chat = self.encoder.has_template
         limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
-        task = self.recipe.data.tasks.get(self.recipe.data.task or "")
-        for number, text in enumerate(inputs, 1):
-            if task and task.prompt:
-                text = f"{task.prompt}\n\n{text}".strip()
-            if chat:
-                text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
-            ids = self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
-            if not 0 < len(ids) < limit:
-                raise InputError(f"Input {number} has {len(ids)} tokens; the model takes 1 to {limit - 1}.")
-            prompt, stops = torch.tensor([ids], device=model.device), self._stops(model, chat)
-            output = model.generate(
-                input_ids=prompt,
-                attention_mask=torch.ones_like(prompt),
-                max_new_tokens=min(max_new_tokens, limit - len(ids)),
+        prompts = [self._prompt(text) for text in inputs]
+        for number, length in enumerate(map(len, prompts), 1):
+            if not 0 < length < limit:
+                raise InputError(f"Input {number} has {length} tokens; the model takes 1 to {limit - 1}.")
+        # Near the limit, a long prompt would shorten the replies of the others in its batch.
+        size = self.recipe.train.batch_size if all(len(ids) + max_new_tokens <= limit for ids in prompts) else 1
+        stops = self._stops(model, self.encoder.has_template)
+        for start in range(0, len(prompts), size):
+            rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + size]]
+            ids = pad_sequence(rows, batch_first=True, padding_value=stops[0], padding_side="left")
+            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
+            outputs = model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                max_new_tokens=min(max_new_tokens, limit - ids.shape[1]),
                 do_sample=False,
                 use_cache=True,
                 eos_token_id=stops,
                 pad_token_id=stops[0],
-            )[0, len(ids) :].tolist()
-            yield self.tokenizer.decode([token for token in output if token not in stops])
+            )
+            for output in outputs[:, ids.shape[1] :].tolist():
+                yield self.tokenizer.decode([token for token in output if token not in stops])
+
+    def _prompt(self, text: str) -> list[int]:
+        task = self.recipe.data.tasks.get(self.recipe.data.task or "")
+        if task and task.prompt:
+            text = f"{task.prompt}\n\n{text}".strip()
+        if chat := self.encoder.has_template:
+            text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
+        return self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
 
     def save(self, folder: Path, notices: set[str]) -> None:
         super().save(folder, notices)
