@@ -1,0 +1,1 @@
+"""Vision-language models: questions about images, ordered frames and video."""

@@ -1,0 +1,59 @@
+"""Greedy answers to a batch of prompts, each with the probability that it begins with "yes" rather than "no"."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LogitsProcessorList
+
+from stillhouse.batch import moved
+from stillhouse.data.example import Example
+from stillhouse.modalities.vision.encoding import pictures_of
+from stillhouse.modalities.vision.processing import Processor
+from stillhouse.modalities.vision.scoring import Answer
+
+
+def answer(model: Any, processor: Processor, examples: Sequence[Example], stops: list[int], most: int) -> list[Answer]:
+    """Each example's last reply is generated anew, from the tokens before it."""
+    tokenizer = processor.tokenizer
+    prompts = [torch.from_numpy(example.tokens[: example.details["prompt"]]).long() for example in examples]
+    ids = pad_sequence(prompts, batch_first=True, padding_value=stops[0], padding_side="left")
+    mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left")
+    pictures = [picture for example in examples for picture in pictures_of(example)]
+    inputs = {"input_ids": ids, "attention_mask": mask} | processor.inputs(ids, pictures)
+    yes, no = (_openings(tokenizer, word) for word in ("yes", "no"))
+    odds: list[Tensor] = []  # for each step, [batch]
+
+    def note(_: Tensor, logits: Tensor) -> Tensor:
+        odds.append(logits[:, yes].float().logsumexp(-1) - logits[:, no].float().logsumexp(-1))
+        return logits
+
+    config = model.config.get_text_config()
+    room = (getattr(config, "max_position_embeddings", None) or 2**31) - ids.shape[1]
+    outputs = model.generate(
+        **moved(inputs, model.device),
+        max_new_tokens=min(most, room),
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        use_cache=True,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        suppress_tokens=[model.config.image_token_id],
+        logits_processor=LogitsProcessorList([note]),
+    )[:, ids.shape[1] :].tolist()
+    answers = []
+    for row, output in enumerate(outputs):
+        step = next((step for step, token in enumerate(output) if tokenizer.decode([token]).strip()), 0)
+        text = tokenizer.decode([token for token in output if token not in stops]).strip()
+        answers.append(Answer(text, odds[step][row].double().sigmoid().item()))
+    return answers
+
+
+def _openings(tokenizer: Any, word: str) -> list[int]:
+    """The first token that is not blank, of each spelling of the word."""
+    spellings = [space + form for space in ("", " ") for form in (word, word.title())]
+    encoded = tokenizer(spellings, add_special_tokens=False)["input_ids"]
+    return sorted({next(token for token in tokens if tokenizer.decode([token]).strip()) for tokens in encoded})

@@ -1,0 +1,69 @@
+"""`predict`'s inputs as rows: images, videos, folders of frames, manifests and questions."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from stillhouse.data.readers import reader_for
+from stillhouse.data.records import Problem, Record
+from stillhouse.data.sources import Source, _in_order
+from stillhouse.errors import InputError
+from stillhouse.modalities.vision.driving import QUESTIONS, START
+from stillhouse.modalities.vision.rows import TURNS, has_reply
+from stillhouse.recipe.schema import Data
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".jp2")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".wmv", ".flv", ".h264")
+PLAIN_QUESTION = "Describe what you see."
+STAND_IN = "?"  # the reply of a row that has none: only what comes before it is used
+
+
+def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source]) -> Iterator[Record]:
+    """With files among the inputs, the one other input is asked about each. Without any, each input is a prompt."""
+    texts = [word for word in inputs if not _is_file(word)]
+    if len(texts) == len(inputs):
+        yield from (Record("input", n, {"question": text, "answer": STAND_IN}) for n, text in enumerate(texts, 1))
+        return
+    if len(texts) > 1:
+        raise InputError(f"'{texts[0]}' and '{texts[1]}' are not files. Give one question, in quotation marks.")
+    prompted = data.task in data.tasks and data.tasks[data.task or ""].prompt
+    question = texts[0] if texts else QUESTIONS.get(data.task or "", "" if prompted else PLAIN_QUESTION)
+    for path in (Path(word).expanduser().absolute() for word in inputs if word not in texts):
+        if not path.exists():
+            raise InputError(f"{path}: no such file. Check the path.")
+        if path.is_dir() or not reader_for(path):
+            yield Record(str(path), 1, _shown(path) | {"question": question, "answer": STAND_IN})
+            continue
+        for record in open_rows(str(path)).records():
+            if isinstance(record, Problem):
+                raise InputError(f"{record.file}, line {record.line}: {record.reason}. Mend the row.")
+            yield replace(record, fields=_answerable(record.fields, question))
+
+
+def _is_file(word: str) -> bool:
+    """A missing file must not pass for a question."""
+    named = word.lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)) or reader_for(Path(word)) is not None
+    return os.path.exists(os.path.expanduser(word)) or (named and " " not in Path(word).name)  # noqa: PTH110, PTH111
+
+
+def _shown(path: Path) -> dict[str, Any]:
+    if not path.is_dir():
+        return {"video" if path.suffix.lower() in VIDEO_SUFFIXES else "image": str(path)}
+    frames = [file for file in path.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
+    if not frames:
+        raise InputError(f"{path} holds no images. Name a folder of frames, an image, a video or a manifest.")
+    return {"images": [str(frame) for frame in _in_order(frames)]}
+
+
+def _answerable(fields: dict[str, Any], question: str) -> dict[str, Any]:
+    for name in TURNS[:3]:
+        turns = fields.get(name)
+        if isinstance(turns, list) and turns and isinstance(turns[-1], dict):
+            asks = turns[-1].get("role", turns[-1].get("from")) in ("user", "human")
+            return fields | {name: [*turns, {"role": "assistant", "content": STAND_IN}]} if asks else fields
+    if has_reply(fields) or START in fields or "attributes" in fields:
+        return fields
+    asked = any(fields.get(name) for name in ("question", "prompt", "instruction", "task"))
+    return fields | {"answer": STAND_IN} | ({} if asked else {"question": question})
