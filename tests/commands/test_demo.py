@@ -11,7 +11,7 @@ def test_held_out_rows_share_no_fact_with_training():
 
 
 def test_only_whole_valid_json_is_right():
-    replies = ['{"job":"Chef"}', '{"job": "chef",}', '{"job": "chef", "age": 3}', 'JSON: {"job": "chef"}']
+    replies = ['{"job":"Chef"}', '{"job": "chef",}', '{"job": "chef", "job": "chef"}', 'JSON: {"job": "chef"}']
     assert [is_right(reply, '{"job": "chef"}') for reply in replies] == [True, False, False, False]
 
 

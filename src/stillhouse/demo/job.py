@@ -44,8 +44,9 @@ def make_rows(count: int, held_out: bool) -> list[dict[str, str]]:
 
 
 def is_right(reply: str, answer: str) -> bool:
-    """The reply is valid JSON with the answer's keys and values and no others, in any case and spacing."""
+    """The reply is valid JSON with the answer's keys and values each once and no others, in any case and spacing."""
     try:
-        return bool(json.loads(reply.lower()) == json.loads(answer.lower()))
-    except ValueError:
+        ours, theirs = (json.loads(text.lower(), object_pairs_hook=sorted) for text in (reply, answer))
+        return bool(ours == theirs)
+    except (ValueError, TypeError):  # TypeError: a repeated key whose values cannot be sorted
         return False

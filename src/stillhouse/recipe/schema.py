@@ -18,7 +18,7 @@ ClassWeights = dict[Text, Annotated[float, Field(ge=0)]]
 
 class Model(Section):
     name: Text
-    """A hub id, a model folder or an adapter folder."""
+    """A hub id, a model folder, an adapter folder, or the preset `rna-small`."""
     init: Literal["pretrained", "random"] = "pretrained"
     """Where the weights come from. `random` takes only the shape and the tokenizer."""
     config: dict[str, Any] = {}
@@ -35,7 +35,7 @@ class Model(Section):
 
 class Teacher(Section):
     name: Text
-    """A hub id, a model folder or an adapter folder. Without a teacher there is no distillation."""
+    """A hub id, a model or adapter folder, or mRNA2vec's `.pt` file. Without a teacher there is no distillation."""
     attention: Text | None = None
     """As `model.attention`."""
     trust_remote_code: bool = False
@@ -99,7 +99,8 @@ class Data(Section):
     mode: Literal["auto", "pretrain", "sft"] = "auto"
     """Text only. `pretrain`: every token is a target, in chats too. `sft`: only replies, so documents are unusable."""
     overlong: Literal["cut", "skip"] = "cut"
-    """What happens to a chat whose reply passes the limit. It is listed either way."""
+    """What happens to a chat whose reply passes the limit. It is listed either way.
+    For a masked model, `cut` leaves a long sequence to `masked.windows`."""
     columns: dict[str, Text] = {}
     """Our field names mapped to yours, such as `{prompt: query, completion: reply}`."""
     max_unusable: float = Field(default=0.2, ge=0, le=1)
