@@ -143,8 +143,9 @@ def test_folders_with_metadata(speech, tmp_path):
         (tmp_path / "set" / split / "notes.txt").write_text("Recorded in May.")
     assert texts(read(speech, tmp_path / "set") + read(speech, tmp_path / "set", "validation")) == ["t", "v"]
     write(tmp_path / "lj" / "wavs" / "LJ001-0001.wav")
-    (tmp_path / "lj" / "metadata.csv").write_text('LJ001-0001|"In 1, a|"In one, a\n')
-    assert texts(read(speech, tmp_path / "lj")) == ['"In 1, a']
+    (tmp_path / "lj" / "metadata.csv").write_text('LJ001-0000|Lost|Lost\nLJ001-0001|"In 1, a|"In one, a\n')
+    lost, example = read(speech, tmp_path / "lj")
+    assert (lost.line, example.details["text"]) == (1, '"In 1, a')
 
 
 def test_nemo_segments(speech, tmp_path):

@@ -10,6 +10,7 @@ from transformers import AutoProcessor, WhisperForConditionalGeneration
 import stillhouse
 from stillhouse import InputError, Interrupted
 from stillhouse.engines import Engine
+from stillhouse.modalities.speech import attention
 from stillhouse.modalities.speech.audio import read_audio
 from stillhouse.modalities.speech.features import spec_augment
 from tests import tiny
@@ -176,3 +177,21 @@ def test_teachers_that_do_not_fit_are_refused(recipe, english, tmp_path):
         tiny.run(recipe, tmp_path / "run", teacher__name=english)
     with pytest.raises(InputError, match="window"):
         tiny.run(recipe, tmp_path / "run", teacher__name=whisper.save(tmp_path / "long", seconds=2))
+
+
+def test_attention_by_head_equals_sdpa_to_rounding(small):
+    features, results = torch.randn(3, 8, 100, generator=torch.Generator().manual_seed(0)), []
+    for name in ("sdpa", attention.NAME):
+        model = WhisperForConditionalGeneration.from_pretrained(small, attn_implementation=name)
+        with torch.autocast("cpu", torch.bfloat16):
+            output = model(features, labels=torch.arange(15).view(3, 5))
+        output.loss.backward()
+        results.append([output.encoder_last_hidden_state, output.logits, model.model.encoder.conv1.weight.grad])
+    for theirs, ours in zip(*results, strict=True):
+        assert 0 < (ours - theirs).norm() < 0.03 * theirs.norm()
+
+
+def test_a_model_trained_in_bf16_loads_without_our_attention(distilling, tmp_path):
+    result = tiny.run(distilling, tmp_path / "run", engine__precision="bf16", data__validation=distilling["data.train"])
+    assert attention.NAME not in (result.model / "config.json").read_text()
+    assert own_loss(result.model, tmp_path).item() == pytest.approx(result.after["validation"]["loss"], rel=1e-2)

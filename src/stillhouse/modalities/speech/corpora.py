@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from stillhouse.data.readers import Reader
@@ -38,9 +39,8 @@ def _own_reader(path: Path) -> Reader | None:
     if path.name.endswith(CHAPTER):
         return _read_chapter
     if path.suffix == ".csv" and (path.parent / "wavs").is_dir():
-        with open_text(path) as file:
-            name, bar, _ = file.readline(10_000).partition("|")
-        if bar and os.path.isfile(path.parent / "wavs" / f"{name}.wav"):  # noqa: PTH113
+        names = (line.partition("|")[0].strip() for _, line in islice(_lines(path), 20))
+        if any(os.path.isfile(path.parent / "wavs" / f"{name}.wav") for name in names):  # noqa: PTH113
             return _read_ljspeech
     return None
 
@@ -57,7 +57,7 @@ def _read_ljspeech(path: Path) -> Iterator[Record | Problem]:
     """`name|text|text with numbers spelt out`, without a header. Whisper writes as the first text does."""
     for number, line in _lines(path):
         name, text, *_ = f"{line}|".split("|")
-        yield Record(str(path), number, {"audio": f"wavs/{name}.wav", "text": text})
+        yield Record(str(path), number, {"audio": f"wavs/{name.strip()}.wav", "text": text})
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -43,8 +43,7 @@ class SpeechEncoder:
         words = json.dumps([tokenizer[part] for part in ("model", "added_tokens", "pre_tokenizer")], sort_keys=True)
         data, speech = self.data, self.speech
         model = [hashlib.sha256(words.encode()).hexdigest(), self.prompts.multilingual, self.rate, self.window]
-        settings = [data.language, data.max_length, sorted(data.tasks), bool(data.curriculum)]
-        return [VERSION, *model, self.frames, *settings, speech.task, speech.lowercase]
+        return [VERSION, *model, self.frames, data.language, data.max_length, speech.task, speech.lowercase]
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         self._notices, self._last, capitals = set(), (None, {}), 0
@@ -72,8 +71,8 @@ class SpeechEncoder:
     def _example(self, record: Record, task: str) -> tuple[Example, float]:
         """Also gives the seconds of audio that were left out."""
         fields = record.fields
-        own = str(fields.get("task") or "").strip()
-        goal = next((name for name in (own.lower(), task) if name in TASKS), self.speech.task)
+        own = str(fields.get("task") or "").strip().lower()
+        goal = next((name for name in (own, task) if name in TASKS), self.speech.task)
         cell = _field(fields, AUDIO, "audio")
         text = _field(fields, ("translation", *TEXT) if goal == "translate" else TEXT, "text")
         if type(text) not in (str, int):
@@ -103,8 +102,6 @@ class SpeechEncoder:
             group_of(f"{stored['digest']} {offset}"),
             details,
             size=self.frames + len(tokens),
-            task=own if own in self.data.tasks else "",
-            difficulty=str(fields.get("difficulty") or "").strip().lower() if self.data.curriculum else "",
         )
         return example, max(0, length - self.window) / self.rate
 

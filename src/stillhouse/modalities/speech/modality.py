@@ -22,12 +22,13 @@ from transformers import (
 from transformers.utils import cached_file
 
 from stillhouse.batch import Batch
-from stillhouse.data.example import Example
+from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
+from stillhouse.modalities.speech.attention import attend_by_head
 from stillhouse.modalities.speech.audio import stream_audio, windows
 from stillhouse.modalities.speech.corpora import open_corpus
 from stillhouse.modalities.speech.decoding import decode, detect_language, listen
@@ -53,6 +54,7 @@ SWITCHED_OFF = {
 class Speech(Modality):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
+    fields = ("audio", "text", "translation", "language", "offset", "duration", "task", "difficulty")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
 
@@ -118,6 +120,8 @@ class Speech(Modality):
     def load(self, origin: Origin, dtype: Any) -> Any:
         model = super().load(origin, dtype)
         model.get_encoder().embed_positions.requires_grad_(False)  # sinusoids
+        if origin.attention is None and self.recipe.engine.precision == "bf16":
+            attend_by_head(model)
         if origin is self.student:
             self._student = model
             settings = model.generation_config = _generation(origin) or model.generation_config
@@ -143,7 +147,7 @@ class Speech(Modality):
         features = clean = log_mel(self.extractor, clips)
         frames = [math.ceil(len(clip) / self.extractor.hop_length) for clip in clips]
         if epoch is not None and (share := self.recipe.speech.spec_augment):
-            seeds = [np.random.default_rng([self.recipe.train.seed, epoch, example.group]) for example in examples]
+            seeds = [np.random.default_rng([self.recipe.train.seed, epoch, group_of(clip.tobytes())]) for clip in clips]
             features = torch.stack(list(map(spec_augment, clean, frames, [share] * len(clips), seeds)))
         if self.teacher_extractor.feature_size != self.extractor.feature_size:
             clean = log_mel(self.teacher_extractor, clips)
