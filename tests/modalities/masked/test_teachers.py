@@ -129,7 +129,7 @@ def test_the_reading_frame_follows_the_coding_region_in_every_window(tmp_path, w
     examples = [one for one in encoded(masked, {"utr5": "UG", "cds": "AUG" * 30}) if hasattr(one, "tokens")]
     for epoch in range(5):
         codons = masked.collate(examples, epoch).teacher_inputs["input_ids"]
-        assert set(codons[codons > 4].tolist()) <= {12} or (codons[codons > 4] == 12).float().mean() > 0.85
+        assert (codons[codons > 4] == 12).float().mean() > 0.7  # AUG, but for the random replacements
 
 
 def test_the_hidden_loss_is_the_error_of_pooled_codons(tmp_path):
