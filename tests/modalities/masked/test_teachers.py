@@ -81,6 +81,18 @@ def test_a_model_agrees_with_itself(tmp_path):
     assert (figures["agreement"], figures["forward_kl"]) == (1, 0)
 
 
+def test_a_text_teacher_with_the_same_weights_and_another_order_of_tokens_agrees(tmp_path):
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "sat"]
+    student = tiny_rna.save_encoder(tmp_path / "student", words, letters=False)
+    model = AutoModelForMaskedLM.from_pretrained(student)
+    for weight in {model.get_input_embeddings().weight, model.cls.predictions.bias, model.cls.predictions.decoder.bias}:
+        weight.data = weight.data.flip(0)
+    teacher = tiny.save(tmp_path / "teacher", model, tiny_rna.bert_tokenizer(words[::-1], letters=False))
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "the cat sat " * count} for count in range(1, 9)])
+    figures = stillhouse.evaluate(student, data, {"teacher.name": teacher})
+    assert (figures["agreement"], figures["forward_kl"]) == pytest.approx((1, 0), abs=1e-6)
+
+
 def test_windows_keep_within_the_teachers_limit(tmp_path):
     tiny_rna.save_mrna2vec(tmp_path / "mrna2vec.pt")
     limits = {
