@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from contextlib import redirect_stdout
 from functools import cache
 
@@ -25,6 +26,7 @@ def import_deepspeed(device: torch.device) -> None:
         import deepspeed
 
     deepspeed.utils.logger.handlers = [_Relay()]
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+_tensor` is deprecated", FutureWarning)
     # On a CPU it would compile this at the first start, and only its inference engine uses it.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     if device.type == "cpu":  # it refuses fp16 on processors without units for it, where torch is only slow

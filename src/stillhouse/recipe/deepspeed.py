@@ -53,6 +53,8 @@ PASSED = (
     *("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state", "flops_profiler", "comms_logger"),
     *("tensorboard", "wandb", "comet", "csv_monitor", "zero_allow_untested_optimizer"),
 )
+SECTIONS = ("zero_optimization", f"{ZERO}offload_optimizer", f"{ZERO}offload_param", "data_types", "fp16", "bf16")
+OTHER_OPTIMIZERS = tuple(ZERO + name for name in ("zenflow", "reflow", "offload_optimizer.super_offload"))
 UNUSED = ("fp16.", "bf16.", "activation_checkpointing.", "zero_force_ds_cpu_optimizer", "optimizer.params.torch_adam")
 
 
@@ -108,7 +110,9 @@ def _own_part(theirs: dict[str, Any], place: str) -> dict[str, Any]:
             raise InputError(f"{place}: {key} is {json.dumps(value)}, which is not supported. Use {choices}.")
         if key in (*SAME, *FIXED, PASSES) and key != f"{ZERO}offload_param.device":
             continue
-        if key.split(".")[0] in PASSED:
+        if key in SECTIONS:
+            raise InputError(f"{place}: {key} is a section, not a value. Write it as an object.")
+        if key.split(".")[0] in PASSED and not key.startswith(OTHER_OPTIMIZERS):
             kept[key] = value
         elif key.startswith(UNUSED):
             unused += [key] if theirs.get(f"{key.split('.')[0]}.enabled") is not False else []
@@ -188,7 +192,6 @@ def _nested(flat: dict[str, Any]) -> dict[str, Any]:
         *parents, last = key.split(".")
         branch = tree
         for parent in parents:
-            if not isinstance(branch := branch.setdefault(parent, {}), dict):
-                raise InputError(f"engine.deepspeed_config: {parent} is a section, not a value. Write it as an object.")
+            branch = branch.setdefault(parent, {})
         branch[last] = value
     return tree
