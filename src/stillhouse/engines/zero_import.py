@@ -14,7 +14,8 @@ log = logging.getLogger(__name__)
 
 class _Relay(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        log.log(record.levelno, "DeepSpeed: %s", record.getMessage())
+        if "leaf module configuration did not match" not in record.getMessage():  # we ask for none
+            log.log(record.levelno, "DeepSpeed: %s", record.getMessage())
 
 
 @cache

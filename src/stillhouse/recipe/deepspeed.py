@@ -54,7 +54,11 @@ PASSED = (
     *("tensorboard", "wandb", "comet", "csv_monitor", "zero_allow_untested_optimizer"),
 )
 SECTIONS = ("zero_optimization", f"{ZERO}offload_optimizer", f"{ZERO}offload_param", "data_types", "fp16", "bf16")
-OTHER_OPTIMIZERS = tuple(ZERO + name for name in ("zenflow", "reflow", "offload_optimizer.super_offload"))
+# Other optimizers, and other units of sharding than our blocks.
+REFUSED = tuple(
+    ZERO + name
+    for name in ("zenflow", "reflow", "offload_optimizer.super_offload", "leaf_module", "stage3_module_granularity")
+)
 UNUSED = ("fp16.", "bf16.", "activation_checkpointing.", "zero_force_ds_cpu_optimizer", "optimizer.params.torch_adam")
 
 
@@ -112,7 +116,7 @@ def _own_part(theirs: dict[str, Any], place: str) -> dict[str, Any]:
             continue
         if key in SECTIONS:
             raise InputError(f"{place}: {key} is a section, not a value. Write it as an object.")
-        if key.split(".")[0] in PASSED and not key.startswith(OTHER_OPTIMIZERS):
+        if key.split(".")[0] in PASSED and not key.startswith(REFUSED):
             kept[key] = value
         elif key.startswith(UNUSED):
             unused += [key] if theirs.get(f"{key.split('.')[0]}.enabled") is not False else []
