@@ -4,9 +4,11 @@ import json
 import logging
 
 import pytest
+from pyarrow import Table, parquet
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.data.example import group_of
 from tests import tiny
 
 LONG = {"question": "x" * 80, "answer": "y"}
@@ -90,3 +92,32 @@ def test_the_index_is_reused_only_while_it_is_right(tmp_path, caplog):
     assert indexes()
     tiny.save(model, words=tiny.tokenizer("!" + tiny.CHATML))
     assert [indexes(), indexes()] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("row", "mapping", "meant"),
+    [
+        ({"instruction": "a", "output": "old", "new": "b"}, {"response": "new"}, {"question": "a", "answer": "b"}),
+        ({"prompt": "a", "messages": [], "new": "b"}, {"completion": "new"}, {"question": "a", "answer": "b"}),
+        ({"input": "x", "output": "y", "body": "abc"}, {"text": "body"}, {"text": "abc"}),
+        ({"q": "a", "input": "x", "r": "b"}, {"prompt": "q", "completion": "r"}, {"question": "a", "answer": "b"}),
+    ],
+)
+def test_a_mapped_column_wins_over_its_rivals(student, tmp_path, row, mapping, meant):
+    mapped = stillhouse.evaluate(student, tiny.write_rows(tmp_path / "a.jsonl", [row]), {"data.columns": mapping})
+    assert mapped == stillhouse.evaluate(student, tiny.write_rows(tmp_path / "b.jsonl", [meant]))
+
+
+def test_tool_calls_in_parquet_keep_their_own_arguments(student, tmp_path):
+    calls = [{"tool_calls": [{"name": "f", "arguments": arguments}]} for arguments in ({"city": "Oslo"}, {"a": 1})]
+    rows = [{"messages": [{"role": "user", "content": "?"}, {"role": "assistant"} | call]} for call in calls]
+    parquet.write_table(Table.from_pylist(rows), tmp_path / "a.parquet")
+    plain = stillhouse.evaluate(student, tiny.write_rows(tmp_path / "a.jsonl", rows))
+    assert stillhouse.evaluate(student, tmp_path / "a.parquet") == plain
+
+
+def test_one_common_opening_is_not_held_out(recipe, tmp_path):
+    """Its hash is the lowest of all, so it would go first."""
+    opening = min((f"Hello {n}" for n in range(5000)), key=group_of)
+    tiny.write_rows(recipe["data.train"], tiny.sums(8) + [{"question": opening, "answer": "a"}] * 12)
+    assert tiny.run(recipe, tmp_path / "run", data__validation_share=0.1).before["held_out"]["examples"] == 2

@@ -20,6 +20,7 @@ from tests import tiny
         ({"model.name": "./absent"}, "not a folder"),
         ({"model.config": {"hiden_size": 8}}, "Did you mean hidden_size"),
         ({"model.config": {"hidden_size": 16}}, "model.init=random"),
+        ({"model.config": {"hidden_size": "32k"}}, "whole number"),
         ({"model.attention": "fastest"}, "model.name: cannot load"),
         ({"data.max_length": 257}, "takes 256"),
         ({"data.language": "fr"}, "does not apply"),
@@ -43,7 +44,7 @@ def test_mistakes_are_refused_before_the_first_step(recipe, tmp_path, changes, m
         ({}, "adapter_config.json"),
     ],
 )
-@pytest.mark.filterwarnings("ignore:Found missing adapter keys")
+@pytest.mark.filterwarnings("ignore:Found .* adapter keys")
 def test_an_adapter_that_does_not_load_whole_is_an_error(recipe, tmp_path, shape, damage):
     get_peft_model(tiny.causal_lm(**shape), LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path / "lora")
     if damage:
@@ -96,3 +97,44 @@ def test_pickles_remote_code_and_missing_files_are_refused(recipe, tmp_path, stu
     (folder / "config.json").write_text(json.dumps({"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}))
     with pytest.raises(InputError, match=r"model\.trust_remote_code=true"):
         tiny.run(recipe, tmp_path / "run")
+
+
+def test_generation_settings_neither_stop_the_save_nor_steer_predict(recipe, tmp_path, teacher):
+    folder = shutil.copytree(teacher, tmp_path / "copy")
+    (folder / "generation_config.json").write_text('{"temperature": 0.9, "top_p": 0.6, "repetition_penalty": 9.0}')
+    result = tiny.run(recipe, tmp_path / "run", model__name=str(folder), optim__lr=0)
+    replies = [stillhouse.predict(model, ["a", "bc"], max_new_tokens=30) for model in (result.model, teacher)]
+    assert replies[0] == replies[1]
+
+
+def test_a_quantised_checkpoint_is_refused(recipe, tmp_path, student):
+    config = shutil.copytree(student, tmp_path / "copy") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "awq"}}))
+    with pytest.raises(InputError, match="quantised"):
+        tiny.run(recipe, tmp_path / "run", teacher__name=str(config.parent))
+
+
+def test_an_adapters_trained_biases_are_saved(recipe, tmp_path, validation):
+    base = tiny.causal_lm(attention_bias=True)
+    recipe |= {"model.name": tiny.save(tmp_path / "base", base), "data.validation": validation}
+    get_peft_model(base, LoraConfig(target_modules=["q_proj"], bias="all")).save_pretrained(tmp_path / "lora")
+    result = tiny.run(recipe, tmp_path / "run", model__adapter=str(tmp_path / "lora"))
+    assert stillhouse.evaluate(result.model, validation)["loss"] == pytest.approx(result.after["validation"]["loss"])
+
+
+FAMILIES = {
+    "mamba": {"state_size": 4},
+    "mixtral": {"num_local_experts": 4},
+    "llama4_text": {"num_local_experts": 2, "intermediate_size_mlp": 48, "head_dim": 8},
+    "jamba": {"num_experts": 1, "attn_layer_period": 2, "attn_layer_offset": 1, "use_mamba_kernels": False},
+}
+
+
+@pytest.mark.parametrize("kind", FAMILIES)
+def test_recurrent_and_expert_models_take_lora_by_default_and_resume(recipe, tmp_path, caplog, kind):
+    recipe |= {"model.name": tiny.save(tmp_path / kind, tiny.causal_lm(kind, **FAMILIES[kind])), "lora.rank": 2}
+    result = tiny.run(recipe, tmp_path / "run", data__validation=recipe["data.train"])
+    assert result.after["validation"]["loss"] < result.before["validation"]["loss"]
+    assert ("balance" in tiny.metrics(result.output)[0]) == (kind == "mixtral")
+    assert ("routed experts" in caplog.text) == (kind in ("mixtral", "llama4_text"))
+    assert tiny.run(recipe, tmp_path / "run", data__validation=recipe["data.train"]) == result

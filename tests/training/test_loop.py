@@ -215,6 +215,7 @@ def test_pretraining_from_random_weights_of_a_changed_shape(recipe, tmp_path):
     result = tiny.run(recipe, tmp_path / "run", train__epochs=2)
     assert result.before["held_out"]["loss"] == pytest.approx(math.log(259), rel=0.05)
     assert result.after["held_out"]["loss"] < 3
+    assert AutoTokenizer.from_pretrained(result.model).chat_template is None  # so `predict` continues its input
     config = AutoModelForCausalLM.from_pretrained(result.model).config
     assert (config.hidden_size, config.head_dim, config.num_hidden_layers) == (16, 4, 1)
 

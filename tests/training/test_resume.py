@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -171,3 +172,25 @@ def test_a_later_format_is_refused_not_treated_as_damage(recipe, tmp_path):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 99}))
     with pytest.raises(InputError, match="later stillhouse"):
         tiny.run(recipe, tmp_path / "run")
+
+
+@pytest.mark.parametrize("key", ["model.name", "teacher.name"])
+def test_other_weights_under_the_same_name_are_refused(recipe, tmp_path, key):
+    recipe |= {"lora.rank": 2, key: tiny.save(tmp_path / "base")}
+    tiny.run(recipe, tmp_path / "run")
+    tiny.save(tmp_path / "base", tiny.causal_lm(seed=5))
+    with pytest.raises(InputError, match=f"{key} has other weights"):
+        tiny.run(recipe, tmp_path / "run", train__epochs=2)
+
+
+def test_a_run_that_goes_on_from_an_adapter_resumes(recipe, tmp_path):
+    recipe |= {"model.name": str(tiny.run(recipe, tmp_path / "first", lora__rank=2).model), "lora.dropout": 0}
+    assert tiny.run(recipe, tmp_path / "run") == tiny.run(recipe, tmp_path / "run")
+
+
+def test_a_removed_model_is_written_again(recipe, tmp_path, validation):
+    result = tiny.run(recipe, tmp_path / "run", data__validation=validation)
+    before = contents(result.model)
+    shutil.rmtree(result.model)
+    tiny.run(recipe, tmp_path / "run", data__validation=validation)
+    assert contents(result.model) == before

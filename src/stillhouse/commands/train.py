@@ -12,7 +12,7 @@ from stillhouse.data.plan import Plan
 from stillhouse.data.sets import Sets, check_usable, default_share, make_absolute
 from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
-from stillhouse.models.loading import located
+from stillhouse.models.loading import located, weights_digest
 from stillhouse.recipe.deepspeed import merge_deepspeed
 from stillhouse.recipe.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.recipe.schema import Recipe
@@ -59,14 +59,18 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
 
         parts = assemble(run, world, sets, training=True)
         held.callback(parts.engine.close)
-        world.lead(lambda: folder.check_same_run(recipe, digests))
-        world.lead(lambda: folder.describe(recipe, digests))
+        origins = filter(None, (run.modality.student, run.modality.teacher))
+        weights = {f"{origin.key}.name": weights_digest(origin) for origin in origins}
+        world.lead(lambda: folder.check_same_run(recipe, digests, weights))
+        world.lead(lambda: folder.describe(recipe, digests, weights))
+        if recipe.optim.warmup > plan.steps:
+            log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", plan.steps)
         log.info(
             f"{len(sets.train):,} examples, {plan.steps:,} steps of {recipe.train.batch_size}, on "
             f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"
         )
         state = run_loop(parts, plan, Keeper(parts, folder, plan.steps))
-        _conclude(run, state, plan, folder)
+        _conclude(run, state, plan)
         return Result(folder.path, folder.model, state.step, state.best_step, state.first, state.best)
 
 
@@ -111,13 +115,13 @@ def _engine_note(recipe: Recipe, world: World) -> str:
 
 
 def _open(folder: RunFolder, recipe: Recipe, sets: Sets, digests: dict[str, str]) -> None:
-    folder.check_same_run(recipe, digests)
+    folder.check_same_run(recipe, digests, None)
     folder.mark()
     folder.list_problems("skipped.jsonl", (problem for problem in sets.problems() if not problem.cut))
     folder.list_problems("cut.jsonl", (problem for problem in sets.problems() if problem.cut))
 
 
-def _conclude(run: Outline, state: State, plan: Plan, folder: RunFolder) -> None:
+def _conclude(run: Outline, state: State, plan: Plan) -> None:
     if state.step < plan.steps:
         log.info("Stopped early at step %d: no better score in %d validations.", state.step, state.stale)
     for name, after in state.best.items():
@@ -128,4 +132,3 @@ def _conclude(run: Outline, state: State, plan: Plan, folder: RunFolder) -> None
                     f"Training made '{name}' worse: {key} went from {old:.4f} to {new:.4f}. Lower optim.lr, or mix "
                     "in general data with data.mix."
                 )
-    log.info("The model of step %d is in %s", state.best_step or state.step, folder.model)

@@ -21,6 +21,10 @@ from stillhouse.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 
+ASK, REPLY = {"prompt", "question", "instruction"}, {"completion", "answer", "response", "output"}
+WHOLE = {"messages", "conversations", "conversation", "text", "input_ids"}
+RIVALS = [(ASK, ASK | WHOLE), (REPLY, REPLY | WHOLE), (WHOLE, ASK | REPLY | WHOLE)]
+
 
 class Encoder(Protocol):
     """What the data needs of a modality."""
@@ -118,14 +122,14 @@ class Indexer:
         facts["notices"], facts["grouped"] = self.encoder.notices(), labels.grouped
 
     def _renamed(self, record: Record) -> Record:
-        """With a column mapping, only the mapped columns count: the others may have names that we would misread."""
+        """A mapped column wins over any that would play its part, or that would choose another layout."""
         theirs = {ours: name.strip().lower() for ours, name in self.columns.items()}
         if not theirs or not all(name in record.fields for name in theirs.values()):
             return record
-        rivals = {"messages", "conversations", "prompt", "question", "instruction", "text", "input_ids"}
-        rest = {name: value for name, value in record.fields.items() if name not in theirs.values()}
-        if len(theirs) > 1 or theirs.keys() & {"messages", "text"}:
-            rest = {name: value for name, value in rest.items() if name not in rivals}
+        rivals = {name for group, others in RIVALS if theirs.keys() & group for name in others}
+        if theirs.keys() & ASK and theirs.keys() & REPLY:
+            rivals |= {"input", "context"}
+        rest = {name: value for name, value in record.fields.items() if name not in {*theirs.values(), *rivals}}
         return replace(record, fields=rest | {ours: record.fields[name] for ours, name in theirs.items()})
 
     def _checked(self, example: Example) -> Example | Problem:

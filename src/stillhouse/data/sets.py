@@ -47,14 +47,18 @@ class Sets:
         if share:
             groups = self.train.column("group")
             mixed = self.train.labelled("task").get("mix", np.zeros(len(groups), bool))
-            ordered = np.sort(groups[~mixed])
-            held = (groups <= ordered[max(1, round(share * len(ordered))) - 1]) & ~mixed
+            hashes, sizes = np.unique(groups[~mixed], return_counts=True)
+            wanted = max(1, round(share * sizes.sum()))
+            small = sizes <= max(wanted, sizes.min())  # one common opening must not take most of the data with it
+            hashes, sizes = hashes[small], sizes[small]
+            held = np.isin(groups, hashes[sizes.cumsum() - sizes < wanted]) & ~mixed
             if (held | mixed).all():
                 raise InputError(
                     "The training data has too few different rows to hold some out. "
                     "Set data.validation, or data.validation_share=0."
                 )
             self.validation, self.train = {"held_out": self.train.where(held)}, self.train.where(~held)
+            log.info(f"{held.sum():,} of {len(held):,} examples are held out for validation")
 
 
 def default_share(examples: int) -> float:

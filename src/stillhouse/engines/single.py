@@ -144,7 +144,7 @@ class Engine:
         """The state of a part of the student, whole, on rank 0. Under LoRA only the adapter's weights are needed."""
         state, wholes = {}, {}
         for name, tensor in root.state_dict(keep_vars=True).items():
-            if hasattr(root, "peft_config") and "default" not in name.split("."):
+            if hasattr(root, "peft_config") and "default" not in name.split(".") and not tensor.requires_grad:
                 continue
             if id(tensor) not in wholes:  # tied weights stay one tensor, which is how transformers knows them
                 whole = self.whole(tensor) if isinstance(tensor, nn.Parameter) else tensor

@@ -1,6 +1,7 @@
 """Finds a model's configuration, tokenizer and weights, and turns the libraries' failures into advice."""
 
 import difflib
+import hashlib
 import json
 import logging
 from collections.abc import Iterator
@@ -72,6 +73,9 @@ def explained(key: str, what: str) -> Iterator[None]:
             remedy = "The hub cannot be reached. Check the name and the network, or name a local folder."
         elif "no file named model.safetensors" in text or "named model.safetensors" in text:
             remedy = "Only safetensors weights are loaded, as pickled ones can run code. Convert them first."
+        elif "size mismatch" in text:
+            mismatch = next(line.strip() for line in str(error).splitlines() if "size mismatch" in line)
+            remedy = f"{mismatch}\nName the base model that it was trained on, with any tokens that were added."
         else:
             remedy = "Check the name, and that its files are whole."
         raise InputError(f"{key}: cannot load {what}: {first_line(error)}\n{remedy}") from error
@@ -99,6 +103,8 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
         config = _config(name, key, settings.trust_remote_code)
     if student.config:
         config = _reshaped(config, student.config)
+    if getattr(config, "quantization_config", None):
+        raise InputError(f"{key}.name: {name} is quantised, which is not supported. Name its unquantised version.")
     attention = settings.attention
     if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         attention = "eager"  # sdpa cannot cap attention scores
@@ -150,9 +156,38 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
             f"{origin.key}.name: {origin.base} has no weights of the right shape for {len(absent)} parameters of a "
             f"{type(model).__name__}, such as {absent[0]}. {remedy}"
         )
+    _mend_generation_config(model, origin)
     if origin.reshaped and report["unexpected_keys"]:
         log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), origin.base)
     return model
+
+
+def weights_digest(origin: Origin) -> str:
+    """Of a loaded model's files, from samples spread over each: training leaves hardly a block as it was."""
+    files = [Path(origin.base)] if Path(origin.base).is_file() else []
+    for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
+        if name and not origin.random and not Path(name).is_file():
+            files += sorted(Path(cached_file(name, marker)).parent.glob("*model*.safetensors"))
+    digest = hashlib.blake2b(digest_size=16)
+    for path in files:
+        with path.open("rb") as file:
+            size = path.stat().st_size
+            for offset in range(0, size, max(4096, size // 1024)):
+                file.seek(offset)
+                digest.update(file.read(4096))
+    return digest.hexdigest()
+
+
+def _mend_generation_config(model: Any, origin: Origin) -> None:
+    """transformers loads settings that it refuses to save. Those that have no effect are dropped."""
+    if (settings := getattr(model, "generation_config", None)) is None:
+        return
+    idle = [] if settings.do_sample else ["temperature", "top_p", "top_k", "min_p", "typical_p"]
+    idle += [] if (settings.num_beams or 1) > 1 else ["length_penalty", "early_stopping"]
+    for name in idle:
+        setattr(settings, name, None)
+    with explained(f"{origin.key}.name", f"the generation_config.json of {origin.base}"):
+        settings.validate(strict=origin.key == "model")
 
 
 def _config(name: str, key: str, trust_remote_code: bool) -> Any:
@@ -182,10 +217,15 @@ def _reshaped(config: Any, changes: dict[str, Any]) -> Any:
     """Builds the configuration anew, so that what it derives from the changed values is derived again."""
     values = config.to_dict()
     changes = {config.attribute_map.get(name, name): value for name, value in changes.items()}
+    sizes = [
+        config.attribute_map.get(name, name) for name in ("hidden_size", "num_attention_heads", "num_hidden_layers")
+    ]
     for name, value in changes.items():
         if name not in values:
             nearest = difflib.get_close_matches(name, list(values), n=1, cutoff=0)[0]
             raise InputError(f"model.config.{name}: {config.model_type} has no such setting. Did you mean {nearest}?")
+        if name in sizes and (type(value) is not int or value < 1):
+            raise InputError(f"model.config.{name} must be a whole number above 0, not {value!r}.")
         values[name] = values[name] | value if isinstance(values[name], dict) and isinstance(value, dict) else value
     if "num_hidden_layers" in changes and values.get("layer_types") and "layer_types" not in changes:
         kinds = values["layer_types"]

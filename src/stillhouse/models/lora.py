@@ -1,6 +1,7 @@
 """Decides which weights train: all of them, a new LoRA adapter or an earlier one, less the frozen modules."""
 
 import difflib
+import logging
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
@@ -12,6 +13,8 @@ from transformers.utils import cached_file
 from stillhouse.errors import InputError
 from stillhouse.models.loading import Origin, explained
 from stillhouse.recipe.schema import Lora
+
+log = logging.getLogger(__name__)
 
 
 def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[str], task_type: str | None) -> Any:
@@ -25,7 +28,10 @@ def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[s
         if lora:
             _adopt(lora, model.peft_config["default"], origin.adapter)
     elif lora:
-        model = get_peft_model(model, _config(model, lora, freeze, task_type))
+        if any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
+            log.warning("LoRA does not adapt this model's routed experts: they stay frozen.")
+        with explained("lora.targets", f"an adapter onto {origin.base}"):
+            model = get_peft_model(model, _config(model, lora, freeze, task_type))
         # PEFT rounds the new weights to the base's dtype, which differs by engine. By now they are fp32 again.
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
@@ -61,10 +67,14 @@ def with_adapter(model: Any, origin: Origin, trainable: bool) -> Any:
 def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) -> Any:
     head = model.get_output_embeddings()
     kinds = (nn.Linear, Conv1D) if lora.targets is None else (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d)
+    # Mamba's fused kernels read these weights without calling their layers, and a router may return a tuple.
+    mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log")]
+    unfit = {f"{name}.{part}" for name in mixers for part in ("out_proj", "conv1d", "dt_proj")}
+    unfit |= {name for name, _ in model.named_modules() if name.endswith(".router")}
     usable = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, kinds) and module is not head and not _within(name, freeze)
+        if isinstance(module, kinds) and module is not head and not _within(name, freeze) and name not in unfit
     }
     if lora.targets is None:
         lora.targets = sorted({name.rsplit(".", 1)[-1] for name in usable})
@@ -72,8 +82,8 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) ->
     for target in lora.targets:
         if not (found := [name for name in usable if f".{name}".endswith(f".{target}")]):
             raise InputError(
-                f"lora.targets: '{target}' matches no layer that can be adapted (the head and frozen modules "
-                f"cannot). Did you mean {_nearest(target, list(usable))}?"
+                f"lora.targets: '{target}' matches no layer that can be adapted (the head, routers, experts "
+                f"and frozen modules cannot). Did you mean {_nearest(target, list(usable))}?"
             )
         chosen += found
     if not chosen:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.batch import Batch
-from stillhouse.errors import InputError
 from stillhouse.models.vocabulary import Match, as_selector
 from stillhouse.objective.chunked import Rows, chunked_loss
 from stillhouse.objective.divergences import Divergence, kl
@@ -62,8 +61,6 @@ class Objective(Root):
         for projection, ours, theirs in zip(self.projections, states, lesson.states if lesson else [], strict=True):
             matching = matching + (projection(ours).float() - theirs.float()).square().mean(-1).sum() / len(states)
         if balancing:
-            if not isinstance(getattr(output, "aux_loss", None), Tensor):
-                raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
             balance = output.aux_loss.float() * len(batch.real)
 
         rows, positions, matches = counts.clamp(min=1).tolist()

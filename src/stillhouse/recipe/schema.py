@@ -175,9 +175,9 @@ class Train(Section):
     batch_size: int = Field(default=8, ge=1)
     """Examples per update, over all ranks."""
     micro_batch_size: int | None = Field(default=None, ge=1)
-    """The most examples in one forward pass. It changes memory and speed, not the result."""
+    """The most examples in one forward pass. It changes memory and speed; dropout aside, not the result."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in one forward pass. Default, without `micro_batch_size`: 512 on a CPU, else 4,096."""
+    """The most tokens in one forward pass. Default: 4,096, or 512 on a CPU without `micro_batch_size`."""
     epochs: float = Field(default=1.0, gt=0)
     """Passes over the data."""
     max_steps: int | None = Field(default=None, ge=1)
@@ -258,8 +258,17 @@ class Recipe(Section):
             raise ValueError("class weights multiply cross-entropy, whose weight is 0; raise loss.ce")
         if loss.hidden_layers and not loss.hidden:
             raise ValueError("loss.hidden_layers needs a weight; set loss.hidden")
-        if loss.taid != plain.taid and loss.divergence != "taid":
-            raise ValueError("the loss.taid keys need loss.divergence=taid")
+        for key, kinds in {"taid": ["taid"], "jsd_beta": ["jsd"], "skew_alpha": ["skew_kl", "skew_reverse_kl"]}.items():
+            if getattr(loss, key) != getattr(plain, key) and loss.divergence not in kinds:
+                raise ValueError(f"loss.{key} needs loss.divergence={' or '.join(kinds)}")
+        if not distills and (loss.divergence, loss.temperature) != (plain.divergence, plain.temperature):
+            raise ValueError("loss.divergence and loss.temperature do nothing at loss.distill=0; remove them")
+        if loss.focal and not loss.ce:
+            raise ValueError("loss.focal changes cross-entropy, whose weight is 0; raise loss.ce")
+        if self.optim.floor != Optim().floor and self.optim.schedule != "cosine":
+            raise ValueError("optim.floor needs optim.schedule=cosine")
+        if self.data.mix_share != Data().mix_share and not self.data.mix:
+            raise ValueError("data.mix_share needs data.mix")
         if loss.taid.start > loss.taid.end:
             raise ValueError("loss.taid.start must not be above loss.taid.end")
         if self.model.init == "random" and (self.lora or self.model.adapter):

@@ -23,6 +23,7 @@ FREE = (
     *("model.trust_remote_code", "teacher.trust_remote_code", "train.gradient_checkpointing", "train.micro_batch_"),
     *("train.log_every", "train.save_every", "train.keep", "train.eval_every", "train.patience"),
 )
+LATE = ("lora.", "loss.balance")  # resolved from the loaded model
 LENGTH = ("train.epochs", "train.max_steps")
 
 
@@ -52,10 +53,10 @@ class RunFolder:
         finally:
             lock.release()
 
-    def check_same_run(self, recipe: Recipe, digests: dict[str, str]) -> None:
+    def check_same_run(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str] | None) -> None:
         """`digests` are of the encoded data, by recipe key. Data counts by its content, so its files may move.
 
-        Keys that are not resolved yet (None) are not compared, so this can be called before weights load, and after.
+        `weights` are the digests of the models. Before those load it is None, and the LATE keys are not compared.
         """
         if not (steps_in(self.checkpoints) or self.model.exists()):
             return  # an attempt that saved nothing
@@ -68,20 +69,23 @@ class RunFolder:
             raise InputError(f"output: {self.path} was written by a later stillhouse. Upgrade to resume it.")
         old, new = (flatten(one.model_dump(mode="json")) for one in (load_recipe(self.path / "recipe.yaml"), recipe))
         changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
-        changed = [key for key in changed if not (key.startswith("lora.") and key in new and new[key] is None)]
+        changed = [key for key in changed if weights is not None or not key.startswith(LATE)]
         paths = [key for key in changed if key in digests | before or key == "data.validation"]
         differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
         if not differences:
             other = [key for key in digests | before if before.get(key) != digests.get(key)]
             differences = [f"{key} has other examples: its rows or the tokenizer changed" for key in other]
+            then = header.get("weights", {})
+            other = [key for key, digest in (weights or {}).items() if then.get(key, digest) != digest]
+            differences += [f"{key} has other weights than when the run began" for key in other]
         if differences:
             raise InputError(
                 f"output: {self.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
                 "Choose another output. To resume that run, train with its recipe.yaml."
             )
 
-    def describe(self, recipe: Recipe, digests: dict[str, str]) -> None:
-        self._write("run.json", [json.dumps({"version": VERSION, "data": digests}, indent=1)])
+    def describe(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str]) -> None:
+        self._write("run.json", [json.dumps({"version": VERSION, "data": digests, "weights": weights}, indent=1)])
         self._write("recipe.yaml", [dump_recipe(recipe)])
 
     def list_problems(self, name: str, problems: Iterable[Problem]) -> None:

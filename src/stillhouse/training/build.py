@@ -32,6 +32,8 @@ from stillhouse.training.parts import Parts, seed_torch
 
 log = logging.getLogger(__name__)
 
+EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
+
 
 @dataclass
 class Outline:
@@ -64,7 +66,7 @@ def outline(recipe: Recipe) -> Outline:
     if recipe.loss.distill is None:
         recipe.loss.distill = 1.0 if teacher else 0.0
     if recipe.loss.balance is None:
-        recipe.loss.balance = getattr(student.config.get_text_config(), "router_aux_loss_coef", None) or 0.0
+        recipe.loss.balance = _own_balance(student)
     return Outline(recipe, modality, divergence, match)
 
 
@@ -135,6 +137,9 @@ def _test_models(parts: Parts) -> None:
     if teacher:
         engine.infer(teacher.tap.calibrate, teacher.inputs(first), teacher=True)
 
+    if parts.recipe.loss.balance and engine.trained:
+        _test_balance(parts, first)
+
     def read(batch: Batch) -> list[Tensor]:
         batch = batch.to(parts.world.device)
         rows = [engine.infer(objective.read, batch, batch.inputs)[0]]
@@ -142,6 +147,22 @@ def _test_models(parts: Parts) -> None:
         return [*rows, taught.hidden] if taught else rows
 
     parts.modality.check(read, example)
+
+
+def _own_balance(origin: Origin) -> float:
+    """Dense models of some families carry the weight too."""
+    config = origin.config.get_text_config()
+    experts = any((getattr(config, name, None) or 0) > 1 for name in EXPERT_COUNTS)
+    return (getattr(config, "router_aux_loss_coef", None) or 0.0) if experts else 0.0
+
+
+def _test_balance(parts: Parts, batch: Batch) -> None:
+    output = parts.engine.infer(parts.objective.tap, batch.inputs | {"output_router_logits": True})[1]
+    if not isinstance(getattr(output, "aux_loss", None), Tensor):
+        if parts.recipe.loss.balance != _own_balance(parts.modality.student):
+            raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
+        log.warning("This model gives no balance loss for its experts, so it trains without one.")
+        parts.recipe.loss.balance = 0.0
 
 
 def _ids(origin: Origin) -> int:

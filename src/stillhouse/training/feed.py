@@ -36,7 +36,9 @@ class Feed:
         train = self.recipe.train
         most = train.micro_batch_size or len(sizes)
         default = CPU_TOKENS if self.world.device.type == "cpu" else GPU_TOKENS
-        budget = train.micro_batch_tokens or (float("inf") if train.micro_batch_size else default)
+        if train.micro_batch_size:  # a pack's mask grows with the square of its length, so packs keep a limit
+            default = GPU_TOKENS if self.modality.packs else sum(sizes) * len(sizes)
+        budget = train.micro_batch_tokens or default
         ranks: list[list[list[int]]] = [[] for _ in range(self.world.size)]
         loads = [0] * self.world.size
 

@@ -91,6 +91,24 @@ class Keeper:
         parts.world.lead(write)
         self._saved_at, self._saved_time = state.position, time.monotonic()
 
+    def settle_model(self) -> None:
+        """At the end: saves the last weights if they are the ones to keep, and says what `model/` holds."""
+
+        def saved_step() -> int | None:
+            try:
+                return json.loads((self.folder.model / MODEL_NOTES).read_bytes())["step"]
+            except (OSError, ValueError, KeyError):
+                return None
+
+        state, saved = self.state, self.parts.world.lead(saved_step)
+        wanted = state.best_step or state.step
+        if saved != wanted and (saved is None or wanted == state.step):
+            self.save_model()
+            saved = state.step
+        if saved != wanted:
+            log.warning("The best weights, those of step %d, were removed or replaced since they were saved.", wanted)
+        log.info("The model of step %d is in %s", saved, self.folder.model)
+
     def save_model(self) -> None:
         parts = self.parts
         model = parts.objective.model

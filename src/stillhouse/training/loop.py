@@ -31,13 +31,12 @@ def run_loop(parts: Parts, plan: Plan, keeper: Keeper) -> State:
                 _validate(parts, plan, keeper, request)
             signal = _agreed(parts, request)
             finished = state.step >= plan.steps or state.stale >= (train.patience or math.inf)
-            if finished and not parts.sets.validation:
-                keeper.save_model()
             if finished or signal or keeper.checkpoint_due():
                 keeper.save_checkpoint()
             if signal:
                 raise Interrupted(f"Stopped and saved at step {state.step}. Run the same command to go on.", signal)
             if finished:
+                keeper.settle_model()
                 return state
             if figures := _update(parts, plan, state):
                 if state.step % train.log_every == 0 or state.step == plan.steps:

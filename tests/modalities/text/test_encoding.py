@@ -138,9 +138,11 @@ def test_a_system_message_is_kept_when_the_template_refuses_it():
         ({"messages": [{"role": "narrator", "content": "a"}]}, "role 'narrator'"),
         ({"messages": "[{"}, "not valid JSON"),
         ({"query": "a", "reply": "b"}, "(query, reply)"),
+        ({"question": "a", "answer": float("nan")}, "'answer' is empty"),
+        ({"question": "a", "answer": None, "text": "b"}, "'answer' is empty"),
         ({"text": " "}, "empty"),
         ({"input_ids": [1, "2"]}, "not a list of token ids"),
-        ({"input_ids": [4, 5, 6], "labels": [-100, -100, 6]}, "labels"),
+        ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, "labels"),
     ],
 )
 def test_unusable_rows_are_named(row, reason):
@@ -179,3 +181,43 @@ def test_real_tool_chats_read_the_same_in_both_layouts():
         return targets(item for item in items if isinstance(item, Example))
 
     assert read("openai_val*") == read("sharegpt_val*")
+
+
+@pytest.mark.parametrize("mask", [{"labels": [-100, -100, 6, 7]}, {"completion_mask": [0, 0, 1, 1]}])
+def test_tokenised_rows_keep_their_own_targets(mask):
+    (example,) = encode({"input_ids": [4, 5, 6, 7]} | mask)
+    assert example.tokens[example.supervised].tolist() == [6, 7]
+
+
+STRIPS_REASONING = PROMPTS_WITH_THINK.replace("m.content", "m.content.split('</think>')[-1]")
+SHOWS_THINKING = tiny.CHATML.replace("{{ m.content }}", "{{ m.thinking or '' }}{{ m.content }}")
+
+
+@pytest.mark.parametrize(
+    ("template", "reply", "target"),
+    [
+        (STRIPS_REASONING, {"content": "<think>why</think>7"}, "why</think>7"),
+        (tiny.CHATML, {"content": "7", "thinking": "why"}, "<think>\nwhy\n</think>\n\n7"),
+        (SHOWS_THINKING, {"content": "7", "reasoning_content": "why"}, "why7"),
+    ],
+)
+def test_reasoning_is_never_dropped(template, reply, target):
+    row = {"messages": [{"role": "user", "content": "?"}, {"role": "assistant"} | reply]}
+    assert targets(encode(row, words=tiny.tokenizer(template))) == [target + END]
+
+
+def test_a_row_whose_second_call_the_template_drops_is_listed():
+    row = tool_chat({})
+    row["messages"][1]["tool_calls"] = [{"name": "first"}, {"name": "second"}]
+    (problem,) = encode(row, words=tiny.tokenizer(WITH_TOOLS.replace("m.tool_calls or []", "(m.tool_calls or [])[:1]")))
+    assert "drops part of a reply" in problem.reason
+
+
+def test_a_template_with_the_date_gives_the_same_tokens_every_day():
+    (example,) = encode(chat("a", "b"), words=tiny.tokenizer('{{ strftime_now("%d %b %Y") }}' + tiny.CHATML))
+    assert WORDS.decode(example.tokens).startswith("01 Jan 2025<")
+
+
+def test_pretraining_on_a_chat_counts_each_turn_once():
+    words = tiny.tokenizer(THINKS_ON_THE_LAST)
+    assert "".join(targets(encode(chat("A", "B", "C", "D"), words=words, mode="pretrain"))).count("B") == 1

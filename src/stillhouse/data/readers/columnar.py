@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -41,13 +42,21 @@ def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Ite
             raise InputError(f"{file}: {reason}. Rename one of the columns.") from reason
         batch.validate(full=True)  # Damaged offsets would otherwise be followed outside the buffer.
         step = BATCH_ROWS if batch.nbytes <= rows.MAX_ROW_SIZE else 1
+        nested = [field.name for field in batch.schema if "struct<" in str(field.type)]
         for start in range(0, batch.num_rows, step):
             part = batch.slice(start, step)
             if part.nbytes > rows.MAX_ROW_SIZE:
                 raise rows.too_large(file, number + 1, "Split long documents, and keep large media in files.")
             for fields in part.to_pylist():
                 number += 1
-                yield Record(file, number, fields)
+                yield Record(file, number, fields | {name: _without_nulls(fields[name]) for name in nested})
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each struct the keys of all the others, as nulls: one tool would get another's arguments."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 @contextmanager

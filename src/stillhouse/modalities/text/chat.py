@@ -5,7 +5,9 @@ when it generates, up to and including the end-of-turn token.
 """
 
 import json
+import re
 from dataclasses import dataclass
+from datetime import datetime
 from importlib.resources import files
 from os.path import commonprefix
 from typing import Any
@@ -17,6 +19,9 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.modalities.text.formats import Chat, Message
 
 MARK = "Qx7Mark"
+# Some templates write the date. A fixed one keeps the tokens the same when a run resumes on another day.
+DATE = datetime(2025, 1, 1)
+SLACK = 16  # characters: a reply may by chance begin as the prompt's own ending does
 _USER: Message = {"role": "user", "content": "Hi"}
 _REPLY: Message = {"role": "assistant", "content": MARK}
 
@@ -34,7 +39,10 @@ def plain_template(start: str) -> str:
 
 class ChatTemplate:
     def __init__(self, tokenizer: Any, template: str) -> None:
-        self.tokenizer, self.template = tokenizer, template
+        self.tokenizer = tokenizer
+        self.template = re.sub(
+            r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(DATE.strftime(call[2])), template
+        )
         self.notices: set[str] = set()
         try:
             before, found, tail = self.render([_USER, _REPLY]).partition(MARK)
@@ -58,10 +66,20 @@ class ChatTemplate:
         self._shows_tools = self._shows([_USER, _REPLY], [tool], "Tool")
         self._shows_system = self._shows([{"role": "system", "content": f"{MARK}Rule"}, _USER, _REPLY], None, "Rule")
 
+        self._reasoning_keys = [
+            key
+            for key in ("reasoning_content", "thinking")
+            if self._shows([_USER, _REPLY | {key: f"{MARK}Why"}], None, "Why")
+        ]
+
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
             return self.tokenizer.apply_chat_template(
-                messages, tools=tools, chat_template=self.template, tokenize=False, add_generation_prompt=prompt
+                messages,
+                tools=tools,
+                chat_template=self.template,
+                tokenize=False,
+                add_generation_prompt=prompt,
             )
         except (TemplateError, TypeError, ValueError, KeyError, IndexError) as error:
             raise UnusableRow(f"the chat template refuses it: {first_line(error)}") from None
@@ -78,6 +96,8 @@ class ChatTemplate:
                 raise UnusableRow("a reply is empty")
             text = self.render(messages[: turn + 1], tools).removesuffix(self._trailer) + self._appended
             prompt = self.render(messages[:turn], tools, prompt=True)
+            if _loses(text.removeprefix(commonprefix([prompt, text])[:-SLACK]), message):  # noqa: RUF071
+                text = self._as_generated(prompt, message)
             if not text.startswith(prompt):  # the template prompts with something that it leaves out of replies
                 header = self.render([*messages[:turn], _REPLY], tools).rpartition(MARK)[0]
                 prompt = commonprefix([header, text])  # noqa: RUF071
@@ -90,6 +110,17 @@ class ChatTemplate:
             raise UnusableRow("it has no reply to learn from")
         return found[::-1]
 
+    def _as_generated(self, prompt: str, message: Message) -> str:
+        """For templates that strip reasoning even from the last reply, as DeepSeek-R1's does."""
+        content = message["content"]
+        if message.get("tool_calls") or "</think>" not in content:
+            raise UnusableRow("the chat template drops part of a reply, such as a second tool call or text beside one")
+        if prompt.rstrip().endswith("</think>"):
+            raise UnusableRow("the chat template turns reasoning off, but the reply has some")
+        if prompt.rstrip().endswith("<think>"):
+            content = content.lstrip().removeprefix("<think>").lstrip()
+        return prompt + content + self.end_token
+
     def _shows(self, messages: list[Message], tools: list[Any] | None, *marks: str) -> bool:
         try:
             text = self.render(messages, tools)
@@ -100,6 +131,12 @@ class ChatTemplate:
     def _folded(self, chat: Chat) -> tuple[list[Message], list[Any] | None]:
         """Writes what the template would drop or refuse into the messages' text."""
         messages, tools = [dict(message) for message in chat.messages], chat.tools
+        for message in messages:
+            if (reasoning := message.pop("reasoning_content", None)) and self._reasoning_keys:
+                message[self._reasoning_keys[0]] = reasoning
+            elif reasoning and isinstance(message["content"], str):
+                self.notices.add("The chat template ignores reasoning, so it is written as <think> text.")
+                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
         if tools and not self._shows_tools:
             self.notices.add("The chat template ignores tools, so they are listed as JSON in the system message.")
             listing = "You may call these tools:\n<tools>\n" + "\n".join(map(_json, tools)) + "\n</tools>"
@@ -115,6 +152,18 @@ class ChatTemplate:
                 *messages[2:],
             ]
         return messages, tools
+
+
+def _loses(rendered: str, message: Message) -> bool:
+    """Whether some of a reply's words or calls are missing from its rendering."""
+    if not isinstance(message["content"], str):
+        return False
+    pieces = [piece.strip() for piece in re.split("</?think>", message["content"])]
+    names = [call["function"]["name"] for call in message.get("tool_calls", [])]
+    missing = any(
+        piece not in rendered and json.dumps(piece, ensure_ascii=False)[1:-1] not in rendered for piece in pieces
+    )
+    return missing or any(rendered.count(name) < names.count(name) for name in names)
 
 
 def _calls_as_text(messages: list[Message]) -> list[Message]:

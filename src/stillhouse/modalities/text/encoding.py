@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -11,10 +12,10 @@ from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.errors import InputError
 from stillhouse.modalities.text.chat import ChatTemplate, Transcript, plain_template
-from stillhouse.modalities.text.formats import Chat, as_text, read_chat
+from stillhouse.modalities.text.formats import Chat, as_text, read_chat, read_ids
 from stillhouse.recipe.schema import Data
 
-REVISION = 1  # raise it when the same records would give other examples
+REVISION = 2  # raise it when the same records would give other examples
 PLAIN_TEMPLATE = "The model has no chat template, so a plain one is used."
 
 
@@ -62,7 +63,11 @@ class TextEncoder:
                 if chat := read_chat(fields):
                     yield from self._chat(chat, record, labels)
                     continue
-                tokens = self._document(fields, starts=carried is None, ends=not record.continues)
+                ids, wanted = read_ids(fields) if fields.get("input_ids") is not None else (None, None)
+                if ids is not None and wanted is not None and not wanted[1:].all() and self.data.mode != "pretrain":
+                    yield from self._limited([(ids, wanted)], record, group_of(ids.tobytes()), labels, {})
+                    continue
+                tokens = self._document(fields, carried is None, not record.continues) if ids is None else ids.tolist()
                 if self.data.mode == "sft" and task != "mix":
                     if record.continues:  # a document is listed once, at its last piece
                         continue
@@ -80,17 +85,6 @@ class TextEncoder:
                 yield Problem(record.file, record.line, str(error))
 
     def _document(self, fields: dict[str, Any], starts: bool, ends: bool) -> list[int]:
-        if fields.get("input_ids") is not None:
-            ids, mask = fields["input_ids"], fields.get("attention_mask")
-            if not isinstance(ids, list) or not all(type(token) is int and 0 <= token < 2**31 for token in ids):
-                raise UnusableRow("'input_ids' is not a list of token ids")
-            labels = fields.get("labels")
-            real = [n for n in range(len(ids)) if not isinstance(mask, list) or mask[n : n + 1] != [0]]
-            if isinstance(labels, list) and any(labels[n : n + 1] != [ids[n]] for n in real[1:]):
-                raise UnusableRow("its 'labels' differ from its 'input_ids'; give it as messages, or drop the labels")
-            if len(real) < 2:
-                raise UnusableRow("'input_ids' has fewer than two tokens")
-            return [ids[n] for n in real]
         if "text" not in fields:
             filled = [name for name, value in fields.items() if value is not None]
             raise UnusableRow(
@@ -116,14 +110,26 @@ class TextEncoder:
         task = self.data.tasks.get(labels["task"])
         if task and task.prompt:
             opening["content"] = f"{task.prompt}\n\n{opening['content']}".strip()
+        transcripts = self.template.transcripts(chat)
+        if self.data.mode == "pretrain":  # the last one holds every turn
+            transcripts = transcripts[-1:]
+        return self._limited(list(map(self.tokenize, transcripts)), record, group, labels, {"chat": 1})
+
+    def _limited(
+        self,
+        rows: list[tuple[np.ndarray, np.ndarray]],
+        record: Record,
+        group: int,
+        labels: dict[str, str],
+        details: dict[str, int],
+    ) -> list[Example | Problem]:
         items: list[Example | Problem] = []
         longest, limit = 0, self.max_length
-        for transcript in self.template.transcripts(chat):
-            tokens, supervised = self.tokenize(transcript)
+        for tokens, supervised in rows:
             longest = max(longest, len(tokens))
             if len(kept := np.flatnonzero(supervised[:limit])):
                 end = kept[-1] + 1
-                items.append(_example(tokens[:end], supervised[:end], record, group, labels))
+                items.append(replace(_example(tokens[:end], supervised[:end], record, group, labels), details=details))
         if not items:
             raise UnusableRow(f"its prompt leaves no room for a reply within data.max_length={limit}")
         if longest > limit:

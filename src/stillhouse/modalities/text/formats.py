@@ -2,7 +2,10 @@
 
 import json
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
+
+import numpy as np
 
 from stillhouse.data.records import UnusableRow
 
@@ -19,6 +22,7 @@ PAIRS = [
     ("prompt", "response"),
     ("question", "answer"),
     ("question", "response"),
+    *product(("instruction", "prompt", "question"), ("output", "completion", "answer", "response")),
     ("input", "output"),
 ]
 Message = dict[str, Any]
@@ -34,11 +38,14 @@ class Chat:
 
 def read_chat(fields: dict[str, Any]) -> Chat | None:
     """The row as a chat, or None if it has the fields of none."""
-    fields = {name: value for name, value in fields.items() if value is not None}
+    named = fields.keys()
+    fields = {name: value for name, value in fields.items() if value is not None and value == value}  # NaN is missing
     if turns := next((name for name in ("messages", "conversations", "conversation") if name in fields), None):
         messages = _messages(fields[turns], turns)
     elif pair := next((pair for pair in PAIRS if pair[0] in fields and pair[1] in fields), None):
         messages = _exchange(fields, *pair)
+    elif pair := next((pair for pair in PAIRS if named >= set(pair) and fields.keys() & set(pair)), None):
+        raise UnusableRow(f"'{pair[pair[0] in fields]}' is empty")
     else:
         return None
     system = next((fields[name] for name in ("system", "system_prompt") if fields.get(name)), None)
@@ -50,8 +57,36 @@ def read_chat(fields: dict[str, Any]) -> Chat | None:
     return Chat(messages, tools or None)
 
 
+def read_ids(fields: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
+    """A tokenised row's ids without padding, and which of them are targets."""
+    if not isinstance(fields["input_ids"], list) or not all(
+        type(token) is int and 0 <= token < 2**31 for token in fields["input_ids"]
+    ):
+        raise UnusableRow("'input_ids' is not a list of token ids")
+    ids = np.array(fields["input_ids"], np.int32)
+
+    def column(name: str, default: np.ndarray) -> np.ndarray:
+        if (values := fields.get(name)) is None:
+            return default
+        if not isinstance(values, list) or len(values) != len(ids) or not all(isinstance(v, int) for v in values):
+            raise UnusableRow(f"'{name}' does not have one whole number for each of 'input_ids'")
+        return np.array(values)
+
+    ones, labels = np.ones(len(ids)), column("labels", ids)
+    if ((labels != ids) & (labels != -100)).any():
+        raise UnusableRow("its 'labels' are neither its 'input_ids' nor -100; give them unshifted")
+    real = column("attention_mask", ones) != 0
+    wanted = ((labels == ids) & (column("completion_mask", ones) != 0) & (column("assistant_masks", ones) != 0))[real]
+    wanted[:1] = False
+    if not wanted.any():
+        raise UnusableRow("'input_ids' has no target after its first token")
+    return ids[real], wanted
+
+
 def as_text(value: Any, name: str) -> str:
     if isinstance(value, bool | int | float):
+        if value != value:
+            raise UnusableRow(f"'{name}' is NaN, not text")
         return json.dumps(value)
     if isinstance(value, list) and all(isinstance(part, dict) and "type" in part for part in value):
         if other := [part["type"] for part in value if part["type"] != "text"]:
@@ -101,9 +136,11 @@ def _message(turn: dict[str, Any]) -> Message:
     message: Message = {"role": ROLES[speaker], "content": as_text(content or "" if calls else content, "content")}
     if calls:
         message["tool_calls"] = [_call(call) for call in _list(calls, "tool_calls")]
+    if reasoning := next((turn[key] for key in ("reasoning_content", "thinking", "reasoning") if turn.get(key)), None):
+        message["reasoning_content"] = as_text(reasoning, "reasoning_content")
     if turn.get("weight", 1) not in (0, 1):
         raise UnusableRow("a message's weight must be 0 or 1")
-    return message | {key: turn[key] for key in ("name", "tool_call_id", "reasoning_content", "weight") if key in turn}
+    return message | {key: turn[key] for key in ("name", "tool_call_id", "weight") if key in turn}
 
 
 def _call(call: Any) -> Message:

@@ -16,6 +16,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
+from stillhouse.data.sets import Sets
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
 from stillhouse.modalities.text.attention import attend_by_document
@@ -25,6 +26,9 @@ from stillhouse.models.loading import Origin
 from stillhouse.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
+
+# Whatever the model's own generation settings say: a penalty would hide a student that loops.
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 class Text(Modality):
@@ -43,6 +47,10 @@ class Text(Modality):
         self.tokenizer = student.processor(AutoTokenizer)
         self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
         self.encoder = TextEncoder(self.tokenizer, recipe.data, self.limit_length(2048))
+        if recipe.data.task and recipe.data.task not in recipe.data.tasks:
+            raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")
+        self._has_chats = False
+        self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
@@ -69,6 +77,9 @@ class Text(Modality):
 
     def notices(self) -> list[str]:
         return self.encoder.notices()
+
+    def review(self, sets: Sets) -> None:
+        self._has_chats = bool(len(sets.train) and sets.train.column("details").any())
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         return packed(examples) if self.packs else padded(examples, self.tokenizer.eos_token_id)
@@ -97,7 +108,7 @@ class Text(Modality):
                 raise InputError(f"Input {number} has {length} tokens; the model takes 1 to {limit - 1}.")
         # Near the limit, a long prompt would shorten the replies of the others in its batch.
         size = self.recipe.train.batch_size if all(len(ids) + max_new_tokens <= limit for ids in prompts) else 1
-        stops = self._stops(model, self.encoder.has_template)
+        stops = self._stops(model, self._prompts_as_chat)
         for start in range(0, len(prompts), size):
             rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + size]]
             ids = pad_sequence(rows, batch_first=True, padding_value=stops[0], padding_side="left")
@@ -106,7 +117,7 @@ class Text(Modality):
                 input_ids=ids,
                 attention_mask=mask,
                 max_new_tokens=min(max_new_tokens, limit - ids.shape[1]),
-                do_sample=False,
+                **GREEDY,
                 use_cache=True,
                 eos_token_id=stops,
                 pad_token_id=stops[0],
@@ -118,13 +129,15 @@ class Text(Modality):
         task = self.recipe.data.tasks.get(self.recipe.data.task or "")
         if task and task.prompt:
             text = f"{task.prompt}\n\n{text}".strip()
-        if chat := self.encoder.has_template:
+        if chat := self._prompts_as_chat:
             text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
         return self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
 
     def save(self, folder: Path, notices: set[str]) -> None:
         super().save(folder, notices)
-        if PLAIN_TEMPLATE in notices:
+        if self.student.random and not self._has_chats:  # it has never seen the template of the tokenizer it borrowed
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+        elif PLAIN_TEMPLATE in notices:
             (folder / "chat_template.jinja").write_text(self.encoder.template.template, encoding="utf-8")
 
     def _stops(self, model: Any, chat: bool) -> list[int]:
