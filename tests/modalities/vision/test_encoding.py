@@ -108,6 +108,8 @@ def test_frames_over_the_budget_are_thinned_and_listed(smol, vision, folder):
         ({"image": "gone.png"} | QA, "missing"),
         ({"image": "clip.mp4"} | QA, "not an image"),
         ({"image": 7} | QA, "not a path"),
+        ({"img": "1.png"} | QA, "data.columns.image=img"),
+        ({"image": "", "answer": "a car"}, "neither an image nor a question"),
         ({"image": "1.png", "label": "car"}, "data.columns"),
         ({"image": "1.png", "question": "What?", "answer": " "}, "reply is empty"),
         ({"image": "1.png", "video": "clip.mp4"} | QA, "both images and a video"),

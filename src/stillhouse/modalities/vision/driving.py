@@ -45,7 +45,8 @@ def derived_rows(fields: Fields, manifest: str, task: str, reader: RowReader) ->
 
 
 def _scene(fields: Fields) -> Fields:
-    values = {ours: as_text(fields["attributes"].get(theirs) or UNDEFINED, theirs) for ours, theirs in SCENE.items()}
+    given = {ours: as_text(fields["attributes"].get(theirs) or "", theirs) for ours, theirs in SCENE.items()}
+    values = {name: " ".join(value.lower().split()) or UNDEFINED for name, value in given.items()}
     if set(values.values()) == {UNDEFINED}:
         raise UnusableRow("its weather, scene and timeofday are all undefined")
     labels = fields.get("labels") or []

@@ -26,7 +26,7 @@ from stillhouse.modalities.vision.rows import IMAGES, QUESTIONS, SLOT, TURNS, VI
 from stillhouse.modalities.vision.scoring import UNDEFINED
 from stillhouse.recipe.schema import Recipe
 
-REVISION = 1  # raise it when the same records would give other examples
+REVISION = 2  # raise it when the same records would give other examples
 SHRINKS = (1, 2, 4)  # a row that is too long has its pixels divided by these, before it loses frames
 _UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
 

@@ -20,6 +20,8 @@ from stillhouse.errors import first_line
 T = TypeVar("T")
 Size = tuple[int, int]  # width, height
 
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".jp2")
+VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".wmv", ".flv", ".h264")
 # Not all of Pillow's: for EPS it runs Ghostscript.
 IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JPEG2000")
 # These containers give each frame a true time, and seek to it. In others, frames are counted from the start.

@@ -11,11 +11,10 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source, _in_order
 from stillhouse.errors import InputError
 from stillhouse.modalities.vision.driving import QUESTIONS, START
+from stillhouse.modalities.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from stillhouse.modalities.vision.rows import TURNS, has_reply
 from stillhouse.recipe.schema import Data
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff", ".avif", ".ppm", ".pgm", ".jp2")
-VIDEO_SUFFIXES = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".mpg", ".mpeg", ".ts", ".wmv", ".flv", ".h264")
 PLAIN_QUESTION = "Describe what you see."
 STAND_IN = "?"  # the reply of a row that has none: only what comes before it is used
 

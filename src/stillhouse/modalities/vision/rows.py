@@ -13,7 +13,7 @@ from stillhouse.data.media import Media, find
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.modalities.text.formats import PAIRS, Chat, as_text, read_chat
-from stillhouse.modalities.vision.frames import Frame, Video, thinned
+from stillhouse.modalities.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Frame, Video, thinned
 from stillhouse.recipe.vision import Vision
 
 IMAGES = ("images", "image", "frames", "image_paths", "image_path", "file_name")
@@ -82,6 +82,8 @@ class RowReader:
         row = Row(chat, [given.pop(0) if slot is None else slot for slot in slots])
         if row.slots and not any(row.slots):
             raise UnusableRow("its mask leaves no image")
+        if not row.slots:
+            _check_text_only(fields, chat)
         most = self.settings.max_frames
         if longest := max((len(slot) for slot in row.slots if len(slot) > most), default=0):
             row.cuts.append(f"it has {longest} frames, over vision.max_frames={most}")
@@ -186,6 +188,17 @@ def _chat(fields: dict[str, Any]) -> Chat:
         )
     exchange = {"question": as_text(fields[question], question) if question else "", "answer": fields[answer]}
     return read_chat(fields | exchange) or Chat([])
+
+
+def _check_text_only(fields: dict[str, Any], chat: Chat) -> None:
+    """A row whose image is in a field of another name would otherwise train blind."""
+    for name, cell in fields.items():
+        cell = cell[0] if isinstance(cell, list) and cell else cell
+        names_media = isinstance(cell, str) and cell.strip().lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES))
+        if name not in (*QUESTIONS, *ANSWERS) and (names_media or (isinstance(cell, dict) and cell.get("bytes"))):
+            raise UnusableRow(f"its field '{name}' is not read; set data.columns.image={name}, or data.columns.video")
+    if not any(message["content"].strip() for message in chat.messages if message["role"] != "assistant"):
+        raise UnusableRow("it has neither an image nor a question")
 
 
 def _untyped(value: Any, parts: list[dict[str, Any]]) -> Any:
