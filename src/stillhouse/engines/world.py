@@ -78,8 +78,9 @@ def join_world(recipe: Recipe, rendezvous: str = "env://") -> Iterator[World]:
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or LOST.search(str(error))):
             raise
+        reason = re.sub(r"^\[\S+\] ", "", first_line(error))  # without the place in gloo's source
         raise LostRank(
-            f"Lost contact with another rank: {first_line(error)}\nIf that rank failed, its own message says why; if "
+            f"Lost contact with another rank: {reason}\nIf that rank failed, its own message says why; if "
             "it is only slow, raise engine.timeout. The same command resumes from the last checkpoint."
         ) from error
 

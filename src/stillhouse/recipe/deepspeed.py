@@ -31,7 +31,7 @@ SAME = {
 SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 # Keys of which only some values are possible here.
 FIXED: dict[str, list[Any]] = {
-    "optimizer.type": ["AdamW", "Adam", "adamw", "adam"],
+    "optimizer.type": ["adamw", "adam"],
     "optimizer.params.eps": [1e-8],
     "optimizer.params.adam_w_mode": [True],
     "optimizer.params.bias_correction": [True],
@@ -109,7 +109,7 @@ def merge_deepspeed(recipe: Recipe) -> Recipe:
 def _own_part(theirs: dict[str, Any], place: str) -> dict[str, Any]:
     kept, unused = {}, []
     for key, value in theirs.items():
-        if key in FIXED and value not in FIXED[key]:
+        if key in FIXED and (str(value).lower() if key == "optimizer.type" else value) not in FIXED[key]:
             choices = " or ".join(map(json.dumps, FIXED[key]))
             raise InputError(f"{place}: {key} is {json.dumps(value)}, which is not supported. Use {choices}.")
         if key in (*SAME, *FIXED, PASSES) and key != f"{ZERO}offload_param.device":
