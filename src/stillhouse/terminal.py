@@ -33,17 +33,20 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, s
     """Yields a function that takes the count done and a remark."""
     columns = (TextColumn(label), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
     drawn = console.is_terminal and log.isEnabledFor(logging.INFO)
-    began = shown = time.monotonic()
+    shown = time.monotonic()
+    first: tuple[int, float] | None = None  # the pace is taken from the first report on: set-up comes before that
     with Progress(*columns, console=console, transient=True, disable=not drawn, redirect_stdout=False) as bar:
         task = bar.add_task("", total=total, completed=done)
 
         def advance(count: int, remark: str) -> None:
-            nonlocal shown
+            nonlocal shown, first
             now = time.monotonic()
-            left = timedelta(seconds=round((now - began) / max(1, count - done) * (total - count)))
-            bar.update(task, completed=count, description=f"{remark}  {left} left")
+            first = first or (count, now)
+            if count > first[0]:
+                remark += f"  {timedelta(seconds=round((now - first[1]) / (count - first[0]) * (total - count)))} left"
+            bar.update(task, completed=count, description=remark)
             if not drawn and now - shown >= LINE_EVERY:
-                log.info("%s %d/%d  %s  %s left", label, count, total, remark, left)
+                log.info("%s %d/%d  %s", label, count, total, remark.strip())
                 shown = now
 
         yield advance

@@ -1,0 +1,32 @@
+"""The loss of a trivial model on a text run's validation sets: the add-one frequencies of its training targets.
+
+python benchmarks/text_baseline.py runs/pretrain-shakespeare
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from stillhouse.data.store import Examples
+from stillhouse.recipe.loading import load_recipe
+from stillhouse.training.build import indexed, outline
+
+
+def target_counts(examples: Examples, vocabulary: int) -> np.ndarray:
+    rows = (examples[number] for number in range(len(examples)))
+    return np.bincount(np.concatenate([row.tokens[row.supervised] for row in rows]), minlength=vocabulary)
+
+
+def main(folder: Path) -> None:
+    run = outline(load_recipe(folder / "recipe.yaml"))
+    vocabulary = len(run.modality.tokenizer)
+    with indexed(run) as sets:
+        sets.hold_out(run.recipe.data.validation_share or 0)
+        seen = target_counts(sets.train, vocabulary) + 1
+        for name, examples in sets.validation.items():
+            print(f"{name}: {np.average(-np.log(seen / seen.sum()), weights=target_counts(examples, vocabulary)):.3f}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
