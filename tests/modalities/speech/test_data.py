@@ -95,6 +95,7 @@ def test_bad_rows_are_listed_before_the_first_step(recipe, tmp_path):
         ({"text": "<|startoftranscript|>"}, "control token"),
         ({"language": "klingon"}, "no language 'klingon'"),
     ]
+    del recipe["data.language"]
     good = {"audio": "tones/0.wav", "text": "a"}
     tiny.write_rows(recipe["data.train"], [*(good | row for row, _ in bad), good])
     with pytest.raises(InputError, match=f"{len(bad)} of {len(bad) + 1} rows are unusable"):
@@ -214,3 +215,55 @@ def test_the_real_librispeech_tree_equals_its_manifest(tmp_path):
     assert not any(isinstance(row, Problem) for row in tree)
     assert sorted((e.group, e.details["text"]) for e in tree) == sorted((e.group, e.details["text"]) for e in listed)
     assert len(tree) == 45
+
+
+def test_a_corpus_never_gives_another_split_than_the_one_asked_for(speech, tmp_path):
+    write(tmp_path / "train" / "a.wav")
+    (tmp_path / "train" / "metadata.csv").write_text("file_name,text\na.wav,t\n")
+    with pytest.raises(InputError, match="no validation split"):
+        read(speech, tmp_path, "validation")
+    write(tmp_path / "validation" / "a.wav")
+    tiny.write_rows(tmp_path / "validation" / "metadata.jsonl", [{"file_name": "a.wav", "text": "v"}])
+    assert texts(read(speech, tmp_path, "validation")) == ["v"]
+
+
+def test_translation_rows(speech, tmp_path):
+    rows = [{"source_lang": "de", "target_lang": "en"}, {"task": "Translation", "locale": "fr", "translation": "b"}]
+    rows += [{"task": "translate", "locale": "fr", "translation": ""}, {"source_lang": "en", "target_lang": "de"}]
+    nemo, named, *bad = encode(speech, tmp_path, *({"text": "a"} | row for row in [*rows, {"task": "translate"}]))
+    assert "<|de|><|translate|>" in spelt(speech, nemo.tokens)
+    assert "<|fr|><|translate|><|notimestamps|>Ġb" in spelt(speech, named.tokens)
+    for problem, reason in zip(bad, ["`translation` is empty", "English only", "set data.language"], strict=True):
+        assert reason in problem.reason
+
+
+def test_the_runs_language_stands_in_for_unknown_ones_and_general_data_keeps_its_own(small, tmp_path):
+    speech = modality(small, data__language="fr", speech__task="translate", speech__lowercase=True)
+    [kabyle] = encode(speech, tmp_path, {"text": "Azul", "locale": "kab"})
+    assert (kabyle.details["language"], kabyle.details["text"]) == ("fr", "Azul")
+    assert speech.notices() == ["The model has no language 'kab', so those rows count as 'fr'."]
+    for name in ("19-198-0000", "mine"):
+        write(tmp_path / "general" / f"{name}.flac")
+    (tmp_path / "general" / "19-198.trans.txt").write_text("19-198-0000 YES\nmine OUI\n")
+    mixed = speech.encode(speech.open(str(tmp_path / "general"), "data.mix", "train").records(), "mix")
+    found = [[example.details[name] for name in ("language", "goal", "text")] for example in mixed]
+    assert found == [["en", "transcribe", "yes"], ["fr", "transcribe", "oui"]]
+    assert "data.mix name no language" in speech.notices()[0]
+
+
+def test_chinese_starts_without_a_space(tmp_path):
+    speech = modality(whisper.save(tmp_path / "model", languages=("en", "zh")), data__language="Mandarin Chinese")
+    assert speech.tokenizer.decode(encode(speech, tmp_path, {"text": "你好"})[0].tokens[4:-1]) == "你好"
+
+
+def test_segments_by_start_and_end(speech, tmp_path):
+    rows = [
+        {"start": 0.1, "end": 0.2},
+        {"offset": "", "duration": "0.2"},
+        {"start": 70, "end": 70.5},
+        {"duration": 0.1},
+    ]
+    *examples, backwards = encode(speech, tmp_path, *({"text": "a"} | row for row in [*rows, {"start": 2, "end": 1}]))
+    assert [(e.details["offset"], e.details["samples"]) for e in examples] == [(0.1, 1600), (0, 3200), *[(0, 8000)] * 2]
+    assert len({example.group for example in examples}) == 1
+    assert "in order" in backwards.reason

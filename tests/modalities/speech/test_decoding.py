@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import jiwer
 import numpy as np
@@ -102,7 +103,11 @@ def test_plain_transformers_transcribes_with_the_saved_model(learnt):
 def test_predict_takes_files_of_any_length(learnt, tmp_path):
     clips = [learnt.output.parent / "tones" / f"{n}.wav" for n in range(4)]
     assert stillhouse.predict(learnt.model, clips) == WORDS[:4]
-    assert stillhouse.predict(learnt.model, clips, {"data.language": None}) == WORDS[:4]
+    unnamed = shutil.copytree(
+        learnt.model, tmp_path / "unnamed", ignore=shutil.ignore_patterns("generation_*", "still*")
+    )
+    assert whisper.modality(str(unnamed)).language is None
+    assert stillhouse.predict(unnamed, clips) == WORDS[:4]
     # A window that ends in silence is cut 0.125 s early.
     slots = [np.pad(samples, (0, 14000 - len(samples))) for samples in (read_audio(clip, 16000) for clip in clips)]
     long = write(tmp_path / "long.flac", np.concatenate([*slots, np.zeros(28000), slots[1]]))
@@ -146,3 +151,31 @@ def test_forgetting_is_reported_and_mixing_prevents_it(learnt, tmp_path, caplog)
     mixed = tiny.run(recipe, tmp_path / "mixed", optim__lr=5e-3, data__mix=general, data__mix_share=0.5)
     assert mixed.after["general"]["wer"] < forgot.after["general"]["wer"]
     assert mixed.after["narrow"]["wer"] == 0
+
+
+def test_cer_ignores_spaces_in_scripts_without_them():
+    figures = scored("multilingual", ("你好\uff0c世界。", "你好世界"), ("你 好", "你们"), language="zh")
+    assert figures["cer"] == 1 / 6
+    assert [(row["line"], row["errors"]) for row in figures["worst"]] == [(2, 1)]
+
+
+def test_a_model_may_write_the_symbols_and_language_that_it_was_taught(learnt, tmp_path):
+    """The base bans a leading space and the quotation mark, as Whisper does, and has settings that cannot be saved."""
+    base = shutil.copytree(learnt.model, tmp_path / "base")
+    settings = json.loads((base / "generation_config.json").read_text())
+    ids = AutoProcessor.from_pretrained(base).tokenizer.convert_tokens_to_ids(["Ġ", '"', "#"])
+    settings |= {"begin_suppress_tokens": ids[:1], "suppress_tokens": ids[1:], "temperature": 0.2}
+    (base / "generation_config.json").write_text(json.dumps(settings))
+    clip = write(tmp_path / "tone.wav")
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"audio": "tone.wav", "text": 'A"', "locale": "de"}])
+    recipe = {"model.name": str(base), "data.train": rows, "data.validation_share": 0, "engine.device": "cpu"}
+    recipe |= {"optim.lr": 2e-2, "speech.lowercase": True}
+    model = tiny.run(recipe, tmp_path / "run", lora__rank=2).model
+    saved = json.loads((model / "generation_config.json").read_text())
+    assert (saved["suppress_tokens"], saved.get("begin_suppress_tokens"), saved["language"]) == (ids[2:], None, "de")
+    speech = whisper.modality(str(model))
+    assert speech.language == "de"
+    assert speech.load(speech.student, torch.float32).generation_config.suppress_tokens == ids[2:]
+    whole = tiny.run(recipe, tmp_path / "whole", train__max_steps=60).model
+    assert stillhouse.predict(whole, [clip]) == ['a"']
+    assert stillhouse.evaluate(whole, rows, {"speech.normalizer": "none"})["cer"] == 0

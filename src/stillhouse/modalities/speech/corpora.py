@@ -1,38 +1,47 @@
 """Speech corpora as they are published: LibriSpeech, Common Voice, LJSpeech and folders with a metadata file."""
 
 import os
+import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 
-from stillhouse.data.readers import Reader
+from stillhouse.data.readers import Reader, reader_for
 from stillhouse.data.readers.decoding import open_text
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sources import FileSource, Source, open_source
+from stillhouse.data.sources import NOT_DATA, FileSource, Source, _pick_split, open_source
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 CHAPTER = ".trans.txt"
+# Other corpora borrow these layouts, but not the clips' names too.
+LIBRISPEECH, LJSPEECH = re.compile(r"\d+-\d+-\d{4}\s[A-Z' ]+"), re.compile(r"LJ\d{3}-\d{4}")
 SUFFIXES = (".flac", ".wav", ".opus", ".ogg", ".mp3", ".m4a")
 
 
 def open_corpus(spec: str, key: str, split: str) -> Source:
     """As `open_source`, but of a corpus's folder only the transcripts are read, not its notes and other tables."""
     folder = Path(os.path.expanduser(spec))  # noqa: PTH111  (pathlib's raises for an unknown ~user)
-    pattern = _transcripts(folder, split) if spec.strip() and os.path.isdir(folder) else None  # noqa: PTH112
-    source = open_source(str(folder / pattern) if pattern else spec, key, split)
-    if not isinstance(source, FileSource):
+    if spec.strip() and os.path.isdir(folder) and (paths := _transcripts(folder.absolute(), key, split)):  # noqa: PTH112
+        files = {path: reader_for(path) for path in paths}
+    elif isinstance(source := open_source(spec, key, split), FileSource):
+        files = dict(source.files)
+    else:
         return source
-    return FileSource(spec, {path: _own_reader(path) or read for path, read in source.files.items()})
+    return FileSource(spec, {path: read for path in files if (read := _own_reader(path) or files[path])})
 
 
-def _transcripts(folder: Path, split: str) -> str | None:
-    if (folder / "clips").is_dir() and (folder / (table := "train.tsv" if split == "train" else "dev.tsv")).is_file():
-        return table
+def _transcripts(folder: Path, key: str, split: str) -> list[Path]:
+    if (folder / "clips").is_dir() and (table := folder / ("train.tsv" if split == "train" else "dev.tsv")).is_file():
+        return [table]
+    found = []
     # `*/` also follows a linked folder, which `**/` does not.
-    for pattern in (*METADATA, *(f"*/**/{name}" for name in METADATA), f"*{CHAPTER}", f"*/**/*{CHAPTER}"):
-        if any(folder.glob(pattern)):
-            return pattern
-    return None
+    for path in chain(folder.iterdir(), folder.glob("*/**/metadata.*"), folder.glob(f"*/**/*{CHAPTER}")):
+        hidden = any(NOT_DATA.fullmatch(part) for part in path.relative_to(folder).parts)
+        if (path.name in METADATA or path.name.endswith(CHAPTER)) and not hidden:
+            found.append(path)
+    if own := [folder / name for name in METADATA if folder / name in found]:
+        return own[:1]
+    return _pick_split(sorted(found), folder, key, split) if found else []
 
 
 def _own_reader(path: Path) -> Reader | None:
@@ -50,14 +59,16 @@ def _read_chapter(path: Path) -> Iterator[Record | Problem]:
     for number, line in _lines(path):
         name, *words = line.split()
         found = (name + suffix for suffix in SUFFIXES if os.path.isfile(path.parent / (name + suffix)))  # noqa: PTH113
-        yield Record(str(path), number, {"audio": next(found, name + SUFFIXES[0]), "text": " ".join(words)})
+        fields = {"audio": next(found, name + SUFFIXES[0]), "text": " ".join(words)}
+        yield Record(str(path), number, fields | {"language": "en" if LIBRISPEECH.fullmatch(line) else ""})
 
 
 def _read_ljspeech(path: Path) -> Iterator[Record | Problem]:
     """`name|text|text with numbers spelt out`, without a header. Whisper writes as the first text does."""
     for number, line in _lines(path):
         name, text, *_ = f"{line}|".split("|")
-        yield Record(str(path), number, {"audio": f"wavs/{name.strip()}.wav", "text": text})
+        fields = {"audio": f"wavs/{name.strip()}.wav", "text": text}
+        yield Record(str(path), number, fields | {"language": "en" if LJSPEECH.match(name) else ""})
 
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:

@@ -15,14 +15,15 @@ from stillhouse.data import media
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.modalities.speech.audio import read_audio
-from stillhouse.modalities.speech.prompts import TASKS, Prompts
+from stillhouse.modalities.speech.prompts import TASKS, Prompts, has_spaces
 from stillhouse.recipe.schema import Recipe
 
-VERSION = 1
+VERSION = 2
 # In order of preference: a hub row has `audio` with the bytes, and `path` from its maker's disk.
 AUDIO = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "path", "file", "filename", "wav")
 TEXT = ("text", "sentence", "raw_transcription", "transcription", "transcript", "raw_text", "normalized_text")
 LANGUAGE = ("language", "locale", "lang", "source_lang")
+GOALS = {"transcription": "transcribe", "asr": "transcribe", "translation": "translate", "ast": "translate"}
 SUBFOLDERS = ("clips",)  # Common Voice's
 CODEC_PADDING = 0.15  # seconds that AAC or MP3 may add to a clip that filled the window
 
@@ -31,8 +32,11 @@ CAPITALS = "Most transcripts are in capitals, which the model would learn to wri
 
 
 class SpeechEncoder:
-    def __init__(self, recipe: Recipe, tokenizer: Any, prompts: Prompts, extractor: Any, frames: int) -> None:
-        """`frames` is the length of the encoder's output, which is the same for every clip."""
+    def __init__(
+        self, recipe: Recipe, tokenizer: Any, prompts: Prompts, extractor: Any, frames: int, language: str | None
+    ) -> None:
+        """`frames` is the length of the encoder's output, the same for every clip. `language` is the default."""
+        self.language = language
         self.data, self.speech, self.tokenizer, self.prompts = recipe.data, recipe.speech, tokenizer, prompts
         self.rate, self.window, self.frames = extractor.sampling_rate, extractor.n_samples, frames
         self._notices: set[str] = set()
@@ -43,7 +47,7 @@ class SpeechEncoder:
         words = json.dumps([tokenizer[part] for part in ("model", "added_tokens", "pre_tokenizer")], sort_keys=True)
         data, speech = self.data, self.speech
         model = [hashlib.sha256(words.encode()).hexdigest(), self.prompts.multilingual, self.rate, self.window]
-        return [VERSION, *model, self.frames, data.language, data.max_length, speech.task, speech.lowercase]
+        return [VERSION, *model, self.frames, self.language, data.max_length, speech.task, speech.lowercase]
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         self._notices, self._last, capitals = set(), (None, {}), 0
@@ -71,21 +75,23 @@ class SpeechEncoder:
     def _example(self, record: Record, task: str) -> tuple[Example, float]:
         """Also gives the seconds of audio that were left out."""
         fields = record.fields
-        own = str(fields.get("task") or "").strip().lower()
-        goal = next((name for name in (own, task) if name in TASKS), self.speech.task)
+        goal = self._goal(fields, task)
         cell = _field(fields, AUDIO, "audio")
-        text = _field(fields, ("translation", *TEXT) if goal == "translate" else TEXT, "text")
+        text = _field(fields, ("translation",) if goal == "translate" and "translation" in fields else TEXT, "text")
         if type(text) not in (str, int):
             raise UnusableRow(f"the transcript is a {type(text).__name__}, not text")
         text = " ".join(str(text).split())
-        language = self._language(fields, text)
-        tokens = self._tokens(text.lower() if self.speech.lowercase else text, language, goal)
+        text = text.lower() if self.speech.lowercase and text.isupper() else text
+        language = self._language(fields, text, goal, task)
+        tokens = self._tokens(text, language, goal)
 
         audio = (
             _as_wav(cell) if isinstance(cell, dict) and cell.get("array") else media.find(cell, record.file, SUBFOLDERS)
         )
         offset, seconds = _segment(fields)
         try:
+            if seconds and "offset" not in fields and self._lasts(audio, seconds):
+                offset, seconds = 0.0, None  # the clip is cut already, and `start` says where it came from
             length = self._length(audio, offset, seconds)
         except UnusableRow as reason:
             raise UnusableRow(f"{reason}: {cell}" if isinstance(cell, str) else str(reason)) from reason
@@ -99,26 +105,47 @@ class SpeechEncoder:
             np.arange(len(tokens)) > 0,
             record.file,
             record.line,
-            group_of(f"{stored['digest']} {offset}"),
+            group_of(stored["digest"]),  # segments of one recording share a speaker and a room
             details,
             size=self.frames + len(tokens),
         )
         return example, max(0, length - self.window) / self.rate
 
-    def _language(self, fields: dict[str, Any], text: str) -> str:
+    def _goal(self, fields: dict[str, Any], task: str) -> str:
+        """Transcribe or translate: by the row, else by its set. General data that is mixed in stays a transcript."""
+        source, target = (str(fields.get(name) or "").strip().lower() for name in ("source_lang", "target_lang"))
+        if source and target and source != target:
+            if self.prompts.language(target) != "en":
+                raise UnusableRow(f"target_lang is '{target}', and Whisper translates into English only")
+            return "translate"
+        names = [str(fields.get(name) or "").strip().lower() for name in ("task", "taskname")]
+        named = (GOALS.get(name, name) for name in (*names, task) if name in (*GOALS, *TASKS))
+        return next(named, "transcribe" if task == "mix" or (source and target) else self.speech.task)
+
+    def _language(self, fields: dict[str, Any], text: str, goal: str, task: str) -> str:
         named = (fields[name] for name in LANGUAGE if isinstance(fields.get(name), str) and fields[name].strip())
-        if name := next(named, self.data.language):
-            return self.prompts.language(name)
+        if name := next(named, None):
+            try:
+                return self.prompts.language(name)
+            except UnusableRow:
+                if not (self.data.language and self.prompts.multilingual):
+                    raise
+                self._notices.add(f"The model has no language '{name}', so those rows count as '{self.language}'.")
+        if self.language:
+            if task == "mix" and self.language != "en" and not name:
+                self._notices.add(f"Rows of data.mix name no language, so they count as '{self.language}' too.")
+            return self.language
         latin = [unicodedata.name(letter, "").startswith("LATIN") for letter in text if letter.isalpha()]
-        if 2 * sum(latin) < len(latin):
-            raise UnusableRow("the text is not English, and no language is named; set data.language")
+        if goal == "translate" or 2 * sum(latin) < len(latin):
+            raise UnusableRow("the speech is not English, and no language is named; set data.language")
         if self.prompts.multilingual:
             self._notices.add(ASSUMED_ENGLISH)
         return self.prompts.language("en")
 
     def _tokens(self, text: str, language: str, goal: str) -> list[int]:
         # Whisper was trained with a space before the first word. Without it, that word is other tokens.
-        words = self.tokenizer(f" {text}", add_special_tokens=False, verbose=False)["input_ids"]
+        text = f" {text}" if has_spaces(language, goal) else text
+        words = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if control := self.prompts.controls.intersection(words):
             token = self.tokenizer.convert_ids_to_tokens(min(control))
             raise UnusableRow(f"the transcript holds the control token {token}; give only the words")
@@ -126,6 +153,10 @@ class SpeechEncoder:
         if len(tokens) > (limit := self.data.max_length or 0):
             raise UnusableRow(f"the transcript makes {len(tokens)} tokens, over the limit of {limit}; split the clip")
         return tokens
+
+    def _lasts(self, audio: media.Media, seconds: float) -> bool:
+        length = len(read_audio(audio, self.rate, 0.0, min(seconds, self.window / self.rate) + 2 * CODEC_PADDING))
+        return abs(length / self.rate - seconds) <= CODEC_PADDING
 
     def _length(self, audio: media.Media, offset: float, seconds: float | None) -> int:
         window = self.window / self.rate
@@ -152,16 +183,18 @@ def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:
 
 
 def _segment(fields: dict[str, Any]) -> tuple[float, float | None]:
-    """NeMo's `offset` and `duration`. Without an offset the duration only describes the file, in any unit."""
-    given = fields.get("offset"), fields.get("duration")
-    if given[0] in (None, ""):
+    """The start and length, from `offset` or `start`, and `duration` or `end`. A duration alone describes the file."""
+    start = fields.get("offset", fields.get("start"))
+    if start is None:
         return 0.0, None
+    given = start, fields.get("duration"), fields.get("end")
     try:
-        offset, seconds = (float(value or 0) for value in given)
+        offset, seconds, end = (float(value or 0) for value in given)
+        seconds = seconds or (end and (end - offset or math.nan))
     except (TypeError, ValueError):
         offset = seconds = math.nan
     if not (0 <= offset < math.inf and 0 <= seconds < math.inf):
-        raise UnusableRow(f"offset and duration must be seconds, such as 1.5, not {given[0]!r} and {given[1]!r}")
+        raise UnusableRow(f"the segment's start, duration and end must be seconds, such as 1.5, in order, not {given}")
     return offset, seconds or None
 
 

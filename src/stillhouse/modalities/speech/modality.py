@@ -25,6 +25,7 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.sets import Sets
 from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
@@ -34,7 +35,7 @@ from stillhouse.modalities.speech.corpora import open_corpus
 from stillhouse.modalities.speech.decoding import decode, detect_language, listen
 from stillhouse.modalities.speech.encoding import AUDIO, SUBFOLDERS, SpeechEncoder
 from stillhouse.modalities.speech.features import log_mel, spec_augment
-from stillhouse.modalities.speech.prompts import Prompts
+from stillhouse.modalities.speech.prompts import Prompts, has_spaces
 from stillhouse.modalities.speech.scoring import Scorer
 from stillhouse.modalities.text.packing import padded
 from stillhouse.models.loading import Origin, explained
@@ -43,7 +44,9 @@ from stillhouse.recipe.schema import Recipe
 log = logging.getLogger(__name__)
 
 STRIDE = 2  # mel frames to one encoder position
-UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
+# The generation settings that are Whisper's own. Random weights and adapters get them too.
+TABLES = ("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id", "max_length")
+BANS = ("suppress_tokens", "begin_suppress_tokens")
 SWITCHED_OFF = {
     "apply_spec_augment": (False, "a resumed run would draw other masks; set speech.spec_augment instead"),
     "encoder_layerdrop": (0.0, "ranks that skip different layers would wait for each other for ever"),
@@ -54,7 +57,7 @@ SWITCHED_OFF = {
 class Speech(Modality):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
-    fields = ("audio", "text", "translation", "language", "offset", "duration", "task", "difficulty")
+    fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "task", "difficulty")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
 
@@ -65,10 +68,11 @@ class Speech(Modality):
         if teacher:
             self.teacher_tokenizer, self.teacher_extractor, theirs = _processors(teacher)
             self._check_teacher(theirs)
+        self.generation = _generation(student)
         self._check_recipe()
         self.limit_length(student.config.max_target_positions, "max_target_positions")
         frames = student.config.max_source_positions
-        self.encoder = SpeechEncoder(recipe, self.tokenizer, self.prompts, self.extractor, frames)
+        self.encoder = SpeechEncoder(recipe, self.tokenizer, self.prompts, self.extractor, frames, self.language)
         self.spellings = getattr(self.tokenizer, "english_spelling_normalizer", None)
         if recipe.speech.normalizer == "english" and self.spellings is None:
             raise InputError(
@@ -77,6 +81,8 @@ class Speech(Modality):
             )
         self.scorer = Scorer(recipe.speech.normalizer, self.spellings or {})
         self._student: Any = None
+        self._taught: dict[str, set[int]] = {name: set() for name in BANS}
+        self._spoken: set[str] = set()
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
@@ -105,7 +111,8 @@ class Speech(Modality):
             raise InputError(f"data.tasks.{prompted[0]}.prompt does not apply to a speech model. Remove it.")
         try:
             key = "data.language"
-            self.language = self.prompts.language(recipe.data.language) if recipe.data.language else None
+            named = recipe.data.language or getattr(self.generation, "language", None)
+            self.language = self.prompts.language(named) if isinstance(named, str) else None
             key = "speech.task"
             self.prompts(self.language or next(iter(self.prompts.languages), "en"), recipe.speech.task)
         except UnusableRow as reason:
@@ -124,11 +131,31 @@ class Speech(Modality):
             attend_by_head(model)
         if origin is self.student:
             self._student = model
-            settings = model.generation_config = _generation(origin) or model.generation_config
-            if self.prompts.multilingual and hasattr(settings, "lang_to_id"):  # for plain `generate` on the saved model
-                settings.language, settings.task = self.language, self.recipe.speech.task
-                settings.forced_decoder_ids = None
+            model.generation_config = self._settings(model.generation_config)
         return model
+
+    def _settings(self, loaded: Any) -> Any:
+        """The student's generation settings. They are saved, so that plain `generate` writes as `eval` does."""
+        settings = {name: value for name, value in loaded.to_diff_dict().items() if not name.startswith("_")}
+        settings |= {
+            name: getattr(self.generation, name) for name in (*TABLES, *BANS) if hasattr(self.generation, name)
+        }
+        for name, taught in self._taught.items():
+            settings[name] = [token for token in settings.get(name) or () if token not in taught] or None
+        if self.prompts.multilingual and "lang_to_id" in settings:
+            spoken = self._spoken or {self.language}
+            language = next(iter(spoken)) if len(spoken) == 1 else self.recipe.data.language and self.language
+            settings |= {"language": language, "task": self.recipe.speech.task, "forced_decoder_ids": None}
+        return GenerationConfig(**settings)
+
+    def review(self, sets: Sets) -> None:
+        """Whisper never writes symbols such as : " / ( or a leading space. What it is taught must not be banned."""
+        for number in range(len(sets.train)):
+            details, tokens = (example := sets.train[number]).details, example.tokens.tolist()
+            words = tokens[len(self.prompts(details["language"], details["goal"])) : -1]
+            self._taught["suppress_tokens"].update(words)
+            self._taught["begin_suppress_tokens"].add(words[0])
+            self._spoken.add(details["language"])
 
     def open(self, spec: str, key: str, split: str) -> Source:
         return MediaSource(open_corpus(spec, key, split), [*AUDIO, *self.recipe.data.columns.values()], SUBFOLDERS)
@@ -204,11 +231,12 @@ class Speech(Modality):
             if len(tokens) == most:
                 log.warning("%s: a window's text was cut at %d tokens. See --max-new-tokens.", path, most)
             texts.append(self._text(tokens))
-        return ("" if language in UNSPACED and task == "transcribe" else " ").join(filter(None, texts))
+        return (" " if has_spaces(language, task) else "").join(filter(None, texts))
 
     def save(self, folder: Path, notices: set[str]) -> None:
         WhisperProcessor(self.extractor, self.tokenizer).save_pretrained(folder)
         self.extractor.save_pretrained(folder)  # preprocessor_config.json, which other runtimes read
+        self._student.generation_config.save_pretrained(folder)  # an adapter would have none
         if self.spellings is not None:
             (folder / "normalizer.json").write_text(json.dumps(self.spellings), encoding="utf-8")
 
@@ -249,7 +277,8 @@ def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
 def _generation(origin: Origin) -> Any:
     """Read apart from the weights: it says whether the model is multilingual, and random weights need it too."""
     with explained(f"{origin.key}.name", f"the generation settings of {origin.base}"):
-        return GenerationConfig.from_pretrained(origin.base) if _has(origin.base, "generation_config.json") else None
+        names = [name for name in (origin.adapter, origin.base) if name and _has(name, "generation_config.json")]
+        return GenerationConfig.from_pretrained(names[0]) if names else None
 
 
 def _has(name: str, file: str) -> bool:

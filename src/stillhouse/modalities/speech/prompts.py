@@ -11,7 +11,13 @@ from stillhouse.errors import InputError
 TASKS = ("transcribe", "translate")
 START, NO_TIMESTAMPS, END = "<|startoftranscript|>", "<|notimestamps|>", "<|endoftext|>"
 OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "cmn": "zh"}  # the standards', where Whisper's differ
+UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
 ENGLISH_ONLY_VOCABULARY = 51864
+
+
+def has_spaces(language: str | None, task: str) -> bool:
+    """Whether the text that Whisper writes puts spaces between words."""
+    return language not in UNSPACED or task == "translate"
 
 
 class Prompts:
@@ -31,12 +37,13 @@ class Prompts:
     def language(self, name: str) -> str:
         """Whisper's code for `fr`, `French`, `fr-CA`, `fr_fr` or `<|fr|>`."""
         word = name.strip().lower().strip("<|>")
-        code = TO_LANGUAGE_CODE.get(word) or re.split("[-_]", word)[0]
+        first = re.split("[-_ ]", word)[0]
+        code = TO_LANGUAGE_CODE.get(word) or TO_LANGUAGE_CODE.get(first) or first
         code = OTHER_CODES.get(code, code)
         if not self.multilingual and code != "en":
             raise UnusableRow(f"the language is '{name}', and the model knows only English; use a multilingual one")
         if self.multilingual and code not in self.languages:
-            raise UnusableRow(f"the model has no language '{name}'; use the code of the nearest that it has, as in fr")
+            raise UnusableRow(f"the model has no language '{name}'; set data.language to the nearest that it has")
         return code
 
     def __call__(self, language: str, task: str) -> list[int]:

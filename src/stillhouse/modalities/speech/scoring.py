@@ -10,6 +10,7 @@ import jiwer
 from transformers.models.whisper.english_normalizer import EnglishTextNormalizer
 
 from stillhouse.data.example import Example
+from stillhouse.modalities.speech.prompts import has_spaces
 
 WORST = 5
 
@@ -32,6 +33,7 @@ class _Row:
     hypothesis: str
     words: tuple[int, int]  # errors, and the length of the reference
     characters: tuple[int, int]
+    errors: int  # of words or, in a script without spaces, of characters
 
 
 class Scorer:
@@ -55,14 +57,17 @@ class Scorer:
             figures["tasks"] = _rates_by([task or "main" for task in tasks], rows)
         if len(set(languages)) > 1:
             figures["languages"] = _rates_by(languages, rows)
-        worst = sorted((row for row in rows if row.words[0]), key=lambda row: -row.words[0])[:WORST]
+        worst = sorted((row for row in rows if row.errors), key=lambda row: -row.errors)[:WORST]
         return figures | {"worst": list(map(_shown, worst))}
 
     def _row(self, example: Example, hypothesis: str) -> _Row:
         details = example.details
         english = details["language"] == "en" or details["goal"] == "translate"
         pair = self.normalize(details["text"], english), self.normalize(hypothesis, english)
-        return _Row(example, hypothesis, _counts(jiwer.process_words(*pair)), _counts(jiwer.process_characters(*pair)))
+        spaced = has_spaces(details["language"], details["goal"])
+        words = _counts(jiwer.process_words(*pair))
+        characters = _counts(jiwer.process_characters(*(text if spaced else text.replace(" ", "") for text in pair)))
+        return _Row(example, hypothesis, words, characters, words[0] if spaced else characters[0])
 
 
 def _counts(aligned: Any) -> tuple[int, int]:
@@ -83,4 +88,4 @@ def _rates_by(labels: Sequence[str], rows: Sequence[_Row]) -> dict[str, dict[str
 def _shown(row: _Row) -> dict[str, Any]:
     details = row.example.details
     place = {"audio": details["audio"].get("path"), "line": row.example.line}
-    return place | {"errors": row.words[0], "reference": details["text"], "hypothesis": row.hypothesis}
+    return place | {"errors": row.errors, "reference": details["text"], "hypothesis": row.hypothesis}
