@@ -143,8 +143,7 @@ class Speech(Modality):
         for name, taught in self._taught.items():
             settings[name] = [token for token in settings.get(name) or () if token not in taught] or None
         if self.prompts.multilingual and "lang_to_id" in settings:
-            spoken = self._spoken or {self.language}
-            language = next(iter(spoken)) if len(spoken) == 1 else self.recipe.data.language and self.language
+            language = min(self._spoken) if len(self._spoken) == 1 else self.recipe.data.language and self.language
             settings |= {"language": language, "task": self.recipe.speech.task, "forced_decoder_ids": None}
         return GenerationConfig(**settings)
 

@@ -66,7 +66,8 @@ class Scorer:
         pair = self.normalize(details["text"], english), self.normalize(hypothesis, english)
         spaced = has_spaces(details["language"], details["goal"])
         words = _counts(jiwer.process_words(*pair))
-        characters = _counts(jiwer.process_characters(*(text if spaced else text.replace(" ", "") for text in pair)))
+        letters = pair if spaced else (pair[0].replace(" ", ""), pair[1].replace(" ", ""))
+        characters = _counts(jiwer.process_characters(*letters))
         return _Row(example, hypothesis, words, characters, words[0] if spaced else characters[0])
 
 
