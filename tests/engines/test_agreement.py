@@ -1,5 +1,6 @@
 """The number of ranks and the engine change the speed and nothing else."""
 
+import json
 import math
 from pathlib import Path
 
@@ -69,6 +70,19 @@ def test_untied_frozen_parts_and_sizes_that_the_ranks_do_not_divide(uneven, tmp_
     assert_same_models(tmp_path, USUAL)
 
 
+def test_buffers_are_not_rounded_to_the_files_dtype(recipe, tmp_path):
+    """Gemma multiplies its embeddings by the root of their width."""
+    model = tiny.causal_lm("gemma3_text", head_dim=8, hidden_size=40).bfloat16()
+    recipe |= {"model.name": tiny.save(tmp_path / "gemma", model), "train.max_steps": 2, "optim.lr": 1e-3}
+    assert_engines_agree(recipe, tmp_path, ["fsdp", "zero3"])
+
+
+def test_weights_are_not_rounded_to_the_dtype_that_their_config_claims(recipe, tmp_path):
+    config = Path(tiny.save(tmp_path / "mislabelled")) / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"dtype": "bfloat16"}))
+    assert_engines_agree(recipe | {"model.name": str(config.parent), "train.max_steps": 1}, tmp_path, ["fsdp"])
+
+
 def test_a_mixture_of_experts(uneven, tmp_path):
     model = tiny.causal_lm("mixtral", num_local_experts=8, num_experts_per_tok=2)
     assert_engines_agree(uneven | {"model.name": tiny.save(tmp_path / "moe", model), "loss.balance": 0}, tmp_path)
@@ -80,6 +94,7 @@ def test_16_bit_precision(uneven, teacher, tmp_path, precision, engines):
     assert_engines_agree(uneven, tmp_path, engines, tolerance=3e-2)
     expected = {name: value for name, value in tiny.last_tensors(tmp_path / "one").items() if "weight/" in name}
     for name in engines:  # masters rounded to 16 bits would be off by 1e-4 or more
+        assert json.loads((tmp_path / name / "model" / "config.json").read_text())["dtype"] == "float32"
         found = tiny.last_tensors(tmp_path / name)
         torch.testing.assert_close({key: found[key] for key in expected}, expected, atol=5e-5, rtol=0)
 

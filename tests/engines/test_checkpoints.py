@@ -81,21 +81,27 @@ def test_the_same_ranks_resume_bit_for_bit_with_dropout(recipe, tmp_path, name, 
     tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
-def on_its_own_disk(recipe, output):
-    """Rank 1 sees nothing of the run's folder."""
-    is_dir = Path.is_dir
+def on_its_own_disk(recipe, output, stale):
+    """Rank 1 sees nothing of the run's folder, or the folder of an earlier attempt."""
+    read_bytes = Path.read_bytes
+
+    def read(path):
+        return read_bytes(stale / path.relative_to(output) if path.is_relative_to(output) else path)
+
     with pytest.MonkeyPatch.context() as patch:
         if last_rank():
-            patch.setattr(Path, "is_dir", lambda path: not path.is_relative_to(output) and is_dir(path))
+            patch.setattr(Path, "read_bytes", read)
             patch.delattr(checkpoint.Checkpoint, "read")
         tiny.run(recipe, output)
 
 
 def test_nodes_need_no_shared_file_system(recipe, tmp_path):
     tiny.run(recipe, tmp_path / "unbroken")
-    stopped(recipe, tmp_path / "run", 1)
-    on_two_ranks(on_its_own_disk, recipe | ENGINES["fsdp"], tmp_path / "run")
-    assert_same_metrics(tmp_path / "run", tmp_path / "unbroken")
+    stopped(recipe | {"optim.lr": 0.5}, tmp_path / "stale", 1)
+    for disk in ("stale", "empty"):
+        stopped(recipe, output := tmp_path / f"run-{disk}", 1)
+        on_two_ranks(on_its_own_disk, recipe | ENGINES["fsdp"], output, tmp_path / disk)
+        assert_same_metrics(output, tmp_path / "unbroken")
 
 
 def with_a_full_disk(recipe, output):
@@ -117,8 +123,12 @@ def differing(recipe, output, changes):
     tiny.run(recipe | changes if last_rank() else recipe, output)
 
 
-def test_ranks_with_other_data_or_settings_are_refused(recipe, tmp_path):
+def test_ranks_with_other_data_settings_or_models_are_refused(recipe, tmp_path):
     other = tiny.write_rows(tmp_path / "other.jsonl", tiny.sums(11, start=1))
-    for key, value in {"data.train": other, "optim.lr": 0.5}.items():
-        with pytest.raises(InputError, match=f"{key} differs between ranks 0 and 1"):
+    models = [tiny.causal_lm(seed=5), tiny.causal_lm(num_hidden_layers=1), tiny.causal_lm()]
+    retrained, shallow, copy = (tiny.save(tmp_path / str(number), model) for number, model in enumerate(models))
+    on_two_ranks(differing, recipe, tmp_path / "copied", {"model.name": copy})
+    changes = [("data.train", other), ("optim.lr", 0.5), ("model.freeze", "norm")]
+    for key, value in [*changes, ("model.name", retrained), ("model.name", shallow)]:
+        with pytest.raises(InputError, match=f"{key}.* differs between ranks 0 and 1"):
             on_two_ranks(differing, recipe, tmp_path / "run", {key: value})

@@ -173,7 +173,8 @@ def test_a_sharding_engine_needs_no_launcher_for_one_rank(recipe, tmp_path, name
     assert nn.functional.linear is linear
 
 
-def test_what_deepspeed_refuses_is_an_input_error(recipe, tmp_path):
-    recipe["engine.deepspeed_config"] = {"zero_optimization": {"overlap_com": True}}
-    with pytest.raises(stillhouse.InputError, match=r"DeepSpeed refuses it: .*overlap_com"):
+@pytest.mark.parametrize("key", ["zero_optimization.overlap_com", "gradient_predivide_factor"])
+def test_what_deepspeed_refuses_is_an_input_error(recipe, tmp_path, key):
+    recipe[f"engine.deepspeed_config.{key}"] = 4
+    with pytest.raises(stillhouse.InputError, match=f"DeepSpeed refuses it: .*{key.split('.')[-1]}"):
         on_two_ranks(tiny.run, recipe, tmp_path / "run")

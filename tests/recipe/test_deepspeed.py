@@ -61,6 +61,7 @@ def settings(line, config=None):
         ("--per_device_train_batch_size 3 --gradient_accumulation_steps 5", {"train.batch_size": 60}),
         ("--per_device_train_batch_size 3 train.batch_size=50", {"train.batch_size": 50}),
         ("--gradient_accumulation_steps 2 train.batch_size=32", {"train.micro_batch_size": 4}),
+        ("--gradient_accumulation_steps 16", {"train.micro_batch_size": 8, "train.batch_size": 512}),
     ],
 )
 def test_flags_set_our_keys(line, expected):
@@ -78,6 +79,7 @@ def test_flags_set_our_keys(line, expected):
         ("--ds_zero_stage 4", "engine.zero_stage"),
         ("--seed 1 train.seed=2", "another spelling of train.seed"),
         ("--per_device_train_batch_size 3 --gradient_accumulation_steps 5 train.batch_size=8", "4 ranks is 60"),
+        ("--gradient_accumulation_steps 3 train.batch_size=8", "8 does not divide"),
         ("--ds_zero_stage 2 engine.name=fsdp", "zero_stage is for DeepSpeed"),
         ("--ds_zero_stage 0 --ds_offload_cpu", "offload needs sharding"),
         ("--per_device_train_batch_size 1 engine.ranks=2", "the launcher started 4"),
@@ -117,6 +119,30 @@ def test_a_json_file_sets_the_recipe_and_keeps_what_is_deepspeeds_own(caplog, tm
     assert recipe_from_words(["saved.yaml"]).model_dump() == recipe.model_dump()
 
 
+@pytest.mark.parametrize(
+    ("line", "config", "expected"),
+    [
+        ("--gradient_accumulation_steps 8", {"train_micro_batch_size_per_gpu": 2}, {"train.batch_size": 64}),
+        ("--gradient_accumulation_steps 4", {"train_batch_size": 64}, {"train.micro_batch_size": 4}),
+        ("--per_device_train_batch_size 3", {"gradient_accumulation_steps": 2}, {"train.batch_size": 24}),
+        ("--per_device_train_batch_size 3", {"train_batch_size": "auto"}, {"train.batch_size": 12}),
+        ("", {"fp16": {"enabled": False}, "bf16": {"enabled": False}}, {"engine.precision": "fp32"}),
+        ("", {"fp16": {"enabled": False}, "bf16": {"enabled": True}}, {"engine.precision": "bf16"}),
+        ("engine.precision=bf16", {"fp16": {"enabled": False}}, {"engine.precision": "bf16"}),
+        ("", {"scheduler": {"type": "WarmupCosineLR"}}, {"optim.warmup": 1000, "optim.floor": 1e-4}),
+        ("--num_warmup_steps 5", {"scheduler": {"type": "WarmupLR"}}, {"optim.warmup": 5}),
+        ("", {"scheduler": {"type": "WarmupLR", "params": {"warmup_num_steps": "auto"}}}, {"optim.warmup": 0.03}),
+    ],
+)
+def test_flags_and_a_file_are_solved_together(line, config, expected):
+    assert expected.items() <= settings(line, config).items()
+
+
+def test_a_files_step_count_does_not_override_the_epochs_silently(caplog):
+    parsed("train.epochs=3", {"scheduler": {"type": "WarmupDecayLR", "params": {"total_num_steps": 900}}})
+    assert "900 steps, whatever the number of epochs" in caplog.text
+
+
 def test_offload_covers_the_weights_at_stage_3_only():
     offloaded = [deepspeed_config(parsed(f"--ds_offload_cpu --ds_zero_stage {n}"))["zero_optimization"] for n in (2, 3)]
     assert [zero.get("offload_param") for zero in offloaded] == [None, {"device": "cpu"}]
@@ -140,6 +166,8 @@ def test_offload_covers_the_weights_at_stage_3_only():
         ("", {"optimizer": {"type": "Lamb"}}, 'optimizer.type is "Lamb"'),
         ("", {"zero_optimization": {"offload_param": {"device": "nvme"}}}, '"nvme", which is not supported'),
         ("", {"zero_optimization": {"zenflow": {"topk_ratio": 0.1}}}, "zenflow.topk_ratio is not supported"),
+        ("--gradient_accumulation_steps 2", USUAL_FILE, "is 4, but --gradient_accumulation_steps is 2"),
+        ("", {"zero_optimization": {"compute_grad_norm": False}}, "compute_grad_norm is false"),
         ("", {"pipeline": {"stages": 2}}, "pipeline.stages is not supported"),
         ("", {"gradient_cliping": 1}, "Did you mean gradient_clipping"),
         ("", {"gradient_clipping": "high"}, "ds.json: optim.clip"),

@@ -24,6 +24,8 @@ from stillhouse.training.state import State
 
 log = logging.getLogger(__name__)
 
+LOCAL = ("model.name", "model.adapter", "teacher.name", "data.validation", "engine.timeout", "engine.ranks")
+
 
 @dataclass(frozen=True)
 class Result:
@@ -51,7 +53,7 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
         digests = {key: store.facts["digest"] for key, store in sets.stores.items()}
         if not sets.validation and recipe.data.validation_share is None:
             recipe.data.validation_share = default_share(len(sets.train))
-        _check_ranks_agree(world, recipe, digests)
+        _check_ranks_agree(world, _settings(run) | digests)
         world.lead(lambda: _open(folder, recipe, sets, digests))
         check_usable(sets, recipe.data.max_unusable, folder.path)
         sets.hold_out(recipe.data.validation_share or 0)
@@ -61,6 +63,7 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
         held.callback(parts.engine.close)
         origins = filter(None, (run.modality.student, run.modality.teacher))
         weights = {f"{origin.key}.name": weights_digest(origin) for origin in origins}
+        _check_ranks_agree(world, weights)
         world.lead(lambda: folder.check_same_run(recipe, digests, weights))
         world.lead(lambda: folder.describe(recipe, digests, weights))
         if recipe.optim.warmup > plan.steps:
@@ -96,16 +99,27 @@ def _check_best_by(run: Outline) -> None:
         raise InputError(f"train.best_by: this run's validation gives {', '.join(figures)}. Choose one of those.")
 
 
-def _check_ranks_agree(world: World, recipe: Recipe, digests: dict[str, str]) -> None:
-    """Each rank reads the recipe and the data for itself. Paths may differ between machines; contents may not."""
-    settings = flatten(recipe.model_dump(mode="json"))
-    mine = {key: value for key, value in settings.items() if key.startswith(("train.", "optim.", "loss.", "lora"))}
-    mine |= {"engine.name": recipe.engine.kind, "engine.zero_stage": recipe.engine.stage} | digests
-    mine |= {key: settings[key] for key in ("engine.precision", "engine.offload", "data.validation_share")}
+def _settings(run: Outline) -> dict[str, Any]:
+    """What must be the same on every rank. Paths may differ between machines; their contents are compared apart."""
+    settings = flatten(run.recipe.model_dump(mode="json")) | {"engine.name": run.recipe.engine.kind}
+    for origin in filter(None, (run.modality.student, run.modality.teacher)):
+        settings |= flatten(origin.config.to_diff_dict(), f"{origin.key}.name: config.json's ")
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (key in LOCAL or key.startswith("cache.") or key.endswith(("_name_or_path", "transformers_version")))
+        and not (isinstance(value, str) and Path(value).is_absolute())
+    }
+
+
+def _check_ranks_agree(world: World, mine: dict[str, Any]) -> None:
+    """Each rank reads the recipe, the data and the models for itself."""
     first, *others = world.gather(mine)
     for rank, theirs in enumerate(others, 1):
         if keys := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
-            raise InputError(f"{keys[0]} differs between ranks 0 and {rank}. Give every node the same recipe and data.")
+            raise InputError(
+                f"{keys[0]} differs between ranks 0 and {rank}. Give every node the same recipe and files."
+            )
 
 
 def _engine_note(recipe: Recipe, world: World) -> str:

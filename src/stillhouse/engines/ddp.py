@@ -25,6 +25,8 @@ class _WithSpare(nn.Module):
 
 
 class Ddp(Engine):
+    averages = True
+
     def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
         super().__init__(recipe, world, student, teacher)
         # Which weights are used can differ by rank: a pass without images, an expert without tokens.
@@ -36,7 +38,7 @@ class Ddp(Engine):
         with nullcontext() if last else self.wrapped.no_sync():
             with self.autocast():
                 loss, result = self.wrapped(work, *arguments)
-            (loss * (self.scaling.loss_scale * self.world.size)).backward()  # DDP averages
+            (loss * self.scaling.loss_scale).backward()
         return result
 
     def clear_gradients(self) -> None:

@@ -37,6 +37,8 @@ class Scaling:
 class Engine:
     """`student` and `teacher` are root modules whose forward runs the function that it is given."""
 
+    averages = False  # the reduction divides gradients by the number of ranks
+
     def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
         self.recipe, self.world, self.dtype = recipe, world, DTYPES[recipe.engine.precision]
         self.scaling = Scaling(INITIAL_LOSS_SCALE if self.dtype == torch.float16 else 1.0)
@@ -103,8 +105,12 @@ class Engine:
             self.scaling.follow(math.isfinite(norm))
         return norm
 
+    def gradient_scale(self) -> float:
+        """How much too large the reduced gradients are. Averaging is undone here, where it cannot overflow fp16."""
+        return self.scaling.loss_scale / (self.world.size if self.averages else 1)
+
     def clip_and_step(self) -> float:
-        gradients, scale, clip = self.gradients(), self.scaling.loss_scale, self.recipe.optim.clip
+        gradients, scale, clip = self.gradients(), self.gradient_scale(), self.recipe.optim.clip
         norm = self.gradient_norm(gradients) / scale
         if math.isfinite(norm):
             if (factor := (clip / (norm + 1e-6) if 0 < clip < norm else 1.0) / scale) != 1:

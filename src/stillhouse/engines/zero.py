@@ -3,8 +3,8 @@
 import logging
 import math
 import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
 import deepspeed
@@ -23,16 +23,16 @@ from stillhouse.recipe.schema import Recipe
 class Zero0(Engine):
     """Stage 0 shards nothing: DeepSpeed reduces the gradients, and the update is the plain one."""
 
+    averages = True
+
     def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
         self.config, self.layout = deepspeed_config(recipe), lay_out(student)
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
-        try:
+        with _refusals(recipe):
             deepspeed.DeepSpeedConfig(self.config)
-        except (ValueError, AssertionError, TypeError, deepspeed.DeepSpeedConfigError) as error:
-            reason = " ".join(str(error).split("For further information")[0].split())
-            raise InputError(f"engine.deepspeed_config: DeepSpeed refuses it: {reason}") from error
         super().__init__(recipe, world, student, teacher)
-        self.wrapped: Any = deepspeed.initialize(model=student, optimizer=self.optimizer, config=self.config)[0]
+        with _refusals(recipe):
+            self.wrapped: Any = deepspeed.initialize(model=student, optimizer=self.optimizer, config=self.config)[0]
         self.anchor: Tensor | None = None
         for block in self.layout.blocks:
             block.register_forward_pre_hook(lambda block, _: self._anchor(list(block.parameters())))
@@ -48,7 +48,7 @@ class Zero0(Engine):
 
         self.wrapped.set_gradient_accumulation_boundary(last)
         loss, result = self.wrapped(anchored)
-        self.wrapped.backward(self.scaled(loss * self.world.size), scale_wrt_gas=False)  # DeepSpeed averages
+        self.wrapped.backward(self.scaled(loss), scale_wrt_gas=False)
         return result
 
     def _anchor(self, weights: list[nn.Parameter]) -> None:
@@ -108,10 +108,10 @@ class Zero(Zero0):
             self.wrapped.optimizer._relink_hp_params_optimizer_state()
 
     def scaled(self, loss: Tensor) -> Tensor:
-        """ZeRO applies the scale and removes it."""
+        """ZeRO multiplies the loss by a scale and divides the gradients by it, so the sum is restored here."""
         if self.dtype == torch.float16:
-            self.wrapped.optimizer.override_loss_scale(self.scaling.loss_scale)
-        return loss
+            self.wrapped.optimizer.override_loss_scale(self.gradient_scale())
+        return loss * self.world.size
 
     def clip_and_step(self) -> float:
         self.step()
@@ -139,6 +139,17 @@ class Zero(Zero0):
         else:
             state_by_name.safe_set_full_fp32_param(weight, value)
             weight.data.copy_(value)
+
+
+@contextmanager
+def _refusals(recipe: Recipe) -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, AssertionError, TypeError, NotImplementedError, deepspeed.DeepSpeedConfigError) as error:
+        if not recipe.engine.deepspeed_config:
+            raise  # not the user's doing
+        reason = " ".join(str(error).split("For further information")[0].split())
+        raise InputError(f"engine.deepspeed_config: DeepSpeed refuses it: {reason}") from error
 
 
 class _TimesZero(torch.autograd.Function):

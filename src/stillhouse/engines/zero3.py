@@ -14,13 +14,18 @@ from stillhouse.engines.fsdp import inference, shard
 from stillhouse.engines.single import T
 from stillhouse.engines.world import World
 from stillhouse.engines.zero import Zero
+from stillhouse.errors import InputError
 from stillhouse.recipe.schema import Recipe
 
 
 class Zero3(Zero):
     def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
         self.plain_linear = nn.functional.linear  # DeepSpeed replaces it for the whole process
-        super().__init__(recipe, world, student, teacher)
+        try:
+            super().__init__(recipe, world, student, teacher)
+        except InputError:
+            nn.functional.linear = self.plain_linear
+            raise
         # DeepSpeed gathers at every module, and wants all ranks to call the same ones. Here each block gathers for
         # all that is in it, and the root for the rest, the head included.
         units = [(student, self.layout.rest), *((block, list(block.parameters())) for block in self.layout.blocks)]

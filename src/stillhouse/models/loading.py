@@ -18,6 +18,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from stillhouse.errors import InputError, first_line
+from stillhouse.models.mapped import stored_dtype, widen_buffers
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.rna.tokenizer import rna_tokenizer
@@ -144,7 +145,7 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
         model, report = auto_class.from_pretrained(
             origin.base,
             config=origin.config,
-            dtype=dtype,
+            dtype=stored_dtype(origin.base) if dtype == "auto" else dtype,
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -156,6 +157,8 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
             f"{origin.key}.name: {origin.base} has no weights of the right shape for {len(absent)} parameters of a "
             f"{type(model).__name__}, such as {absent[0]}. {remedy}"
         )
+    if dtype == "auto":
+        widen_buffers(model)
     _mend_generation_config(model, origin)
     if origin.reshaped and report["unexpected_keys"]:
         log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), origin.base)

@@ -14,6 +14,7 @@ log = logging.getLogger(__name__)
 
 ZERO = "zero_optimization."
 MICRO, PASSES = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+PER_DEVICE = 8  # examples in a pass, where only the number of passes is given
 # DeepSpeed's keys that are ours under another name.
 SAME = {
     "train_batch_size": "train.batch_size",
@@ -42,6 +43,7 @@ FIXED: dict[str, list[Any]] = {
     "scheduler.params.last_batch_iteration": [-1],
     "fp16.enabled": [True, False],
     "bf16.enabled": [True, False],
+    f"{ZERO}compute_grad_norm": [True],
     f"{ZERO}cpu_offload": [True, False],
     f"{ZERO}offload_optimizer.device": ["cpu", "none"],
     f"{ZERO}offload_optimizer.ratio": [1],
@@ -76,15 +78,19 @@ def read_config(given: str | dict[str, Any] | None) -> dict[str, Any]:
     return content
 
 
-def merge_deepspeed(recipe: Recipe) -> Recipe:
+def merge_deepspeed(recipe: Recipe, passes: int | None = None) -> Recipe:
     """Moves the JSON's settings to the keys that mean the same, unless the recipe sets those otherwise.
 
     Only what is DeepSpeed's own stays in `engine.deepspeed_config`, so `recipe.yaml` resumes on any number of ranks.
+    `passes` is --gradient_accumulation_steps, which has no key.
     """
     if (given := recipe.engine.deepspeed_config) is None:
         return recipe
     place = given if isinstance(given, str) else "engine.deepspeed_config"
-    theirs = {key: value for key, value in flatten(read_config(given)).items() if value not in ("auto", None)}
+    written = flatten(read_config(given))
+    theirs = {key: value for key, value in written.items() if value not in ("auto", None)}
+    if passes and theirs.setdefault(PASSES, passes) != passes:
+        raise InputError(f"{place}: {PASSES} is {theirs[PASSES]}, but --{PASSES} is {passes}. Remove one.")
     kept = _own_part(theirs, place)
     ours = flatten(recipe.model_dump(mode="json", exclude_unset=True))
     ours = {key: value for key, value in ours.items() if value not in ("auto", None)}
@@ -100,6 +106,15 @@ def merge_deepspeed(recipe: Recipe) -> Recipe:
     if ours.get("engine.precision") in ("fp16", "bf16") and theirs.get(f"{ours['engine.precision']}.enabled") is False:
         half = ours["engine.precision"]
         raise InputError(f"{place}: {half}.enabled is false, but engine.precision is {half}. Remove one.")
+    # What the file means by leaving a key out. The recipe's own keys win over these.
+    implied: dict[str, Any] = {}
+    if "scheduler.type" in theirs and "scheduler.params.warmup_num_steps" not in written:
+        implied["optim.warmup"] = 1000
+    if theirs.get("scheduler.type") == "WarmupCosineLR" and "scheduler.params.cos_min_ratio" not in written:
+        implied["optim.floor"] = 1e-4
+    if False in (theirs.get("fp16.enabled"), theirs.get("bf16.enabled")):
+        implied["engine.precision"] = "fp32"
+    found = {key: value for key, value in implied.items() if key not in ours} | found
     try:
         return load_training_recipe(recipe, found | {"engine.deepspeed_config": _nested(kept)})
     except InputError as error:
@@ -155,10 +170,13 @@ def _claims(theirs: dict[str, Any], ours: dict[str, Any], ranks: int, place: str
 
 def batch_keys(size: int | None, micro: int | None, passes: int | None, ranks: int) -> dict[str, int]:
     """DeepSpeed's rule, size = micro x passes x ranks, solved for what is missing."""
-    if micro is None:
-        size = size or Recipe.model_fields["train"].default.batch_size
-        return {"train.micro_batch_size": -(-size // ((passes or 1) * ranks))}
-    return {} if size and not passes else {"train.batch_size": micro * (passes or 1) * ranks}
+    if size and micro and not passes:
+        return {}
+    passes = passes or 1
+    if size and not micro and size % (passes * ranks):
+        raise InputError(f"A batch of {size} does not divide into {passes} {PASSES} x {ranks} ranks. Change either.")
+    micro = micro or (size // (passes * ranks) if size else PER_DEVICE)
+    return {"train.micro_batch_size": micro, "train.batch_size": micro * passes * ranks}
 
 
 def halves_weights(recipe: Recipe) -> bool:

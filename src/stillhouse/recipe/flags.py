@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.errors import InputError
-from stillhouse.recipe.deepspeed import batch_keys, merge_deepspeed, read_config
+from stillhouse.recipe.deepspeed import MICRO, PASSES, batch_keys, merge_deepspeed, read_config
 from stillhouse.recipe.engine import launcher_number
 from stillhouse.recipe.loading import load_training_recipe
 from stillhouse.recipe.schema import Recipe
@@ -56,11 +56,14 @@ def recipe_from_words(words: list[str]) -> Recipe:
     if twice := [name for name in flags if name in KEYS and KEYS[name][0] in overridden]:
         raise InputError(f"--{twice[0]} is another spelling of {KEYS[twice[0]][0]}, which is given too. Remove one.")
     recipe = load_training_recipe(file, [*(_override(key, value) for key, value in keys.items()), *overrides])
-    if "epochs" in flags and recipe.train.max_steps:
-        log.warning("The run has %d steps, whatever --epochs says.", recipe.train.max_steps)
-
-    derived: dict[str, Any] = _batch(recipe, flags, "train.batch_size" in overridden)
-    recipe = merge_deepspeed(load_training_recipe(recipe, derived))
+    had_steps = recipe.train.max_steps
+    config = read_config(recipe.engine.deepspeed_config)
+    if any(config.get(name) not in ("auto", None) for name in ("train_batch_size", MICRO, PASSES)):
+        recipe = merge_deepspeed(recipe, flags.get(PASSES))  # which solves for the batch, with the file's part of it
+    else:
+        recipe = merge_deepspeed(load_training_recipe(recipe, _batch(recipe, flags, "train.batch_size" in overridden)))
+    if recipe.train.max_steps and ("epochs" in flags or ("epochs" in recipe.train.model_fields_set and not had_steps)):
+        log.warning("The run has %d steps, whatever the number of epochs says.", recipe.train.max_steps)
     if (every := flags.get("ds_steps_per_print")) is not None:
         config = read_config(recipe.engine.deepspeed_config)
         if config.setdefault("steps_per_print", every) != every:
@@ -128,10 +131,6 @@ def _batch(recipe: Recipe, flags: dict[str, Any], size_given: bool) -> dict[str,
     train, passes = recipe.train, flags.get("gradient_accumulation_steps")
     if passes is None and "per_device_train_batch_size" not in flags:
         return {}
-    if passes is None and recipe.engine.deepspeed_config is not None:
-        config = read_config(recipe.engine.deepspeed_config)
-        if any(config.get(name, "auto") != "auto" for name in ("gradient_accumulation_steps", "train_batch_size")):
-            return {}  # the JSON gives the rest of the product
     size = train.batch_size if "batch_size" in train.model_fields_set else None
     keys = batch_keys(size, train.micro_batch_size, passes, ranks := recipe.engine.world_size())
     if size_given and keys.get("train.batch_size", size) != size:

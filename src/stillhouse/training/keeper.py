@@ -3,12 +3,15 @@
 import json
 import logging
 import time
+import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stillhouse.recipe.loading import flatten
@@ -46,9 +49,13 @@ class Keeper:
         self._written = rows
 
     def _reader(self, checkpoint: Checkpoint) -> Callable[[str], Tensor]:
-        """Where the nodes share no file system, rank 0 sends the tensors."""
+        """Where the nodes share no file system, rank 0 sends the tensors: a folder of the same name may be stale."""
         world = self.parts.world
-        if all(world.gather(checkpoint.folder.is_dir())):
+        try:
+            seen = zlib.crc32((checkpoint.folder / "state.json").read_bytes())
+        except OSError:
+            seen = None
+        if len(set(world.gather(seen))) == 1:
             return checkpoint.read
         return lambda name: world.lead(lambda: checkpoint.read(name))
 
@@ -122,7 +129,18 @@ class Keeper:
             with replacing(self.folder.model) as aside:
                 adapter = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
                 model.save_pretrained(aside, state_dict=weights, **adapter)
+                if not adapter:
+                    _save_config(model.config, weights, aside)
                 parts.modality.save(aside, parts.sets.notices(training=True))
                 (aside / MODEL_NOTES).write_text(json.dumps(notes | {"step": self.state.step}), encoding="utf-8")
 
         parts.world.lead(write)
+
+
+def _save_config(config: Any, weights: dict[str, Tensor], folder: Path) -> None:
+    """transformers wrote the dtype of the first live weight. If that is 16 bits, loading would round the fp32 ones."""
+    dtypes = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
+    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = dtype
+    config.save_pretrained(folder)
