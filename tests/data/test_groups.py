@@ -46,3 +46,18 @@ def test_named_validation_that_shares_a_group_and_rows_without_one_are_pointed_o
         assert "data.train: 2 rows have no drive" in caplog.text
         assert "1 examples of 'validation' share their drive" in caplog.text
         assert "b.jsonl, line 5" in caplog.text
+
+
+def test_a_few_stray_rows_are_not_the_whole_held_out_set(recipe, tmp_path):
+    rows = [row | {"drive": n // 20} for n, row in enumerate(tiny.sums(61))]
+    recipe |= {"data.train": tiny.write_rows(tmp_path / "drives.jsonl", rows), "data.group_by": "drive"}
+    assert [len(side) for side in held_out_drives(recipe, rows)] == [40, 21]
+
+
+@pytest.mark.parametrize(("fields", "groups"), [("video", 2), ("clip,video", 1)])
+def test_a_file_is_one_group_however_it_is_spelt(recipe, tmp_path, fields, groups):
+    names = [{"video": name} for name in ("v.mp4", "./v.mp4", str(tmp_path / "v.mp4"))] + [{"clip": "v"}]
+    rows = [row | name for row, name in zip(tiny.sums(4), names, strict=True)]
+    recipe |= {"data.train": tiny.write_rows(tmp_path / "clips.jsonl", rows), "data.group_by": fields}
+    with indexed(outline(load_recipe(recipe))) as sets:
+        assert len(set(sets.train.column("group"))) == groups

@@ -170,3 +170,9 @@ def test_a_run_draws_by_its_curriculum_and_shares_across_a_resume(recipe, tmp_pa
     tiny.run(recipe, tmp_path / "broken")
     assert drawn == whole[:7] + whole[5:]
     tiny.assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_a_difficulty_that_no_row_has_is_pointed_out(plan_for, caplog):
+    with caplog.at_level(logging.WARNING):
+        plan_for([("", "easy"), ("", "hard")], {"curriculum": STAGES}, epochs=6)
+    assert "no row is medium" in caplog.text

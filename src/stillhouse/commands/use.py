@@ -1,13 +1,10 @@
 """`eval` and `predict`: a model or an adapter at work, with the settings that it was trained under."""
 
-import json
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers.utils import cached_file
 
 from stillhouse.commands.surroundings import command
 from stillhouse.data.sets import check_usable, make_absolute
@@ -15,11 +12,11 @@ from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.modalities import Modality
-from stillhouse.models.loading import PRESETS, explained, located
+from stillhouse.models.loading import PRESETS, located
 from stillhouse.recipe.loading import Overrides, load_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.build import assemble, frozen_model, indexed, outline
-from stillhouse.training.keeper import MODEL_NOTES, MODEL_NOTES_VERSION
+from stillhouse.training.notes import saved_settings
 from stillhouse.training.validation import validate
 
 
@@ -59,12 +56,5 @@ def _recipe(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Re
     if str(model) in PRESETS and not Path(model).is_dir():
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
     name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
-    with explained("model.name", name):
-        file = cached_file(name, MODEL_NOTES, _raise_exceptions_for_missing_entries=False)
-        notes: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {"version": 0, "settings": {}}
-    if notes["version"] > MODEL_NOTES_VERSION:
-        raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
-    # A downloaded model's notes must not be able to set keys such as trust_remote_code.
-    allowed = {key for kind in Modality.known for key in kind.kept_keys}
-    kept = {key: value for key, value in notes["settings"].items() if any(fnmatchcase(key, one) for one in allowed)}
+    kept = saved_settings(name, [key for kind in Modality.known for key in kind.kept_keys])
     return load_recipe(kept | {"model.name": name} | keys, overrides)

@@ -3,6 +3,8 @@
 import hashlib
 import json
 import logging
+import os
+import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -21,6 +23,7 @@ from stillhouse.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 
+MEDIA_FILE = re.compile(r".+\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|ts|jpe?g|png|wav|flac|mp3|m4a|ogg|opus)", re.IGNORECASE)
 ASK, REPLY = {"prompt", "question", "instruction"}, {"completion", "answer", "response", "output"}
 WHOLE = {"messages", "conversations", "conversation", "text", "input_ids"}
 RIVALS = [(ASK, ASK | WHOLE), (REPLY, REPLY | WHOLE), (WHOLE, ASK | REPLY | WHOLE)]
@@ -49,6 +52,9 @@ class Labels:
     def note(self, record: Record, original: Record) -> None:
         fields = original.fields | record.fields
         group = next(filter(None, (_label(fields.get(name.strip().lower())) for name in self.data.group_by)), "")
+        if MEDIA_FILE.fullmatch(group):  # one file has many spellings; another field knows it by its name alone
+            path = Path(record.file).parent / group.replace("\\", "/")
+            group = path.stem if len(self.data.group_by) > 1 else os.path.relpath(path, Path(record.file).parent)
         self.grouped += bool(group) and not record.continues
         self._rows[record.file, record.line] = _label(fields.get("task")), _label(fields.get("difficulty")), group
 

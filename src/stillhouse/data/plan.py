@@ -47,6 +47,8 @@ class Plan:
             allowed = np.any([difficulties[name] for name in ["", *stage.difficulties] if name in difficulties], 0)
             self._stages.append(_pools({name: mask & allowed for name, mask in tasks.items()}, shares))
         self._stages.append(_pools(tasks, shares))
+        if absent := {name for stage in data.curriculum for name in stage.difficulties} - difficulties.keys():
+            log.warning("data.curriculum: no row is %s. Check the spelling.", " or ".join(sorted(absent)))
 
         self._starts = [0]  # the first position of each epoch met so far
         self._cached: tuple[int, np.ndarray] | None = None

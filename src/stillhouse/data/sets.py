@@ -50,8 +50,10 @@ class Sets:
             hashes, sizes = np.unique(groups[~mixed], return_counts=True)
             wanted = max(1, round(share * sizes.sum()))
             small = sizes <= max(wanted, sizes.min())  # one common opening must not take most of the data with it
-            hashes, sizes = hashes[small], sizes[small]
-            held = np.isin(groups, hashes[sizes.cumsum() - sizes < wanted]) & ~mixed
+            chosen = hashes[small][sizes[small].cumsum() - sizes[small] < wanted]
+            if 2 * sizes[small].sum() < wanted and 2 * (least := sizes[~small].min()) <= sizes.sum():
+                chosen = np.append(chosen, hashes[sizes == least][:1])  # too much is better than next to nothing
+            held = np.isin(groups, chosen) & ~mixed
             if (held | mixed).all():
                 raise InputError(
                     "The training data has too few different rows to hold some out. "
@@ -59,6 +61,12 @@ class Sets:
                 )
             self.validation, self.train = {"held_out": self.train.where(held)}, self.train.where(~held)
             log.info(f"{held.sum():,} of {len(held):,} examples are held out for validation")
+            if unscored := self.train.labelled("task").keys() - {
+                "",
+                "mix",
+                *self.validation["held_out"].labelled("task"),
+            }:
+                log.warning(f"No row of the task {min(unscored)} is held out. Name its validation data to score it.")
 
 
 def default_share(examples: int) -> float:
@@ -122,6 +130,10 @@ def _check_groups(sets: Sets, field: str) -> None:
             and (lacking := store.facts["rows"] - store.facts["unusable"] - store.facts["grouped"]) > 0
         ):
             log.warning(f"{key}: {lacking:,} rows have no {field}, so they are grouped by their content.")
+    warn_of_overlap(sets, field)
+
+
+def warn_of_overlap(sets: Sets, field: str) -> None:
     for name, examples in sets.validation.items():
         if len(both := examples.where(np.isin(examples.column("group"), sets.train.column("group")))):
             log.warning(

@@ -17,7 +17,7 @@ import numpy as np
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem
 
-VERSION = 2
+VERSION = 3
 INDEX = np.dtype(
     [("offset", "<u8"), ("group", "<u8"), ("line", "<u8")]
     + [(name, "<u4") for name in ("tokens", "details", "size", "file", "task", "difficulty")]

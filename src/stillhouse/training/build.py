@@ -28,6 +28,7 @@ from stillhouse.objective.teacher import HeadlessTeacher, Teacher
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.classes import check_classes
 from stillhouse.training.feed import Feed
+from stillhouse.training.notes import inherit_budget
 from stillhouse.training.parts import Parts, seed_torch
 
 log = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ def outline(recipe: Recipe) -> Outline:
     if student.random and recipe.lora:
         raise InputError(f"lora: {student.base} has no weights yet, so LoRA would train nothing useful. Remove it.")
     teacher = find_model(recipe.teacher, "teacher") if recipe.teacher else None
+    inherit_budget(recipe, student)
     modality = modality_for(recipe, student, teacher)
     match = None
     if teacher and recipe.teacher:

@@ -7,31 +7,30 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from dataclasses import asdict
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from stillhouse.recipe.loading import flatten
 from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkpoint
 from stillhouse.run.files import replacing
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import Metrics, memory
+from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, settings_to_save
 from stillhouse.training.parts import Parts
 from stillhouse.training.state import State
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 600
-MODEL_NOTES, MODEL_NOTES_VERSION = "stillhouse.json", 1
 
 
 class Keeper:
     def __init__(self, parts: Parts, folder: RunFolder, steps: int) -> None:
         """Resumes from the folder's newest checkpoint, if it has one."""
         self.parts, self.folder, self.steps = parts, folder, steps
+        self._kept = settings_to_save(parts.recipe, parts.modality.student, parts.modality.kept_keys)
         self.state, rows = State(), 0
         self._saved_at, self._saved_time = -1, time.monotonic()
         if checkpoint := parts.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
@@ -120,10 +119,7 @@ class Keeper:
         parts = self.parts
         model = parts.objective.model
         weights = parts.engine.weights(model)
-        settings = flatten(parts.recipe.model_dump(mode="json"))
-        patterns = parts.modality.kept_keys
-        kept = {key: value for key, value in settings.items() if any(fnmatchcase(key, one) for one in patterns)}
-        notes = {"version": MODEL_NOTES_VERSION, "settings": kept}
+        notes = {"version": MODEL_NOTES_VERSION, "settings": self._kept}
 
         def write() -> None:
             with replacing(self.folder.model) as aside:

@@ -105,6 +105,9 @@ def test_a_rows_own_answer_wins_unless_the_task_is_to_be_derived(smol, vision, f
         "no",
     ]
     assert [one.details["answer"] for one in encode(deriving, folder, row, task="clip")] == ["sure"]
+    assert [one.task for one in encode(deriving, folder, row)] == ["", *["accident"] * 4]
+    (problem,) = encode(deriving, folder, row | {"answer": "yes", "accident_start_frame": None})
+    assert "contradicts" in problem.reason
 
 
 @pytest.mark.parametrize(
@@ -112,6 +115,7 @@ def test_a_rows_own_answer_wins_unless_the_task_is_to_be_derived(smol, vision, f
     [
         (CRASH | {"accident_start_frame": 50}, "", "has frames 0 to 49"),
         (CRASH | {"accident_start_frame": 3.5}, "", "not a whole number"),
+        (CRASH | {"start": 3}, "", "about the whole clip"),
         (CRASH, "description", "no 'description'"),
         (CRASH, "crash", "accident or description or prediction"),
         (frame() | {"labels": "car"}, "", "not a list"),
@@ -134,7 +138,14 @@ def test_the_shipped_recipes_run_one_after_the_other(smol, tmp_path, monkeypatch
                 shown = {"image": noise(file.parent / "a.png")}
             tiny.write_rows(file, [shown | {"question": "Is it?", "answer": "yes"}])
     keys = {"model.name": smol, "vision.max_new_tokens": 1, "train.eval_every": 100}
-    first, second = (stillhouse.train(file, keys).after["tasks"]["tasks"] for file in recipes)
+    first = stillhouse.train(recipes[0], keys | {"vision.max_pixels": 2000}).after["tasks"]["tasks"]
+    second = stillhouse.train(recipes[1], keys).after["tasks"]["tasks"]
     assert list(first) == ["car", "pedestrian", "timeofday"]
     counts = {name: figures["examples"] for name, figures in second.items()}
     assert counts == {"accident": 4, "clip": 1, "prediction": 4, "sequence": 1, "timeofday": 1}
+
+    assert load_training_recipe("runs/driving-b/recipe.yaml").vision.max_pixels == 2000
+    again = stillhouse.evaluate("runs/driving-b", "data/accidents/clips_validation.jsonl", ["data.task=prediction"])
+    assert (again["examples"], again["loss"]) == (4, pytest.approx(second["prediction"]["loss"], rel=1e-4))
+    notes = json.loads(Path("runs/driving-b/model/stillhouse.json").read_text())["settings"]
+    assert notes["data.tasks.pedestrian.prompt"] == "Answer yes or no."  # a task of stage A only

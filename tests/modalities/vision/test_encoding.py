@@ -87,6 +87,9 @@ def test_every_layout_of_one_exchange_gives_the_same_example(vision, folder):
             [1, 2, 0],
         ),
         ({"images": []} | QA, " What?", []),
+        ({"image": "7.png", "text": "What?", "answer": "c"}, "#What?", [7]),
+        ({"video": "clip.mp4", "frame_numbers": [1, 2, 3], "frame_mask": [1, 0, 1]} | QA, "##What?", [1, 3]),
+        ({"end": 1} | chat([{"type": "video", "video": "clip.mp4"}], "c"), "####", [0, 3, 6, 9]),
     ],
 )
 def test_frames_come_in_order_and_in_place(vision, folder, row, asked, frames):
@@ -109,6 +112,10 @@ def test_frames_over_the_budget_are_thinned_and_listed(smol, vision, folder):
         ({"image": "clip.mp4"} | QA, "not an image"),
         ({"image": 7} | QA, "not a path"),
         ({"img": "1.png"} | QA, "data.columns.image=img"),
+        ({"img": "1.png", "text": "A tunnel."}, "data.columns.image=img"),
+        ({"jpg": "data:image/png;base64,AA"} | QA, "data.columns.image=jpg"),
+        ({"image": "1.png", "ask": "Is there a bus?", "answer": "no"}, "data.columns.question=ask"),
+        ({"video": "clip.mp4", "frame_mask": [1, 0]} | QA, "list them in frame_numbers"),
         ({"image": "", "answer": "a car"}, "neither an image nor a question"),
         ({"image": "1.png", "label": "car"}, "data.columns"),
         ({"image": "1.png", "question": "What?", "answer": " "}, "reply is empty"),
@@ -183,6 +190,10 @@ def test_a_tasks_prompt_comes_between_the_images_and_the_question(smol, folder):
     assert "User:#Be brief.\n\nWhat?<" in text(vision, prompted)
     assert "User:#What?<" in text(vision, plain)
     assert "belong to no task" in vision.notices()[0]
+    encode(vision, folder, QA | {"task": "A"})
+    blind, stranger = vision.notices()
+    assert "has an image or a video" in blind
+    assert "The task 'A' of 1 rows is not one of data.tasks" in stranger
 
 
 def test_rows_about_one_video_share_a_group(vision, folder):

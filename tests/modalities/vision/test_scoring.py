@@ -14,6 +14,8 @@ def scored(references, texts, chances=None, kind=None):
     ("references", "kind"),
     [
         (["yes", "No.", "yes, a van skids"], "yes_no"),
+        (["yes", "no"] * 5 + ["Yes it does."], "yes_no"),
+        (["A van skids.", "Two cars collide."], "text"),
         (["no entry", "no parking"], "class"),
         (["night", "dawn/dusk", "3"], "class"),
         (["weather: clear; road: highway", "weather: undefined; road: city street"], "fields"),
@@ -37,15 +39,17 @@ def test_yes_and_no():
     assert figures == pytest.approx(expected | {"average_precision": (1 + 2 / 3 + 3 / 4) / 3})
 
 
-def test_without_any_yes_there_is_no_average_precision():
+def test_without_any_yes_there_is_no_f1_or_average_precision():
     figures = scored(["no", "no"], ["no", "no"])
-    assert (figures["accuracy"], figures["f1"], "average_precision" in figures) == (1, 0, False)
+    assert (figures["accuracy"], {"f1", "average_precision"} & figures.keys()) == (1, set())
 
 
 def test_an_answer_must_name_exactly_one_class():
     references = ["cloudy", "partly_cloudy", "partly_cloudy", "clear", "clear"]
-    figures = scored(references, ["Partly cloudy.", "It is partly cloudy", "clear or cloudy", "unclear", "CLEAR"])
-    assert figures["accuracy"] == 2 / 5
+    figures = scored(
+        references, ["Partly cloudy.", "It is partly cloudy", "clear or cloudy", "unclear, not clear", "CLEAR"]
+    )
+    assert (figures["accuracy"], figures["exact_match"]) == (2 / 5, 1 / 5)
     assert [figures["confusion"][name]["(other)"] for name in ("clear", "cloudy", "partly cloudy")] == [1, 0, 1]
 
 

@@ -202,6 +202,8 @@ def test_predict_takes_files_questions_and_manifests(colours):
         {"image": "red.png", "messages": [{"role": "user", "content": "Warm?"}]},
     ]
     assert stillhouse.predict(result.output, tiny.write_rows(folder / "asked.jsonl", asked)) == ["blue", "yes"]
+    unasked = tiny.write_rows(folder / "unasked.jsonl", [{"image": "red.png", "caption": "x"}, {"image": "blue.png"}])
+    assert stillhouse.predict(result.output, [unasked, "Warm?"]) == ["yes", "no"]
     for inputs, cause in {
         (str(folder / "rde.png"), "Warm?"): "no such file",
         (red, "Is", "it"): "one question",

@@ -5,8 +5,8 @@ from typing import Any
 from stillhouse.data.records import UnusableRow
 from stillhouse.modalities.text.formats import as_text
 from stillhouse.modalities.vision.frames import Video, thinned
-from stillhouse.modalities.vision.rows import VIDEOS, RowReader, first, has_reply, whole_number
-from stillhouse.modalities.vision.scoring import UNDEFINED
+from stillhouse.modalities.vision.rows import VIDEOS, WINDOW, RowReader, first, has_reply, whole_number
+from stillhouse.modalities.vision.scoring import UNDEFINED, words
 
 QUESTIONS = {
     "scene": "Give the weather, the road type and the light.",
@@ -30,7 +30,10 @@ def derived_rows(fields: Fields, manifest: str, task: str, reader: RowReader) ->
     if not is_frame and not (START in fields and first(fields, VIDEOS)):
         return None
     offered = ["scene"] if is_frame else ["accident", "description", "prediction"]
-    wanted = [name for name in offered if task in (name, "", "mix")]
+    unnamed = task in ("", "mix")
+    wanted = [name for name in offered if unnamed or task == name]
+    if unnamed and fields.get("task") in offered:
+        wanted = [fields["task"]]
     if has_reply(fields):
         if not (wanted := [name for name in wanted if name in reader.settings.derive]):
             return None
@@ -41,7 +44,7 @@ def derived_rows(fields: Fields, manifest: str, task: str, reader: RowReader) ->
     if not (rows := [row | own | {"question": QUESTIONS[row["task"]]} for row in rows if row["task"] in wanted]):
         lacking = "it has no 'description'" if wanted == ["description"] else "its accident starts in the first frame"
         raise UnusableRow(f"it gives no row for the task {wanted[0]}: {lacking}")
-    return rows
+    return [fields, *rows] if has_reply(fields) and unnamed and fields.get("task") not in offered else rows
 
 
 def _scene(fields: Fields) -> Fields:
@@ -78,7 +81,9 @@ def _clip(fields: Fields, video: Video, reader: RowReader) -> list[Fields]:
             return []
         return thinned(video.window(max(0.0, start), end, settings.fps), settings.max_frames)
 
-    if (frame := _start_frame(fields[START], last)) is None:
+    frame = _start_frame(fields[START], last)
+    _check_annotation(fields, happens=frame is not None)
+    if frame is None:
         for number in (0, last):
             add("accident", [number], "no", "easy")
         for end in (horizon, times[-1] - horizon):  # nothing is known of the time after the clip
@@ -99,6 +104,14 @@ def _clip(fields: Fields, video: Video, reader: RowReader) -> list[Fields]:
         add("prediction", window(start - 3 * horizon, start - 2 * horizon), "no", "hard")
     add("description", window(start - horizon, start + horizon) if text else [], text, "easy")
     return list(rows.values())
+
+
+def _check_annotation(fields: Fields, happens: bool) -> None:
+    if name := next((name for name in WINDOW if first(fields, [name]) is not None), None):
+        raise UnusableRow(f"'{name}' is not read beside '{START}', which is about the whole clip; remove it")
+    about_accident = {"accident", "crash", "collision"} & set(words(str(fields.get("question"))))
+    if about_accident and words(str(fields.get("answer")))[:1] == ["no" if happens else "yes"]:
+        raise UnusableRow(f"its answer contradicts its '{START}', which is {'set' if happens else 'empty'}")
 
 
 def _start_frame(value: Any, last: int) -> int | None:

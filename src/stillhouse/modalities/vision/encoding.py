@@ -5,6 +5,7 @@ video), `pixels` (its budget), `prompt` (the number of tokens before its last re
 """
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import groupby
@@ -22,11 +23,11 @@ from stillhouse.modalities.text.encoding import TextEncoder
 from stillhouse.modalities.vision.driving import BDD_FOLDERS, derived_rows
 from stillhouse.modalities.vision.frames import Frame, Size, decode, fitted, load, thinned
 from stillhouse.modalities.vision.processing import PictureTemplate, Processor, mark
-from stillhouse.modalities.vision.rows import IMAGES, QUESTIONS, SLOT, TURNS, VIDEOS, Row, RowReader, first
+from stillhouse.modalities.vision.rows import IMAGES, QUESTIONS, SLOT, TURNS, VIDEOS, Row, RowReader, first, stray_media
 from stillhouse.modalities.vision.scoring import UNDEFINED
 from stillhouse.recipe.schema import Recipe
 
-REVISION = 2  # raise it when the same records would give other examples
+REVISION = 3  # raise it when the same records would give other examples
 SHRINKS = (1, 2, 4)  # a row that is too long has its pixels divided by these, before it loses frames
 _UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
 
@@ -37,7 +38,8 @@ class VisionEncoder:
         self.text = TextEncoder(processor.tokenizer, recipe.data, max_length)
         self.template = PictureTemplate(processor)
         self.reader = RowReader(recipe.vision, [*recipe.vision.folders, "images", *BDD_FOLDERS])
-        self._unprompted = False
+        self._tasks: Counter[str] = Counter()  # these three are of the last source that was encoded
+        self._sees, self._file = True, ""
 
     def fingerprint(self) -> Any:
         vision = self.recipe.vision.model_dump(exclude={"max_new_tokens"})
@@ -45,13 +47,23 @@ class VisionEncoder:
         return [REVISION, self.text.fingerprint(), self.template.template, image, vision]
 
     def notices(self) -> list[str]:
-        unprompted = "Some rows belong to no task, so they get no task's prompt. Give them a `task` field"
-        unprompted += "." if self.recipe.output else ", or set data.task."
-        return sorted(self.template.notices) + [unprompted] * self._unprompted
+        tasks, notices = self.recipe.data.tasks, sorted(self.template.notices)
+        if self._file and not self._sees:
+            notices.append(f"No usable row of {self._file} has an image or a video.")
+        if self._tasks[""] and any(task.prompt for task in tasks.values()):
+            notices.append(
+                f"{self._tasks['']:,} rows of {self._file} belong to no task, so they get no task's prompt. "
+                "Give them a `task` field or, in eval, set data.task."
+            )
+        for name in sorted(self._tasks.keys() - {"", "mix", *tasks} if tasks else ())[:5]:
+            notices.append(
+                f"The task '{name}' of {self._tasks[name]:,} rows is not one of data.tasks, so it has no prompt."
+            )
+        return notices
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        self._unprompted = False
-        for plain, run in groupby(records, _is_document):
+        self._tasks, self._sees, self._file = Counter(), task == "mix", ""
+        for plain, run in groupby(map(self._noted, records), _is_document):
             if plain:
                 yield from (self._document(item) for item in self.text.encode(run, task))
                 continue
@@ -62,6 +74,10 @@ class VisionEncoder:
                 except UnusableRow as error:
                     yield Problem(record.file, record.line, str(error))
 
+    def _noted(self, record: Record) -> Record:
+        self._file = self._file or record.file
+        return record
+
     def _document(self, item: Example | Problem) -> Example | Problem:
         if isinstance(item, Example) and self.processor.origin.config.image_token_id in item.tokens:
             return Problem(item.file, item.line, "its text has the model's image token, but it names no image")
@@ -69,14 +85,16 @@ class VisionEncoder:
 
     def _row(self, record: Record, task: str) -> Iterator[Example | Problem]:
         fields, tasks = record.fields, self.recipe.data.tasks
-        row = self.reader.read(fields, record.file)
         task = task or str("" if fields.get("task") is None else fields["task"]).strip()
+        prompt = tasks[task].prompt if task in tasks else None
+        row = self.reader.read(fields, record.file, bool(prompt))
         opening = next((message for message in row.chat.messages if message["role"] == "user"), row.chat.messages[0])
         question = opening["content"]
-        if task in tasks and (prompt := tasks[task].prompt):
+        if prompt:
             shown = len(question) - len(question.lstrip(SLOT))
             opening["content"] = question[:shown] + f"{prompt}\n\n{question[shown:]}".strip()
-        self._unprompted |= not task and any(one.prompt for one in tasks.values())
+        self._tasks[task] += 1
+        self._sees |= bool(row.slots)
 
         frames = [frame for slot in row.slots for frame in slot]
         sizes = {frame: picture.size for frame, picture in zip(frames, decode(frames), strict=True)}
@@ -168,4 +186,4 @@ def pictures_of(example: Example) -> list[Image.Image]:
 def _is_document(record: Record) -> bool:
     fields = record.fields
     others = (*IMAGES, *VIDEOS, *TURNS, *QUESTIONS)
-    return ("text" in fields or "input_ids" in fields) and first(fields, others) is None
+    return ("text" in fields or "input_ids" in fields) and first(fields, others) is None and not stray_media(fields)

@@ -16,6 +16,7 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record
+from stillhouse.data.sets import Sets, warn_of_overlap
 from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
@@ -47,7 +48,7 @@ class VisionLanguage(Modality):
     frozen = (TOWER,)
     kept_keys = (
         *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.horizon"),
-        *("vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
+        *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
     )
     scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
 
@@ -117,6 +118,10 @@ class VisionLanguage(Modality):
 
     def notices(self) -> list[str]:
         return self.encoder.notices()
+
+    def review(self, sets: Sets) -> None:
+        if sets.train and not self.recipe.data.group_by:
+            warn_of_overlap(sets, "first image, video or question")
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         pictures = [picture for example in examples for picture in pictures_of(example)]

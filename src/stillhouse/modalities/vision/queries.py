@@ -10,9 +10,10 @@ from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source, _in_order
 from stillhouse.errors import InputError
+from stillhouse.modalities.vision import rows
 from stillhouse.modalities.vision.driving import QUESTIONS, START
 from stillhouse.modalities.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES
-from stillhouse.modalities.vision.rows import TURNS, has_reply
+from stillhouse.modalities.vision.rows import TURNS, first, has_reply
 from stillhouse.recipe.schema import Data
 
 PLAIN_QUESTION = "Describe what you see."
@@ -27,18 +28,24 @@ def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source
         return
     if len(texts) > 1:
         raise InputError(f"'{texts[0]}' and '{texts[1]}' are not files. Give one question, in quotation marks.")
-    prompted = data.task in data.tasks and data.tasks[data.task or ""].prompt
-    question = texts[0] if texts else QUESTIONS.get(data.task or "", "" if prompted else PLAIN_QUESTION)
+
+    def question(task: str) -> str:
+        prompted = task in data.tasks and data.tasks[task].prompt
+        return texts[0] if texts else QUESTIONS.get(task, "" if prompted else PLAIN_QUESTION)
+
     for path in (Path(word).expanduser().absolute() for word in inputs if word not in texts):
         if not path.exists():
             raise InputError(f"{path}: no such file. Check the path.")
         if path.is_dir() or not reader_for(path):
-            yield Record(str(path), 1, _shown(path) | {"question": question, "answer": STAND_IN})
+            yield Record(str(path), 1, _shown(path) | {"question": question(data.task or ""), "answer": STAND_IN})
             continue
         for record in open_rows(str(path)).records():
             if isinstance(record, Problem):
                 raise InputError(f"{record.file}, line {record.line}: {record.reason}. Mend the row.")
-            yield replace(record, fields=_answerable(record.fields, question))
+            fields = record.fields
+            if not data.task and has_reply(fields):  # one output for the row, not one for each task derived from it
+                fields = {name: value for name, value in fields.items() if name != START}
+            yield replace(record, fields=_answerable(fields, question(data.task or str(fields.get("task") or ""))))
 
 
 def _is_file(word: str) -> bool:
@@ -62,7 +69,8 @@ def _answerable(fields: dict[str, Any], question: str) -> dict[str, Any]:
         if isinstance(turns, list) and turns and isinstance(turns[-1], dict):
             asks = turns[-1].get("role", turns[-1].get("from")) in ("user", "human")
             return fields | {name: [*turns, {"role": "assistant", "content": STAND_IN}]} if asks else fields
-    if has_reply(fields) or START in fields or "attributes" in fields:
+    if START in fields or "attributes" in fields:
         return fields
-    asked = any(fields.get(name) for name in ("question", "prompt", "instruction", "task"))
-    return fields | {"answer": STAND_IN} | ({} if asked else {"question": question})
+    own = first(fields, (*rows.QUESTIONS, "text") if "answer" in fields else rows.QUESTIONS)
+    asked = {"question": question} if own is None else {}
+    return fields | asked | ({} if has_reply(fields) else {"answer": STAND_IN})

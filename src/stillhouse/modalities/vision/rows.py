@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any
 
 from stillhouse.data.media import Media, find
@@ -21,8 +22,10 @@ VIDEOS = ("video", "videos", "video_path")
 TURNS = ("messages", "conversations", "conversation", "prompt", "completion")
 MASKS = ("image_mask", "images_mask", "frame_mask", "valid_mask", "valid", "mask")
 LISTS = (*IMAGES, *VIDEOS, *MASKS, *TURNS[:3], "frame_numbers")
-QUESTIONS = tuple(dict.fromkeys(question for question, _ in PAIRS))
-ANSWERS = (*dict.fromkeys(answer for _, answer in PAIRS), "caption", "text")
+QUESTIONS = (*dict.fromkeys(question for question, _ in PAIRS), "query", "problem")
+CAPTIONS = ("caption", "text")
+ANSWERS = (*dict.fromkeys(answer for _, answer in PAIRS), *CAPTIONS)
+WINDOW = ("start", "end", "video_start", "video_end", "start_time", "end_time", "frame_numbers")
 FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 SLOT = "\0"  # in a message's text: the next of the row's slots
@@ -64,12 +67,13 @@ class RowReader:
     def __init__(self, settings: Vision, folders: list[str]) -> None:
         self.settings, self.folders = settings, folders
 
-    def read(self, fields: dict[str, Any], manifest: str) -> Row:
+    def read(self, fields: dict[str, Any], manifest: str, prompted: bool = False) -> Row:
+        """`prompted`: the row's task has a prompt, so the row needs no question."""
         fields = {name: value for name, value in fields.items() if value is not None}
         parts: list[dict[str, Any]] = []
-        chat = _chat(fields | {name: _untyped(fields[name], parts) for name in TURNS if name in fields})
+        chat = _chat(fields | {name: _untyped(fields[name], parts) for name in TURNS if name in fields}, prompted)
         places = self._place(chat, parts)
-        slots = [self._part(part, manifest) if part else None for part in places]
+        slots = [self._part(part, fields, manifest) if part else None for part in places]
         open_places = slots.count(None)
         given = self._given(fields, manifest, open_places)
         if given and not open_places:
@@ -82,8 +86,10 @@ class RowReader:
         row = Row(chat, [given.pop(0) if slot is None else slot for slot in slots])
         if row.slots and not any(row.slots):
             raise UnusableRow("its mask leaves no image")
-        if not row.slots:
-            _check_text_only(fields, chat)
+        if not row.slots and (name := stray_media(fields)):
+            raise UnusableRow(f"its field '{name}' is not read; set data.columns.image={name}, or data.columns.video")
+        if not row.slots and not any(one["content"].strip() for one in chat.messages if one["role"] != "assistant"):
+            raise UnusableRow("it has neither an image nor a question")
         most = self.settings.max_frames
         if longest := max((len(slot) for slot in row.slots if len(slot) > most), default=0):
             row.cuts.append(f"it has {longest} frames, over vision.max_frames={most}")
@@ -126,18 +132,22 @@ class RowReader:
         each = [[Frame(self._find(cell, manifest))] if valid else [] for cell, valid in flagged]
         return each if places > 1 else [[frame for slot in each for frame in slot]]
 
-    def _part(self, part: dict[str, Any], manifest: str) -> list[Frame]:
+    def _part(self, part: dict[str, Any], fields: dict[str, Any], manifest: str) -> list[Frame]:
         if part["type"].startswith("video"):
-            return self._clip(_source(part), part, manifest)
+            return self._clip(_source(part), fields if first(part, WINDOW) is None else part, manifest)
         return [Frame(self._find(_source(part), manifest))]
 
     def _clip(self, cell: Any, fields: dict[str, Any], manifest: str) -> list[Frame]:
         if isinstance(cell, list):
-            return [Frame(self._find(one, manifest)) for one in cell]
+            return [Frame(self._find(one, manifest)) for one in compress(cell, _mask(fields, len(cell)))]
         video = cell if isinstance(cell, Video) else self.video(cell, manifest)
         if (numbers := first(fields, ("frame_numbers",))) is not None:
             numbers = numbers if isinstance(numbers, list) else [numbers]
-            return video.frames([whole_number(number, "frame_numbers") for number in numbers])
+            return video.frames(
+                [whole_number(n, "frame_numbers") for n in compress(numbers, _mask(fields, len(numbers)))]
+            )
+        if name := _mask_name(fields):
+            raise UnusableRow(f"'{name}' needs frames to refer to; list them in frame_numbers")
         start, end = (first(fields, (name, f"video_{name}", f"{name}_time")) for name in ("start", "end"))
         start, end = _number(start or 0, "start"), math.inf if end is None else _number(end, "end")
         numbers = video.window(start, end, self.settings.fps)
@@ -177,28 +187,34 @@ def _number(value: Any, name: str) -> float:
     return number
 
 
-def _chat(fields: dict[str, Any]) -> Chat:
+def stray_media(fields: dict[str, Any]) -> str | None:
+    """A field of another name that holds or names an image or a video. A row with one must not train as text."""
+    for name, cell in fields.items():
+        cell = cell[0] if isinstance(cell, list) and cell else cell
+        cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
+        text = cell.strip().lower() if isinstance(cell, str) and name not in (*QUESTIONS, *ANSWERS) else ""
+        inline = isinstance(cell, bytes) or text.startswith(("data:image/", "data:video/"))
+        if inline or text.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)):
+            return name
+    return None
+
+
+def _chat(fields: dict[str, Any], prompted: bool) -> Chat:
     if chat := read_chat(fields):
         return chat
-    question, answer = (next((name for name in names if name in fields), None) for names in (QUESTIONS, ANSWERS))
-    if answer is None:
+    if (answer := next((name for name in ANSWERS if name in fields), None)) is None:
         raise UnusableRow(
             f"its fields ({', '.join(list(fields)[:8])}) hold no answer; give it question and answer, or messages, "
             "or name them with data.columns, such as data.columns.answer=label"
         )
+    question = next((name for name in (*QUESTIONS, "text") if name in fields and name != answer), None)
+    if question is None and answer not in CAPTIONS and not prompted:
+        for name, cell in fields.items():
+            sentence = isinstance(cell, str) and ("?" in cell or len(cell.split()) > 2)
+            if sentence and name not in (*IMAGES, *VIDEOS, *ANSWERS, "task", "system"):
+                raise UnusableRow(f"it has no question; if '{name}' is it, set data.columns.question={name}")
     exchange = {"question": as_text(fields[question], question) if question else "", "answer": fields[answer]}
     return read_chat(fields | exchange) or Chat([])
-
-
-def _check_text_only(fields: dict[str, Any], chat: Chat) -> None:
-    """A row whose image is in a field of another name would otherwise train blind."""
-    for name, cell in fields.items():
-        cell = cell[0] if isinstance(cell, list) and cell else cell
-        names_media = isinstance(cell, str) and cell.strip().lower().endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES))
-        if name not in (*QUESTIONS, *ANSWERS) and (names_media or (isinstance(cell, dict) and cell.get("bytes"))):
-            raise UnusableRow(f"its field '{name}' is not read; set data.columns.image={name}, or data.columns.video")
-    if not any(message["content"].strip() for message in chat.messages if message["role"] != "assistant"):
-        raise UnusableRow("it has neither an image nor a question")
 
 
 def _untyped(value: Any, parts: list[dict[str, Any]]) -> Any:
@@ -218,10 +234,14 @@ def _source(part: dict[str, Any]) -> Any:
     return source["url"] if isinstance(source, dict) and "url" in source else source
 
 
-def _mask(fields: dict[str, Any], count: int) -> list[bool]:
+def _mask_name(fields: dict[str, Any]) -> str | None:
     # The two short names have other uses, such as a segmentation mask's file.
     used = (name for name in MASKS if isinstance(fields.get(name), list) or (fields.get(name) and "_" in name))
-    if (name := next(used, None)) is None:
+    return next(used, None)
+
+
+def _mask(fields: dict[str, Any], count: int) -> list[bool]:
+    if (name := _mask_name(fields)) is None:
         return [True] * count
     flags = [FLAGS.get(str(flag).lower()) for flag in fields[name]] if isinstance(fields[name], list) else []
     if len(flags) != count or None in flags:

@@ -12,6 +12,7 @@ from typing import Any
 UNDEFINED = "undefined"  # as the value of a field, it is neither learnt nor scored
 OTHER = "(other)"  # an answer that names no class, or several
 MOST_CLASSES, MOST_CLASS_WORDS = 50, 4
+YES_NO_SHARE = 0.8  # so that a few odd references do not change the kind of score
 AVERAGED = ("f1", "average_precision", "rouge_l")  # over the tasks that have them
 
 Figures = dict[str, Any]
@@ -31,7 +32,7 @@ def score_tasks(
     for task in sorted(set(tasks)):
         rows = [number for number, name in enumerate(tasks) if name == task]
         truths = [references[number] for number in rows]
-        kind = kinds.get(task) or kind_of(truths)
+        kind = kinds.get(task) or ("text" if task == "description" else kind_of(truths))
         figures = SCORERS[kind](truths, [answers[number] for number in rows])
         scored[task or "main"] = {"score": kind, "examples": len(rows), **figures}
     named = {"tasks": scored} if any(tasks) else {}
@@ -47,13 +48,14 @@ def score_tasks(
 
 
 def kind_of(references: Sequence[str]) -> str:
-    if all(re.match(r"\W*(yes|no)\s*($|[^\w\s])", text, re.IGNORECASE) for text in references):
+    if fmean(bool(re.match(r"\W*(yes|no)\s*($|[^\w\s])", text, re.IGNORECASE)) for text in references) >= YES_NO_SHARE:
         return "yes_no"
     patterns = {tuple(fields_of(text)) for text in references}
     if len(patterns) == 1 and len(patterns.pop()) > 1:
         return "fields"
     classes = {tuple(words(text)) for text in references}
-    return "class" if len(classes) <= MOST_CLASSES and max(map(len, classes)) <= MOST_CLASS_WORDS else "text"
+    most_words = MOST_CLASS_WORDS if 2 * len(classes) <= len(references) else 2  # short sentences seldom repeat
+    return "class" if len(classes) <= MOST_CLASSES and max(map(len, classes)) <= most_words else "text"
 
 
 def words(text: str) -> list[str]:
@@ -101,11 +103,10 @@ def _yes_no(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
     positives, claimed = truths.count("yes"), said.count("yes")
     figures = _counted(truths, said) | {
         "precision": hits / max(1, claimed),
-        "recall": hits / max(1, positives),
-        "f1": 2 * hits / max(1, positives + claimed),
         "yes_share": positives / len(truths),
     }
     if positives:
+        figures |= {"recall": hits / positives, "f1": 2 * hits / (positives + claimed)}
         probabilities = [answer.yes for answer in answers]
         figures["average_precision"] = average_precision([truth == "yes" for truth in truths], probabilities)
     if described := [rouge_l(truth[1:], guess[1:]) for truth, guess in zip(expected, given, strict=True) if truth[1:]]:
@@ -115,7 +116,9 @@ def _yes_no(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
 
 def _class(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
     truths = [" ".join(words(text)) for text in references]
-    return _counted(truths, [_named(" ".join(words(answer.text)), set(truths)) for answer in answers])
+    texts, classes = [" ".join(words(answer.text)) for answer in answers], set(truths)
+    exact = fmean(truth == text for truth, text in zip(truths, texts, strict=True))
+    return _counted(truths, [_named(text, classes) for text in texts]) | {"exact_match": exact}
 
 
 def _fields(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
@@ -145,9 +148,10 @@ def _text(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
 
 
 def _named(answer: str, classes: set[str]) -> str:
-    """The one class that the answer mentions. "Partly cloudy" does not also mention "cloudy"."""
+    """The one class that the answer mentions. "Partly cloudy" does not also mention "cloudy", nor does "not cloudy"."""
     found = []
     for name in sorted(classes, key=lambda name: (-len(name), name)):
+        answer = f" {answer} ".replace(f" not {name} ", " | ") if f"not {name}" not in classes else answer
         if f" {name} " in f" {answer} ":
             found.append(name)
             answer = f" {answer} ".replace(f" {name} ", " | ")

@@ -1,0 +1,49 @@
+"""`stillhouse.json`, beside a saved model: the settings that `eval`, `predict` and a later stage take over from it."""
+
+import json
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from transformers.utils import cached_file
+
+from stillhouse.errors import InputError
+from stillhouse.models.loading import Origin, explained
+from stillhouse.recipe.loading import flatten, load_recipe
+from stillhouse.recipe.schema import Recipe
+
+MODEL_NOTES, MODEL_NOTES_VERSION = "stillhouse.json", 1
+BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps")
+
+
+def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
+    """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
+    with explained("model.name", name):
+        file = cached_file(name, MODEL_NOTES, _raise_exceptions_for_missing_entries=False)
+        notes: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {"version": 0, "settings": {}}
+    if notes["version"] > MODEL_NOTES_VERSION:
+        raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
+    return _matching(notes["settings"], patterns)
+
+
+def inherit_budget(recipe: Recipe, origin: Origin) -> None:
+    """A run that goes on from one of ours shows it images in the same way, where its recipe does not say otherwise."""
+    earlier = load_recipe({"model.name": origin.base} | _earlier(origin, BUDGET)).vision
+    for name in sorted(earlier.model_fields_set - recipe.vision.model_fields_set):
+        setattr(recipe.vision, name, getattr(earlier, name))
+
+
+def settings_to_save(recipe: Recipe, origin: Origin, patterns: tuple[str, ...]) -> dict[str, Any]:
+    """With the tasks of earlier stages, so that `eval` can tell whether they were forgotten."""
+    tasks = _earlier(origin, [pattern for pattern in patterns if pattern.startswith("data.tasks.")])
+    return tasks | _matching(flatten(recipe.model_dump(mode="json")), patterns)
+
+
+def _earlier(origin: Origin, patterns: Iterable[str]) -> dict[str, Any]:
+    name = origin.adapter or (origin.base if Path(origin.base).is_dir() and not origin.random else None)
+    return saved_settings(name, patterns) if name else {}
+
+
+def _matching(settings: dict[str, Any], patterns: Iterable[str]) -> dict[str, Any]:
+    return {key: settings[key] for pattern in patterns for key in settings if fnmatchcase(key, pattern)}
