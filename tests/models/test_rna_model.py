@@ -3,6 +3,7 @@ import sys
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from transformers import AutoModel, AutoModelForMaskedLM, AutoTokenizer, EuroBertConfig, EuroBertForMaskedLM
 
 from stillhouse.models.rna.config import TOKENS, RnaConfig
@@ -117,3 +118,18 @@ def test_importing_the_package_is_enough_for_the_auto_classes(imports, tmp_path)
     code += f"print(type(AutoModelForMaskedLM.from_pretrained({tiny_rna.save(tmp_path)!r})).__name__)"
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert result.stdout.endswith("RnaForMaskedLM\n"), result.stderr
+
+
+def test_the_router_learns_from_the_task_with_one_expert_per_token():
+    experts = tiny_rna.model(use_experts=True, num_experts_per_tok=1).model.layers[0].mlp
+    experts(torch.randn(1, 8, 32), torch.ones(1, 8, dtype=torch.bool))[0].sum().backward()
+    assert experts.router.weight.grad.norm() > 1e-3
+
+
+def test_it_follows_its_configurations_flags_and_works_under_peft(inputs, tmp_path):
+    model = AutoModel.from_pretrained(tiny_rna.save(tmp_path), output_hidden_states=True)
+    output = model(**inputs)
+    assert len(output.hidden_states) == 3
+    torch.testing.assert_close(model(**inputs, inputs_embeds=output.hidden_states[0])[0], output[0])
+    adapted = get_peft_model(model, LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q_proj"]))
+    torch.testing.assert_close(adapted(**inputs)[0], output[0])

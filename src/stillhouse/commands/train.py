@@ -57,6 +57,8 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
         world.lead(lambda: _open(folder, recipe, sets, digests))
         check_usable(sets, recipe.data.max_unusable, folder.path)
         sets.hold_out(recipe.data.validation_share or 0)
+        if recipe.data.validation_share:
+            run.modality.review(sets)
         plan = Plan(sets.train, recipe.data, recipe.train)
 
         parts = assemble(run, world, sets, training=True)

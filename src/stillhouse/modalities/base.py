@@ -86,7 +86,7 @@ class Modality(ABC):
         return []
 
     def review(self, sets: Sets) -> None:  # noqa: B027
-        """Sees all the indexed sets together, before any rows are held out, and may narrow the training set."""
+        """Sees all the sets together, once indexed and again if rows are held out. It may narrow the training set."""
 
     @abstractmethod
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:

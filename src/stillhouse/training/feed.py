@@ -36,6 +36,7 @@ class Feed:
         train = self.recipe.train
         most = train.micro_batch_size or len(sizes)
         default = CPU_TOKENS if self.world.device.type == "cpu" else GPU_TOKENS
+        slack = default // 4  # padding that costs less than another pass would
         if train.micro_batch_size:  # a pack's mask grows with the square of its length, so packs keep a limit
             default = GPU_TOKENS if self.modality.packs else sum(sizes) * len(sizes)
         budget = train.micro_batch_tokens or default
@@ -43,8 +44,9 @@ class Feed:
         loads = [0] * self.world.size
 
         def fits(numbers: list[int]) -> bool:
-            cost = sum(sizes[n] for n in numbers) if self.modality.packs else len(numbers) * sizes[numbers[0]]
-            return len(numbers) <= most and cost <= budget
+            real = sum(sizes[n] for n in numbers)
+            cost = real if self.modality.packs else len(numbers) * sizes[numbers[0]]
+            return len(numbers) <= most and cost <= budget and cost - real <= max(slack, real / 4)
 
         for number in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
             rank = loads.index(min(loads))

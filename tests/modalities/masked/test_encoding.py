@@ -2,11 +2,15 @@ import json
 
 import numpy as np
 import pytest
+import torch
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.commands import train as train_command
 from stillhouse.data.records import Problem
+from stillhouse.engines import World
 from stillhouse.training.build import indexed, outline
+from stillhouse.training.feed import Feed
 from tests import tiny, tiny_rna
 from tests.tiny_rna import encoded, modality
 
@@ -46,6 +50,7 @@ def test_a_bad_letter_is_listed_with_its_record_and_position(tmp_path):
         ("NNNN", "no known base"),
         ("--", "is empty"),
         ("AC\u212aG", "position 3"),  # the Kelvin sign, which Unicode folds to k
+        ({"utr5": "NA", "cds": CDS}, "missing value"),
         ({"sequence": 7}, "is not text"),
         ({"bases": "ACGU"}, "data.columns.sequence"),
     ],
@@ -90,6 +95,8 @@ def test_a_crop_moves_with_the_epoch_and_is_fixed_in_validation():
         {"sequence": MRNA, "id": "ENST1|GENE|27|UTR5:1-7|CDS:8-22|UTR3:23-27|"},
         {"sequence": MRNA, "id": "x", "description": "cds=8..22"},
         {"utr5": UTR5, "cds": CDS, "utr3": UTR3},
+        {"sequence": MRNA, "utr5": UTR5, "cds": CDS, "utr3": UTR3},
+        {"sequence": MRNA, "cds": CDS.lower()},
     ],
 )
 def test_codon_windows_lie_on_both_sides_of_the_start_and_stop(row):
@@ -109,6 +116,7 @@ def test_codon_windows_never_show_a_base_twice_and_fill_the_default_length():
     [
         ({}, "needs its coding region"),
         ({"cds_start": 7, "cds_end": 22}, "count from 1"),
+        ({"cds": "AUGCCC"}, "exactly once"),
         ({"cds_start": 8, "cds_end": 99}, "within its 27 bases"),
         ({"cds_start": 8, "cds_end": "NA"}, "whole numbers"),
     ],
@@ -150,9 +158,46 @@ def test_duplicates_never_cross_a_split(tmp_path):
         ({"masked.flank": 30}, "masked.windows=codons"),
         ({"masked.windows": "codons", "data.max_length": 1024}, "254 or less"),
         ({"masked.embeddings": "out.npz"}, "is for `predict`"),
+        ({"model.config.num_experts": 8}, "use_experts=true"),
         ({"loss.balance": 0.1}, "no experts"),
     ],
 )
 def test_wrong_settings_are_refused(tmp_path, changes, advice):
     with pytest.raises(InputError, match=advice):
         stillhouse.train(tiny_rna.recipe(tmp_path) | {"output": str(tmp_path / "run")}, changes)
+
+
+def test_a_region_without_its_start_codon_is_not_taken_for_one_counted_from_zero():
+    masked = modality(masked__windows="codons")
+    (example,) = encoded(masked, {"id": "x|CDS:1-12|", "sequence": "GAUGCCAAAUAAGG"})
+    assert letters(masked, example) == "|GAUGCCAAAUAA||GG"
+
+
+def test_a_named_column_wins_over_one_called_sequence():
+    masked = modality(data__columns={"text": "mutant"})
+    assert letters(masked, encoded(masked, {"sequence": "AAAA", "text": "GGGG"})[0]) == "GGGG"
+
+
+@pytest.mark.parametrize("keys", [{"data.group_by": "family"}, {"masked.windows": "codons", "masked.flank": 6}])
+def test_copies_in_other_groups_do_not_cross_a_held_out_split(tmp_path, monkeypatch, keys):
+    rows = [
+        {"sequence": "CCC" + row, "family": f"{number}-{end}", "id": f"CDS:1-{end}"}
+        for number, row in enumerate(tiny_rna.sequences(20, 20, 20))
+        for end in (9, 15)
+    ]
+    seen, assemble = [], train_command.assemble
+    monkeypatch.setattr(
+        train_command, "assemble", lambda *given, **more: seen.append(given[2]) or assemble(*given, **more)
+    )
+    recipe = tiny_rna.recipe(tmp_path) | keys | {"data.train": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    tiny.run(recipe, tmp_path / "run", data__validation_share=0.2, train__max_steps=1)
+    sides = (seen[0].train, seen[0].validation["held_out"])
+    trained, held = ({rows[line - 1]["sequence"] for line in side.column("line").tolist()} for side in sides)
+    assert trained and len(held) > 4 and not trained & held
+
+
+def test_passes_hold_like_lengths_however_many_tokens_they_may_have():
+    masked = modality(train__micro_batch_tokens=100_000)
+    sizes = [1000, *[60] * 20, *[300] * 4, 280]
+    (passes,) = Feed(masked.recipe, World(torch.device("cpu")), masked, [""]).passes(sizes)
+    assert sum(len(numbers) * sizes[numbers[0]] for numbers in passes) <= 1.25 * sum(sizes) and len(passes) == 3

@@ -70,3 +70,18 @@ def test_bad_inputs_are_named(folder, tmp_path):
         stillhouse.predict(folder, "ACGU", {"masked.embeddings": tmp_path / "absent" / "out.npz"})
     with pytest.raises(InputError, match="has no weights"):
         stillhouse.predict("rna-small", "ACGU")
+
+
+def test_a_named_column_is_the_one_scored_and_a_mistyped_one_is_refused(folder, tmp_path):
+    (tmp_path / "x.csv").write_text("id,sequence,mutant\na,AAAAAA,GGGGGG\n")
+    expected = [f"a\t{stillhouse.predict(folder, 'GGGGGG', {'masked.windows': 'codons'})[0]}"]
+    assert stillhouse.predict(folder, str(tmp_path / "x.csv"), {"data.columns.text": "mutant"}) == expected
+    assert stillhouse.predict(folder, str(tmp_path), {"data.columns.sequence": "mutant"}) == expected
+    with pytest.raises(InputError, match="no column 'mutnat'"):
+        stillhouse.predict(folder, str(tmp_path / "x.csv"), {"data.columns.sequence": "mutnat"})
+
+
+def test_a_bad_last_record_is_found_before_any_is_scored(folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(prediction.Predictor, "_score", None)
+    with pytest.raises(InputError, match="no known token"):
+        stillhouse.predict(folder, tiny_rna.write_fasta(tmp_path / "x.fa", ["ACGU", "NNNN"]))

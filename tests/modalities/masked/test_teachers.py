@@ -195,3 +195,21 @@ def test_a_checkpoint_with_code_or_other_content_is_refused(tmp_path):
         with pytest.raises(InputError, match="is not an mRNA2vec checkpoint"):
             tiny.run(tiny_rna.recipe(tmp_path), tmp_path / "run", teacher__name=str(file))
     assert not (tmp_path / "ran").exists()
+
+
+def test_eval_lowers_the_saved_limit_to_the_teachers(tmp_path):
+    tiny.run(tiny_rna.recipe(tmp_path), tmp_path / "run", train__max_steps=1)
+    data = tiny_rna.write_fasta(tmp_path / "long.fa", tiny_rna.sequences(1, 100, 100))
+    assert (
+        stillhouse.evaluate(tmp_path / "run", data, {"teacher.name": tiny_rna.save_encoder(tmp_path / "bert")})[
+            "examples"
+        ]
+        == 2
+    )
+
+
+def test_rows_without_a_reading_frame_are_counted(tmp_path):
+    tiny_rna.save_mrna2vec(tmp_path / "mrna2vec.pt")
+    masked = modality(teacher__name=tmp_path / "mrna2vec.pt")
+    encoded(masked, "ACGUACGU", {"cds": "AUGUAA"})
+    assert masked.notices()[0].startswith("1 rows give no coding region")

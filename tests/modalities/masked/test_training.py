@@ -161,3 +161,17 @@ def test_a_text_encoder_learns_from_one_text_file_and_fills_a_mask(tmp_path):
     result = tiny.run(recipe, tmp_path / "run", train__max_steps=40, train__eval_every=40, engine__device="cpu")
     assert result.after["held_out"]["loss"] < result.before["held_out"]["loss"] - 0.3
     assert stillhouse.predict(result.model, "<mask> cat sat") == ["the cat sat"]
+
+
+def test_eval_leaves_out_the_long_rows_that_the_run_did(tmp_path):
+    validation = tiny_rna.write_fasta(tmp_path / "validation.fa", tiny_rna.sequences(20, seed=3))
+    keys = {"data.validation": validation, "data.max_length": 26, "data.overlong": "skip", "data.max_unusable": 0.9}
+    after = tiny.run(tiny_rna.recipe(tmp_path) | keys, tmp_path / "run").after["validation"]
+    figures = stillhouse.evaluate(tmp_path / "run", validation)
+    assert figures["skipped"] > 4 and {name: figures[name] for name in after} == pytest.approx(after)
+
+
+def test_a_roberta_gets_no_more_tokens_than_its_shifted_positions_allow(tmp_path):
+    folder = tiny_rna.save_encoder(tmp_path / "model", WORDS, "roberta", letters=False)
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "cat " * count} for count in (61, 62)])
+    assert stillhouse.evaluate(folder, rows)["examples"] == 3

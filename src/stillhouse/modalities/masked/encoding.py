@@ -15,7 +15,7 @@ from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.modalities.masked.alphabet import Alphabet, plain_rna
 from stillhouse.recipe.schema import Recipe
 
-REVISION = 1  # raise it when the same records would give other examples
+REVISION = 2  # raise it when the same records would give other examples
 FIELDS = ("sequence", "seq", "rna", "text")
 REGIONS = ("utr5", "cds", "utr3")
 CDS_IN_HEADER = re.compile(r"\bCDS[:=]\s*(\d+)(?:-|\.\.)(\d+)", re.IGNORECASE)  # GENCODE's `|CDS:61-1041|`
@@ -33,6 +33,7 @@ class MaskedEncoder:
         """`room` is the most tokens between the two ends. With `in_codons`, a teacher needs the reading frame."""
         self.alphabet, self.data, self.settings = alphabet, recipe.data, recipe.masked
         self.room, self.in_codons = room, in_codons
+        self._unframed = 0
 
     def fingerprint(self) -> Any:
         alphabet, data, settings = self.alphabet, self.data, self.settings
@@ -43,15 +44,20 @@ class MaskedEncoder:
         return [REVISION, hashlib.blake2b(rules.encode()).hexdigest(), special, cuts]
 
     def encode(self, records: Iterable[Record]) -> Iterator[Example | Problem]:
+        self._unframed = 0
         for record in records:
             try:
                 yield from self._examples(record)
             except UnusableRow as error:
                 yield Problem(record.file, record.line, str(error) + named(record))
 
+    def notices(self) -> list[str]:
+        notice = f"{self._unframed:,} rows give no coding region, so the teacher reads codons from their first base."
+        return [notice] if self._unframed else []
+
     def _examples(self, record: Record) -> list[Example | Problem]:
         alphabet, fields = self.alphabet, record.fields
-        windows = self.windows(fields, whole=self.settings.windows == "crop")
+        windows = self.windows(fields, self.settings.windows)
         length = sum(len(window.ids) for window in windows)
         over = f"it has {length + alphabet.overhead} tokens, over data.max_length={self.data.max_length}"
         if length > self.room and self.data.overlong == "skip":
@@ -62,12 +68,14 @@ class MaskedEncoder:
         by_window = "text" in fields and not alphabet.rna
         content = np.concatenate([window.ids for window in windows])
         group = group_of(self._letters(content) if alphabet.rna else content.tobytes())
+        whole = group_of(plain_rna(self.sequence(fields))) if self.settings.windows == "codons" else None
         items: list[Example | Problem] = []
         for window in windows:
             tokens = alphabet.wrapped(window.ids)
             if (supervised := np.isin(tokens, alphabet.targets)).any():
                 group = group_of(tokens.tobytes()) if by_window else group
-                details = {"seed": [group, window.start]} | ({"frames": window.frames} if self.in_codons else {})
+                seed = [whole or group, window.start]  # the sequence's hash, which `data.group_by` leaves alone
+                details = {"seed": seed} | ({"frames": window.frames} if self.in_codons else {})
                 size = min(len(window.ids), self.room) + alphabet.overhead
                 items.append(Example(tokens, supervised, record.file, record.line, group, details, size))
         if not items:
@@ -81,20 +89,36 @@ class MaskedEncoder:
         table[list(self.alphabet.bases.values())] = list(map(ord, self.alphabet.bases))
         return table[ids].tobytes()
 
-    def windows(self, fields: dict[str, Any], whole: bool = False) -> list[Window]:
-        text, around_codons = sequence_of(fields), self.settings.windows == "codons"
+    def sequence(self, fields: dict[str, Any]) -> str:
+        """A column that the user named wins over those that are found by their names."""
+        present = [name for name in FIELDS if fields.get(name) is not None]
+        names = [*(name for name in present if name in self.data.columns), *present][:1]
+        if not names and fields.get("cds") is not None:
+            names = [name for name in REGIONS if fields.get(name) is not None]
+        if not names:
+            filled = [name for name, value in fields.items() if value is not None]
+            raise UnusableRow(
+                f"none of its fields ({', '.join(filled[:8])}) is 'sequence' or 'text'; name the one to read with "
+                "data.columns.sequence=... or data.columns.text=..."
+            )
+        return "".join(_cell(fields, name, self.alphabet.rna) for name in names)
+
+    def windows(self, fields: dict[str, Any], kind: str) -> list[Window]:
+        """`kind` is as `masked.windows`. A sequence to be cropped is kept whole, since each epoch crops it anew."""
+        text, around_codons = self.sequence(fields), kind == "codons"
         ids = self.alphabet.ids(text)
         if not len(ids):
             raise UnusableRow("its sequence is empty")
         region = coding_region(fields, plain_rna(text)) if around_codons or self.in_codons else None
         if not around_codons:
-            spans = [(0, len(ids))] if whole else tiles(len(ids), self.room)
+            spans = [(0, len(ids))] if kind == "crop" else tiles(len(ids), self.room)
             frame = region[0] if region else 0
+            self._unframed += self.in_codons and not region
             return [Window(ids[start:end], start, [(frame - start) % 3]) for start, end in spans]
         if region is None:
             raise UnusableRow(
                 "masked.windows=codons needs its coding region: the columns cds_start and cds_end, the columns "
-                "utr5, cds and utr3, or CDS:61-1041 in its header"
+                "utr5, cds and utr3, or CDS:61-1041 in its header; or set masked.windows=tile"
             )
         (start, end), flank = region, self.settings.flank
         middle = min(start + flank, end)  # in a short region no base may appear twice: one copy would give it away
@@ -113,19 +137,13 @@ def named(record: Record) -> str:
     return f" (record '{record.fields['id']}')" if record.fields.get("id") else ""
 
 
-def sequence_of(fields: dict[str, Any]) -> str:
-    names = [name for name in FIELDS if fields.get(name) is not None][:1]
-    if not names and fields.get("cds") is not None:
-        names = [name for name in REGIONS if fields.get(name) is not None]
-    if not names:
-        filled = [name for name, value in fields.items() if value is not None]
-        raise UnusableRow(
-            f"none of its fields ({', '.join(filled[:8])}) is 'sequence' or 'text'; name the one to read with "
-            "data.columns.sequence=... or data.columns.text=..."
-        )
-    if odd := [name for name in names if not isinstance(fields[name], str)]:
-        raise UnusableRow(f"'{odd[0]}' is not text")
-    return "".join(fields[name] for name in names)
+def _cell(fields: dict[str, Any], name: str, rna: bool) -> str:
+    value = "" if fields.get(name) is None else fields[name]
+    if not isinstance(value, str):
+        raise UnusableRow(f"'{name}' is not text")
+    if rna and value.strip().lower() in ("na", "nan"):  # these would pass for bases
+        raise UnusableRow(f"'{name}' is {value.strip()}, which stands for a missing value; leave such cells empty")
+    return value
 
 
 def coding_region(fields: dict[str, Any], bases: str) -> tuple[int, int] | None:
@@ -135,15 +153,18 @@ def coding_region(fields: dict[str, Any], bases: str) -> tuple[int, int] | None:
         if not all(re.fullmatch(r"\s*\d{1,9}(\.0*)?\s*", str(value)) for value in given):
             raise UnusableRow(f"cds_start and cds_end must be whole numbers, not {given[0]!r} and {given[1]!r}")
         start, end = (int(float(str(value))) for value in given)
+        if start == 0 or (start > 1 and bases[start : start + 3] == "AUG"):  # from 1, a region may lack its start
+            raise UnusableRow(f"its coding region starts at {start}, one before the start codon; count from 1, not 0")
     elif found := CDS_IN_HEADER.search(f"{fields.get('id', '')} {fields.get('description', '')}"):
         start, end = int(found[1]), int(found[2])
-    elif fields.get("cds") and all(fields.get(name) is None for name in FIELDS):
-        before, inside = (len(plain_rna(fields.get(name) or "")) for name in REGIONS[:2])
-        return before, before + inside
+    elif fields.get("cds"):
+        before, inside = (plain_rna(_cell(fields, name, rna=True)) for name in REGIONS[:2])
+        if not bases.startswith(before + inside) and bases.count(inside) != 1:
+            raise UnusableRow("its 'cds' does not occur exactly once in its sequence; give cds_start and cds_end")
+        first = len(before) if bases.startswith(before + inside) else bases.index(inside)
+        return first, first + len(inside)
     else:
         return None
-    if start == 0 or bases[start : start + 3] == "AUG":
-        raise UnusableRow(f"its coding region starts at {start}, one before the start codon; count from 1, not 0")
-    if not start + 2 <= end <= len(bases):
+    if not 3 <= start + 2 <= end <= len(bases):
         raise UnusableRow(f"its coding region {start}-{end} does not lie within its {len(bases)} bases")
     return start - 1, end

@@ -1,7 +1,7 @@
 """The masked modality: our RNA model, or any masked language model of transformers."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +15,7 @@ from stillhouse.data.readers import fasta, plain_text
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sets import Sets
 from stillhouse.data.sources import FileSource, Source
+from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
 from stillhouse.modalities.masked.alphabet import Alphabet
@@ -30,12 +31,23 @@ from stillhouse.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 
+EXPERT_SETTINGS = ("num_experts", "num_experts_per_tok", "router_aux_loss_coef")
+# These count positions from after the pad token's id, so their 514 stands for 512 tokens.
+ROBERTA_KIN = ("roberta", "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "xmod")
+
 
 class Masked(Modality):
     name = "masked"
     auto_class = AutoModelForMaskedLM
     fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
-    kept_keys = ("data.max_length", "masked.rate", "masked.windows", "masked.flank")
+    kept_keys = (
+        "data.max_length",
+        "data.overlong",
+        "data.max_unusable",
+        "masked.rate",
+        "masked.windows",
+        "masked.flank",
+    )
 
     def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
         super().__init__(recipe, student, teacher)
@@ -62,7 +74,11 @@ class Masked(Modality):
 
     def _settle_loss(self) -> None:
         loss, config = self.recipe.loss, self.student.config
-        if loss.balance is None and isinstance(config, RnaConfig) and not config.use_experts:
+        if isinstance(config, RnaConfig) and not config.use_experts:
+            if idle := [name for name in EXPERT_SETTINGS if name in self.recipe.model.config]:
+                raise InputError(f"model.config.{idle[0]} needs experts. Set model.config.use_experts=true.")
+            if loss.balance:
+                raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
             loss.balance = 0.0
         if self.in_codons:
             if not self.alphabet.rna:
@@ -89,6 +105,9 @@ class Masked(Modality):
             limits[self.teacher.base] = _limit(self.teacher.config, self.teacher_tokenizer)
         name, limit = min(limits.items(), key=lambda entry: entry[1])
         data.max_length = data.max_length or min(limit, 2048)
+        if not self.recipe.output and limit < data.max_length <= limits[self.student.base]:
+            log.warning(f"{name} takes {limit} tokens, so that is the limit here, not {data.max_length}.")
+            data.max_length = limit  # outside training, it is the one that was saved with the student
         if data.max_length > limit:
             raise InputError(f"data.max_length is {data.max_length}; {name} takes {limit}. Lower it.")
         if data.max_length <= overhead:
@@ -140,12 +159,22 @@ class Masked(Modality):
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         return self.encoder.encode(records)
 
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
     def review(self, sets: Sets) -> None:
-        """Takes the validation sets' sequences out of training. With `data.group_by`, the user draws the line."""
-        if not (len(sets.train) and sets.validation) or self.recipe.data.group_by:
+        """Takes the validation sets' sequences out of training."""
+        if not (len(sets.train) and sets.validation):
             return
-        held = np.concatenate([examples.column("group") for examples in sets.validation.values()])
-        copies = np.isin(sets.train.column("group"), held)
+
+        def shared(hashes: Callable[[Examples], np.ndarray]) -> np.ndarray:
+            return np.isin(hashes(sets.train), np.concatenate(list(map(hashes, sets.validation.values()))))
+
+        copies = np.zeros(len(sets.train), bool)
+        if not self.recipe.data.group_by:
+            copies |= shared(lambda examples: examples.column("group"))
+        if self.recipe.data.group_by or self.recipe.masked.windows == "codons":  # groups are not whole sequences
+            copies |= shared(lambda rows: np.array([rows[n].details["seed"][0] for n in range(len(rows))], np.uint64))
         if copies.all():
             log.warning("Every training sequence is also in validation, so validation measures memory only.")
         elif copies.any():
@@ -186,5 +215,8 @@ def _limit(config: Any, tokenizer: Any) -> int:
     positions = getattr(config, "max_position_embeddings", None) or 2**31
     if isinstance(config, RnaConfig):
         return positions
-    # RoBERTa, ESM and ERNIE-RNA count positions from 2, so their 514 and 1,026 stand for 512 and 1,024 tokens.
-    return min(positions - 2 if positions % 32 == 2 else positions, tokenizer.model_max_length)
+    if any(kin in config.model_type for kin in ROBERTA_KIN):
+        positions -= config.pad_token_id + 1
+    elif config.model_type in ("mpnet", "ernierna") or positions % 32 == 2:  # other packages' 514 and 1,026 too
+        positions -= 2
+    return min(positions, tokenizer.model_max_length)

@@ -117,7 +117,8 @@ class Experts(nn.Module):
         probabilities = logits.softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
         top, chosen = probabilities.topk(self.top)
         picked = torch.zeros_like(probabilities).scatter(-1, chosen, 1.0) * real[..., None]  # [batch, length, experts]
-        gates = (probabilities / top.sum(-1, keepdim=True)).flatten(0, 1)
+        # Scaled to 1, a single expert's weight would be constant, and the router would get no gradient.
+        gates = (probabilities / top.sum(-1, keepdim=True) if self.top > 1 else probabilities).flatten(0, 1)
 
         tokens = hidden.flatten(0, 1)
         output = self.shared(tokens)
@@ -181,11 +182,17 @@ class RnaModel(RnaPreTrainedModel):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         selected: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
     ) -> RnaOutput:
-        """`selected` [batch, length] marks the positions to be predicted, besides those with the mask token."""
-        config, hidden = self.config, self.embed_tokens(input_ids)
+        """`selected` [batch, length] marks the positions to be predicted, besides those with the mask token.
+
+        `inputs_embeds` replaces the tokens' embeddings. The prior still needs `input_ids`.
+        """
+        config, hidden = self.config, self.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds
+        output_hidden_states = config.output_hidden_states if output_hidden_states is None else output_hidden_states
+        output_attentions = config.output_attentions if output_attentions is None else output_attentions
         real = input_ids != config.pad_token_id if attention_mask is None else attention_mask.bool()
         padding = torch.zeros_like(real, dtype=hidden.dtype).masked_fill(~real, -torch.inf)[:, None, None]
         bias = padding
@@ -227,6 +234,7 @@ class RnaForMaskedLM(RnaPreTrainedModel):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         selected: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
@@ -234,7 +242,13 @@ class RnaForMaskedLM(RnaPreTrainedModel):
     ) -> RnaMaskedLMOutput:
         """`output_router_logits` is how transformers asks for `aux_loss`; with experts, it is always returned."""
         output = self.model(
-            input_ids, attention_mask, selected, output_hidden_states, output_attentions, return_dict=True
+            input_ids,
+            attention_mask,
+            selected,
+            inputs_embeds,
+            output_hidden_states,
+            output_attentions,
+            return_dict=True,
         )
         logits, loss = self.lm_head(output.last_hidden_state), None
         if labels is not None:
