@@ -45,7 +45,9 @@ def main(data: Path, runs: Path) -> None:
 
     seen = "rfam/validation_seen_families.fasta"
     on_rfam = {"data.train": data / "rfam/train.fasta", "data.validation": data / seen}
-    measure("rna-rfam", "rna-archiveii.yaml", on_rfam | {"train.max_steps": 800, "train.eval_every": 400}, (seen, *SETS))
+    measure(
+        "rna-rfam", "rna-archiveii.yaml", on_rfam | {"train.max_steps": 800, "train.eval_every": 400}, (seen, *SETS)
+    )
 
 
 if __name__ == "__main__":
