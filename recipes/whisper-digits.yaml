@@ -13,7 +13,7 @@ data:
   language: en
 speech:
   lowercase: true
-  spec_augment: 0.15 # the five training speakers are otherwise learnt by heart in 20 steps
+  spec_augment: 0.15 # the training speakers' digits are otherwise too easy to learn from
 train:
   batch_size: 8
   max_steps: 75

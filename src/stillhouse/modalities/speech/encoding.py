@@ -47,7 +47,16 @@ class SpeechEncoder:
         words = json.dumps([tokenizer[part] for part in ("model", "added_tokens", "pre_tokenizer")], sort_keys=True)
         data, speech = self.data, self.speech
         model = [hashlib.sha256(words.encode()).hexdigest(), self.prompts.multilingual, self.rate, self.window]
-        return [VERSION, *model, self.frames, self.language, data.max_length, speech.task, speech.lowercase]
+        return [
+            VERSION,
+            *model,
+            self.frames,
+            self.language,
+            data.language,
+            data.max_length,
+            speech.task,
+            speech.lowercase,
+        ]
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         self._notices, self._last, capitals = set(), (None, {}), 0
@@ -131,7 +140,7 @@ class SpeechEncoder:
                 if not (self.data.language and self.prompts.multilingual):
                     raise
                 self._notices.add(f"The model has no language '{name}', so those rows count as '{self.language}'.")
-        if self.language:
+        if self.language and (self.data.language or self.language != "en"):  # a model's "en" may have been assumed
             if task == "mix" and self.language != "en" and not name:
                 self._notices.add(f"Rows of data.mix name no language, so they count as '{self.language}' too.")
             return self.language
