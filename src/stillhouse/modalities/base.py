@@ -23,6 +23,7 @@ from stillhouse.recipe.schema import Recipe
 # Keys that one modality alone reads. Set for another, they would do nothing, so they are refused.
 KEY_OWNERS = {
     "data.mode": "text",
+    "text.*": "text",
     "speech.*": "speech",
     "data.language": "speech",
     "vision.*": "vision",

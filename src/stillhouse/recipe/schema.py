@@ -11,6 +11,8 @@ from stillhouse.recipe.engine import Engine
 from stillhouse.recipe.masked import Masked
 from stillhouse.recipe.section import Names, Section, Text
 from stillhouse.recipe.speech import Speech
+from stillhouse.recipe.text import TextSection
+from stillhouse.recipe.track import Track
 from stillhouse.recipe.vision import Vision
 
 ClassWeights = dict[Text, Annotated[float, Field(ge=0)]]
@@ -29,6 +31,8 @@ class Model(Section):
     """Modules that get neither training nor LoRA, such as `embed_tokens`."""
     attention: Text | None = None
     """A transformers attention back end: `sdpa`, `eager`, `flash_attention_2`. Default: one that suits the model."""
+    quantize: Literal[4, 8] | None = None
+    """Hold the frozen base in this many bits while LoRA trains (QLoRA). Needs the extra `[quantize]`."""
     trust_remote_code: bool = False
     """Run the Python code in the model's repository."""
 
@@ -38,6 +42,8 @@ class Teacher(Section):
     """A hub id, a model or adapter folder, or mRNA2vec's `.pt` file. Without a teacher there is no distillation."""
     attention: Text | None = None
     """As `model.attention`."""
+    quantize: Literal[4, 8] | None = None
+    """Hold the teacher in this many bits. Needs the extra `[quantize]`."""
     trust_remote_code: bool = False
     """As `model.trust_remote_code`."""
 
@@ -238,6 +244,8 @@ class Recipe(Section):
     optim: Optim = Optim()
     engine: Engine = Engine()
     cache: Cache = Cache()
+    track: Track = Track()
+    text: TextSection = TextSection()
     speech: Speech = Speech()
     vision: Vision = Vision()
     masked: Masked = Masked()

@@ -19,7 +19,7 @@ VERSION = 1  # of run.json, and of the rows of metrics.jsonl, skipped.jsonl and 
 OURS = ("recipe.yaml", "metrics.jsonl", "skipped.jsonl", "cut.jsonl", "checkpoints", "model")
 # Keys that may change when a run resumes: they decide how it is computed, or how long it goes on.
 FREE = (
-    *("output", "engine.", "cache.", "data.max_unusable", "model.attention", "teacher.attention"),
+    *("output", "engine.", "cache.", "track.", "data.max_unusable", "model.attention", "teacher.attention"),
     *("model.trust_remote_code", "teacher.trust_remote_code", "train.gradient_checkpointing", "train.micro_batch_"),
     *("train.log_every", "train.save_every", "train.keep", "train.eval_every", "train.patience"),
 )

@@ -1,0 +1,22 @@
+"""The application that the commands join, and what their arguments share."""
+
+import os
+import re
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Pretrain, fine-tune and distil models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a model, adapter or run folder.")]
+KEY = re.compile(r"(model|teacher|lora|data|loss|train|optim|engine|cache|track|text|speech|vision|masked)\.[\w.-]+=")
+Words = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [key=value ...]")]
+
+
+def leads() -> bool:
+    return os.environ.get("RANK", "0") in ("", "0")
