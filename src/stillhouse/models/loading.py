@@ -42,6 +42,7 @@ class Origin:
     reshaped: bool
     attention: str | None
     trust_remote_code: bool
+    quantize: int | None = None  # the bits in which its frozen linear layers are held
 
     def processor(self, auto_class: Any) -> Any:
         """The tokenizer or processor. An adapter's own wins: it may have another chat template than its base."""
@@ -110,7 +111,9 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
     if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         attention = "eager"  # sdpa cannot cap attention scores
     random, reshaped = student.init == "random", bool(student.config)
-    return Origin(key, name, adapter, config, random, reshaped, attention, settings.trust_remote_code)
+    return Origin(
+        key, name, adapter, config, random, reshaped, attention, settings.trust_remote_code, settings.quantize
+    )
 
 
 def located(name: str, key: str) -> str:
@@ -171,7 +174,7 @@ def weights_digest(origin: Origin) -> str:
     for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
         if name and not origin.random and not Path(name).is_file():
             files += sorted(Path(cached_file(name, marker)).parent.glob("*model*.safetensors"))
-    digest = hashlib.blake2b(digest_size=16)
+    digest = hashlib.blake2b(f"{origin.quantize} bits".encode() if origin.quantize else b"", digest_size=16)
     for path in files:
         with path.open("rb") as file:
             size = path.stat().st_size
