@@ -158,8 +158,11 @@ def test_no_rank_ever_holds_a_whole_model_and_the_teacher_is_unchanged(recipe, t
 
 @pytest.mark.parametrize("name", ["ddp", "zero3"])
 def test_scoring_on_two_ranks(student, teacher, validation, name):
-    expected = stillhouse.evaluate(student, validation, {"teacher.name": teacher})
-    for figures in on_two_ranks(stillhouse.evaluate, student, validation, {"teacher.name": teacher} | ENGINES[name]):
+    keys = {"teacher.name": teacher, "text.max_new_tokens": 6}
+    expected = stillhouse.evaluate(student, validation, keys)
+    samples = expected.pop("samples")
+    for figures in on_two_ranks(stillhouse.evaluate, student, validation, keys | ENGINES[name]):
+        assert figures.pop("samples") == samples
         assert figures == pytest.approx(expected, rel=1e-5)
 
 

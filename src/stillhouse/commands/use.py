@@ -27,6 +27,8 @@ def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> 
         make_absolute(recipe.data)
         with join_world(recipe) as world:
             run = outline(recipe)
+            if "generate" not in recipe.text.model_fields_set:  # only now: `text` keys are refused for other models
+                recipe.text.generate = True
             with indexed(run) as sets:
                 check_usable(sets, recipe.data.max_unusable, None)
                 figures = validate(assemble(run, world, sets, training=False), next(iter(sets.validation))) or {}

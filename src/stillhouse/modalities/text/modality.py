@@ -7,9 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -21,14 +19,13 @@ from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
 from stillhouse.modalities.text.attention import attend_by_document
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
+from stillhouse.modalities.text.generation import generate, positions
 from stillhouse.modalities.text.packing import packed, padded
+from stillhouse.modalities.text.scoring import Answer, last_reply, score_replies
 from stillhouse.models.loading import Origin
 from stillhouse.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
-
-# Whatever the model's own generation settings say: a penalty would hide a student that loops.
-GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0}
 
 
 class Text(Modality):
@@ -52,6 +49,10 @@ class Text(Modality):
         self._has_chats = False
         self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
 
+    @property
+    def scores(self) -> dict[str, int]:  # type: ignore[override]
+        return {"exact_match": -1, "rouge_l": -1, "repetition": 1} if self.recipe.text.generate else {}
+
     @classmethod
     def accepts(cls, config: Any) -> bool:
         # BERT, BART and Whisper have causal classes too, but their checkpoints are not causal models.
@@ -66,7 +67,7 @@ class Text(Modality):
         if origin.attention is None:
             attend_by_document(model)
         if origin is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
-            model.generation_config.eos_token_id = self._stops(model, chat=True)
+            model.generation_config.eos_token_id = self.stops(model, chat=True)
         return model
 
     def fingerprint(self) -> Any:
@@ -99,31 +100,33 @@ class Text(Modality):
         if not self.packs:
             log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
 
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
+        """Each example's last reply, written anew from the tokens before it. None where there is no whole reply."""
+        stops = self.stops(model, any(example.details.get("chat") for example in examples))
+        starts = {n: at for n, one in enumerate(examples) if (at := last_reply(one, stops, self.encoder.max_length))}
+        prompts = [examples[number].tokens[:start].tolist() for number, start in starts.items()]
+        replies = generate(model, prompts, stops, self.recipe.text.max_new_tokens, self.recipe.train.micro_batch_size)
+        answers: list[Answer | None] = [None] * len(examples)
+        for (number, start), reply in zip(starts.items(), replies, strict=True):
+            reference = [token for token in examples[number].tokens[start:].tolist() if token not in stops]
+            texts = [self.tokenizer.decode(tokens).strip() for tokens in (reference, reply.content)]
+            answers[number] = Answer(texts[0], texts[1], reply.ended)
+        return answers
+
+    def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
+        return score_replies(examples, answers)
+
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
         """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
-        limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**31
+        limit = positions(model.config)
         prompts = [self._prompt(text) for text in inputs]
         for number, length in enumerate(map(len, prompts), 1):
             if not 0 < length < limit:
                 raise InputError(f"Input {number} has {length} tokens; the model takes 1 to {limit - 1}.")
-        # Near the limit, a long prompt would shorten the replies of the others in its batch.
-        size = self.recipe.train.batch_size if all(len(ids) + max_new_tokens <= limit for ids in prompts) else 1
-        stops = self._stops(model, self._prompts_as_chat)
+        stops, size = self.stops(model, self._prompts_as_chat), self.recipe.train.batch_size
         for start in range(0, len(prompts), size):
-            rows = [torch.tensor(ids, device=model.device) for ids in prompts[start : start + size]]
-            ids = pad_sequence(rows, batch_first=True, padding_value=stops[0], padding_side="left")
-            mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side="left")
-            outputs = model.generate(
-                input_ids=ids,
-                attention_mask=mask,
-                max_new_tokens=min(max_new_tokens, limit - ids.shape[1]),
-                **GREEDY,
-                use_cache=True,
-                eos_token_id=stops,
-                pad_token_id=stops[0],
-            )
-            for output in outputs[:, ids.shape[1] :].tolist():
-                yield self.tokenizer.decode([token for token in output if token not in stops])
+            for reply in generate(model, prompts[start : start + size], stops, max_new_tokens):
+                yield self.tokenizer.decode(reply.content)
 
     def _prompt(self, text: str) -> list[int]:
         task = self.recipe.data.tasks.get(self.recipe.data.task or "")
@@ -140,7 +143,7 @@ class Text(Modality):
         elif PLAIN_TEMPLATE in notices:
             (folder / "chat_template.jinja").write_text(self.encoder.template.template, encoding="utf-8")
 
-    def _stops(self, model: Any, chat: bool) -> list[int]:
+    def stops(self, model: Any, chat: bool) -> list[int]:
         own = model.generation_config.eos_token_id
         turn = [self.tokenizer.convert_tokens_to_ids(self.encoder.template.end_token)] if chat else []
         stops = [*turn, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]

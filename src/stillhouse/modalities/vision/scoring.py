@@ -1,13 +1,14 @@
 """Scores generated answers against the references, task by task, each beside its majority class."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from statistics import fmean
 from typing import Any
+
+from stillhouse.modalities.words import rouge_l, words
 
 UNDEFINED = "undefined"  # as the value of a field, it is neither learnt nor scored
 OTHER = "(other)"  # an answer that names no class, or several
@@ -58,32 +59,12 @@ def kind_of(references: Sequence[str]) -> str:
     return "class" if len(classes) <= MOST_CLASSES and max(map(len, classes)) <= most_words else "text"
 
 
-def words(text: str) -> list[str]:
-    """Without case and punctuation, but for a number's sign and point. A Chinese or Japanese character is a word."""
-    text = re.sub("([\u3040-\u30ff\u3400-\u9fff])", r" \1 ", unicodedata.normalize("NFKC", text).casefold())
-    kept = (
-        " " if unicodedata.category(letter)[0] == "P" and not (letter in "-." and after.isdigit()) else letter
-        for letter, after in zip(text, text[1:] + " ", strict=False)
-    )
-    return "".join(kept).split()
-
-
 def fields_of(text: str) -> dict[str, str]:
     """`weather: clear; road: highway` as a mapping. Line breaks and commas may separate the fields too."""
     _, *pieces = re.split(r"(?:^|[;,.\n])\s*([^\W\d][\w ]{0,30}):", text)
     return {
         " ".join(words(name)): " ".join(words(value)) for name, value in zip(pieces[::2], pieces[1::2], strict=True)
     }
-
-
-def rouge_l(reference: Sequence[str], answer: Sequence[str]) -> float:
-    """The F1 of the longest common subsequence of words (Lin 2004), without stemming."""
-    lengths = [0] * (len(answer) + 1)
-    for word in reference:
-        before, lengths = lengths, [0]
-        for place, other in enumerate(answer):
-            lengths.append(before[place] + 1 if word == other else max(before[place + 1], lengths[-1]))
-    return 2 * lengths[-1] / max(1, len(reference) + len(answer))
 
 
 def average_precision(truths: Sequence[bool], scores: Sequence[float]) -> float:

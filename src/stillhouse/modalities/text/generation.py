@@ -1,0 +1,193 @@
+"""Batched generation, from token ids to token ids.
+
+Greedy, it gives the tokens of transformers' `generate`, whatever the model's own generation settings say: a penalty
+would hide a student that loops. It is faster because a row leaves the batch when it has ended, and because the cache
+grows in place.
+"""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LogitsProcessorList
+from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
+
+ROWS, PROMPT_TOKENS = 64, 8192  # the most in one batch; the second bounds the first pass's memory
+SPARE = 64  # positions by which the cache grows at a time
+
+Choose = Callable[[Tensor, list[int]], Tensor]  # logits [rows, vocab] and the rows' prompt numbers -> tokens [rows]
+
+
+@dataclass
+class Reply:
+    tokens: list[int] = field(default_factory=list)  # with the stop token, if it ended
+    ended: bool = False
+    log_probability: float = 0.0  # the sum over `tokens`
+
+    @property
+    def content(self) -> list[int]:
+        return self.tokens[:-1] if self.ended else self.tokens
+
+    @property
+    def confidence(self) -> float:
+        """The geometric mean of the tokens' probabilities."""
+        return math.exp(self.log_probability / max(1, len(self.tokens)))
+
+    def add(self, token: int, log_probability: float, stops: Collection[int]) -> None:
+        self.tokens.append(token)
+        self.log_probability += log_probability
+        self.ended = token in stops
+
+
+def positions(config: Any) -> int:
+    """How many tokens the model takes."""
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return limit if limit and limit > 0 else 2**31
+
+
+def greedy(logits: Tensor, _: list[int]) -> Tensor:
+    return logits.max(-1).indices
+
+
+def sampler(seeds: Sequence[Any]) -> Choose:
+    """Draws at temperature 1 from the whole distribution. A prompt's draws follow from its own seed alone."""
+    streams = [np.random.default_rng(seed) for seed in seeds]
+
+    def sample(logits: Tensor, numbers: list[int]) -> Tensor:
+        totals = logits.softmax(-1).cumsum(-1, dtype=torch.float64)  # in 32 bits, the sum would lose the rare tokens
+        draws = totals.new_tensor([[streams[number].random()] for number in numbers]) * totals[:, -1:]
+        return torch.searchsorted(totals, draws, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
+
+    return sample
+
+
+def log_probabilities(logits: Tensor, chosen: Tensor) -> list[float]:
+    return logits.float().log_softmax(-1).gather(1, chosen[:, None])[:, 0].tolist()
+
+
+@torch.no_grad()
+def generate(
+    model: Any,
+    prompts: Sequence[Sequence[int]],
+    stops: Sequence[int],
+    most: int,
+    rows: int | None = None,
+    choose: Choose = greedy,
+) -> list[Reply]:
+    """A reply to each prompt, up to a stop token, `most` tokens or the model's last position, `rows` at a time.
+
+    The model must be in evaluation mode. The number of forward passes depends on the replies, so a sharded model
+    must be gathered first.
+    """
+    limit, replies = positions(model.config), [Reply() for _ in prompts]
+
+    def length(number: int) -> int:
+        return len(prompts[number]) + len(replies[number].tokens)
+
+    def is_open(number: int) -> bool:
+        return not replies[number].ended and len(replies[number].tokens) < most and length(number) < limit
+
+    def step(logits: Tensor, numbers: list[int]) -> tuple[Tensor, list[int]]:
+        """Returns each row's next token, and the rows that go on."""
+        live = [row for row, number in enumerate(numbers) if is_open(number)]
+        tokens = torch.full((len(numbers),), stops[0], device=logits.device)
+        if live:
+            logits = logits[live].float()
+            tokens[live] = chosen = choose(logits, [numbers[row] for row in live])
+            for row, token, score in zip(live, chosen.tolist(), log_probabilities(logits, chosen), strict=True):
+                replies[numbers[row]].add(token, score, stops)
+        return tokens, [row for row in live if is_open(numbers[row])]
+
+    # A batch ends when its longest row reaches the model's last position. The others then go on in a later one.
+    while waiting := sorted(filter(is_open, range(len(prompts))), key=lambda number: -length(number)):
+        numbers = waiting[: min(rows or ROWS, max(1, PROMPT_TOKENS // length(waiting[0])))]
+        given = [torch.tensor([*prompts[number], *replies[number].tokens], device=model.device) for number in numbers]
+        ids = pad_sequence(given, batch_first=True, padding_value=stops[0], padding_side="left")
+        mask = pad_sequence(list(map(torch.ones_like, given)), batch_first=True, padding_side="left")
+        run = _decode if _has_plain_cache(model) else _decode_by_transformers
+        run(model, ids, mask, numbers, min(most, limit - ids.shape[1]), step, stops)
+    return replies
+
+
+Step = Callable[[Tensor, list[int]], tuple[Tensor, list[int]]]
+
+
+def _decode(model: Any, ids: Tensor, mask: Tensor, numbers: list[int], steps: int, step: Step, _: Any) -> None:
+    cache = DynamicCache(config=model.config)
+    cache.layers = [_GrowingLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+    places = (mask.cumsum(1) - 1).clamp(min=0)
+    for _ in range(steps):
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": places, "cache": cache}
+        tokens, live = step(model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1], numbers)
+        if not live:
+            return
+        ids, places, mask = tokens[:, None], places[:, -1:] + 1, torch.cat([mask, mask.new_ones(len(mask), 1)], 1)
+        if len(live) <= 0.875 * len(numbers):  # leaving costs a copy of the cache, so rows leave in groups
+            kept = torch.tensor(live, device=ids.device)
+            cache.batch_select_indices(kept)
+            ids, places, mask, numbers = ids[kept], places[kept], mask[kept], [numbers[row] for row in live]
+
+
+def _decode_by_transformers(
+    model: Any, ids: Tensor, mask: Tensor, numbers: list[int], steps: int, step: Step, stops: Sequence[int]
+) -> None:
+    """For recurrent, hybrid and other models, whose state only their own code knows how to carry."""
+
+    def force(_: Tensor, logits: Tensor) -> Tensor:
+        return torch.full_like(logits, -torch.inf).scatter(1, step(logits, numbers)[0][:, None], 0.0)
+
+    model.generate(
+        input_ids=ids,
+        attention_mask=mask,
+        max_new_tokens=steps,
+        do_sample=False,
+        num_beams=1,
+        repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
+        use_cache=True,
+        eos_token_id=list(stops),
+        pad_token_id=stops[0],
+        logits_processor=LogitsProcessorList([force]),
+    )
+
+
+def _has_plain_cache(model: Any) -> bool:
+    """Whether keys and values are all its state, and it prepares its inputs as any model does."""
+    base = model.get_base_model() if hasattr(model, "get_base_model") else model
+    takes = {"cache", "position_ids", "logits_to_keep"} <= set(inspect.signature(base.forward).parameters)
+    if not takes or type(base).prepare_inputs_for_generation.__qualname__.partition(".")[0] != "GenerationMixin":
+        return False
+    kinds = {type(layer) for layer in DynamicCache(config=base.config).layers}
+    return base._supports_default_dynamic_cache() and kinds <= {DynamicLayer, DynamicSlidingWindowLayer}
+
+
+class _GrowingLayer(DynamicLayer):
+    """Writes into spare room. Its parent copies every key and value for each new token."""
+
+    keys: Tensor  # [rows, heads, positions, width], a view of `_room`
+    values: Tensor
+    _room: Sequence[Tensor] = ()
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        start, new = self.get_seq_length(), (key_states, value_states)
+        end = start + key_states.shape[2]
+        if not self.is_initialized:
+            self.lazy_initialization(*new)
+        if not self._room or end > self._room[0].shape[2]:
+            self._room = [one.new_empty(*one.shape[:2], end + SPARE, one.shape[3]) for one in new]
+            if start:
+                self._room[0][:, :, :start], self._room[1][:, :, :start] = self.keys, self.values
+        self._room[0][:, :, start:end], self._room[1][:, :, start:end] = new
+        self.keys, self.values = (room[:, :, :end] for room in self._room)
+        return self.keys, self.values
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if length := self.get_seq_length():
+            self._room = [room[indices] for room in self._room]
+            self.keys, self.values = (room[:, :, :length] for room in self._room)
