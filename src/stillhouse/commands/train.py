@@ -20,6 +20,7 @@ from stillhouse.run.folder import RunFolder
 from stillhouse.training.build import Outline, assemble, indexed, outline
 from stillhouse.training.keeper import Keeper
 from stillhouse.training.loop import run_loop
+from stillhouse.training.parts import Parts
 from stillhouse.training.state import State
 
 log = logging.getLogger(__name__)
@@ -39,44 +40,64 @@ class Result:
 
 def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
     """Trains as the recipe says: a YAML file's path or a mapping, with overrides such as `{"optim.lr": 1e-4}`."""
-    recipe = _with_absolute_paths(merge_deepspeed(load_training_recipe(recipe, overrides)))
+    recipe = resolved(recipe, overrides)
     if needs_launch(recipe):
         fields = launch(recipe)
         return Result(Path(fields.pop("output")), Path(fields.pop("model")), **fields)
     folder = RunFolder(Path(recipe.output or ""))
     with command(), join_world(recipe) as world, ExitStack() as held:
-        engine_for(recipe, world)  # a missing DeepSpeed is found before the data is read
-        run = outline(recipe)
-        _check_best_by(run)
-        world.lead(lambda: held.enter_context(folder.claimed()))
-        sets = held.enter_context(indexed(run))
-        digests = {key: store.facts["digest"] for key, store in sets.stores.items()}
-        if not sets.validation and recipe.data.validation_share is None:
-            recipe.data.validation_share = default_share(len(sets.train))
-        _check_ranks_agree(world, _settings(run) | digests)
-        world.lead(lambda: _open(folder, recipe, sets, digests))
-        check_usable(sets, recipe.data.max_unusable, folder.path)
-        sets.hold_out(recipe.data.validation_share or 0)
-        if recipe.data.validation_share:
-            run.modality.review(sets)
-        plan = Plan(sets.train, recipe.data, recipe.train)
-
-        parts = assemble(run, world, sets, training=True)
-        held.callback(parts.engine.close)
-        origins = filter(None, (run.modality.student, run.modality.teacher))
-        weights = {f"{origin.key}.name": weights_digest(origin) for origin in origins}
-        _check_ranks_agree(world, weights)
-        world.lead(lambda: folder.check_same_run(recipe, digests, weights))
-        world.lead(lambda: folder.describe(recipe, digests, weights))
-        if recipe.optim.warmup > plan.steps:
-            log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", plan.steps)
-        log.info(
-            f"{len(sets.train):,} examples, {plan.steps:,} steps of {recipe.train.batch_size}, on "
-            f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"
-        )
+        run, sets, plan = read_data(recipe, world, folder, held)
+        parts = load_models(run, world, sets, plan, folder, held)
         state = run_loop(parts, plan, Keeper(parts, folder, plan.steps))
         _conclude(run, state, plan)
         return Result(folder.path, folder.model, state.step, state.best_step, state.first, state.best)
+
+
+# `check` takes these three steps too, with a folder that writes nothing. So every refusal belongs in them.
+
+
+def resolved(recipe: RecipeLike, overrides: Overrides) -> Recipe:
+    return _with_absolute_paths(merge_deepspeed(load_training_recipe(recipe, overrides)))
+
+
+def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) -> tuple[Outline, Sets, Plan]:
+    engine_for(recipe, world)  # a missing DeepSpeed is found before the data is read
+    run = outline(recipe)
+    _check_best_by(run)
+    world.lead(lambda: held.enter_context(folder.claimed()))
+    sets = held.enter_context(indexed(run))
+    digests = _digests(sets)
+    if not sets.validation and recipe.data.validation_share is None:
+        recipe.data.validation_share = default_share(len(sets.train))
+    _check_ranks_agree(world, _settings(run) | digests)
+    world.lead(lambda: _open(folder, recipe, sets, digests))
+    check_usable(sets, recipe.data.max_unusable, folder.path if folder.writes else None)
+    sets.hold_out(recipe.data.validation_share or 0)
+    if recipe.data.validation_share:
+        run.modality.review(sets)
+    return run, sets, Plan(sets.train, recipe.data, recipe.train)
+
+
+def load_models(run: Outline, world: World, sets: Sets, plan: Plan, folder: RunFolder, held: ExitStack) -> Parts:
+    recipe, digests = run.recipe, _digests(sets)
+    parts = assemble(run, world, sets, training=True)
+    held.callback(parts.engine.close)
+    origins = filter(None, (run.modality.student, run.modality.teacher))
+    weights = {f"{origin.key}.name": weights_digest(origin) for origin in origins}
+    _check_ranks_agree(world, weights)
+    world.lead(lambda: folder.check_same_run(recipe, digests, weights))
+    world.lead(lambda: folder.describe(recipe, digests, weights))
+    if recipe.optim.warmup > plan.steps:
+        log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", plan.steps)
+    log.info(
+        f"{len(sets.train):,} examples, {plan.steps:,} steps of {recipe.train.batch_size}, on "
+        f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"
+    )
+    return parts
+
+
+def _digests(sets: Sets) -> dict[str, str]:
+    return {key: store.facts["digest"] for key, store in sets.stores.items()}
 
 
 def _with_absolute_paths(recipe: Recipe) -> Recipe:

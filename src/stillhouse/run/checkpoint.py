@@ -71,7 +71,7 @@ def save_checkpoint(target: Path, tensors: Iterable[tuple[str, Tensor]], state: 
             remove(old.rename(old.with_name(f".{old.name}.partial")))
 
 
-def newest_checkpoint(folder: Path) -> Checkpoint | None:
+def newest_checkpoint(folder: Path, rename: bool = True) -> Checkpoint | None:
     """The newest that is whole. Damaged ones are renamed, so that they push no good one out of the rotation."""
     damaged: list[Path] = []
     for path in reversed(steps_in(folder)):
@@ -87,7 +87,7 @@ def newest_checkpoint(folder: Path) -> Checkpoint | None:
             log.warning("The checkpoint %s is damaged (%s), so it is not used.", path, error)
             damaged.append(path)
             continue
-        for other in damaged:
+        for other in damaged if rename else ():
             with writing(other):
                 remove(other.with_suffix(".damaged"))
                 other.rename(other.with_suffix(".damaged"))

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import Any
 
 from filelock import FileLock, Timeout
@@ -28,8 +29,9 @@ LENGTH = ("train.epochs", "train.max_steps")
 
 
 class RunFolder:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, path: Path, writes: bool = True) -> None:
+        """Without `writes` it refuses all that it otherwise would, and leaves the disk as it is."""
+        self.path, self.writes = path, writes
         self.checkpoints, self.model, self.metrics = path / "checkpoints", path / "model", path / "metrics.jsonl"
 
     @contextmanager
@@ -39,14 +41,20 @@ class RunFolder:
             raise InputError(f"output: {self.path} is not a run, but holds '{taken[0]}'. Choose another folder.")
         lock = FileLock(self.path / ".lock", timeout=0)
         try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
+            if self.writes:
+                self.path.mkdir(parents=True, exist_ok=True)
+            else:  # a file without a name, in the nearest folder that is there
+                TemporaryFile(dir=next(path for path in (self.path, *self.path.parents) if path.exists())).close()
+            if self.writes or (self.path / ".lock").exists():
+                lock.acquire()
         except Timeout:
             raise InputError(f"output: another run is using {self.path}. Stop it, or choose another folder.") from None
         except OSError as error:
             raise InputError(f"output: cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
         try:
-            if (self.path / "run.json").exists():
+            if not self.writes:
+                lock.release()
+            elif (self.path / "run.json").exists():
                 recover(self.path)
                 recover(self.checkpoints)
             yield
@@ -98,5 +106,6 @@ class RunFolder:
             self._write("run.json", [json.dumps({"version": VERSION, "data": {}})])
 
     def _write(self, name: str, parts: Iterable[Any]) -> None:
-        with replacing(self.path / name) as aside, aside.open("w", encoding="utf-8") as file:
-            file.writelines(parts)
+        if self.writes:
+            with replacing(self.path / name) as aside, aside.open("w", encoding="utf-8") as file:
+                file.writelines(parts)
