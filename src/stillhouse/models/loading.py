@@ -19,10 +19,11 @@ from transformers.utils import cached_file
 
 from stillhouse.errors import InputError, first_line
 from stillhouse.models.mapped import stored_dtype, widen_buffers
+from stillhouse.models.quantized import quantize
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.rna.tokenizer import rna_tokenizer
-from stillhouse.recipe.schema import Model, Teacher
+from stillhouse.recipe.schema import Model, Recipe, Teacher
 
 log = logging.getLogger(__name__)
 
@@ -86,6 +87,10 @@ def explained(key: str, what: str) -> Iterator[None]:
 def find_model(settings: Model | Teacher, key: str) -> Origin:
     name = located(settings.name, f"{key}.name")
     student = settings if isinstance(settings, Model) else Model(name=name)
+    if settings.quantize and (student.init == "random" or name in PRESETS or name.endswith(mrna2vec.SUFFIXES)):
+        raise InputError(f"{key}.quantize needs trained weights in transformers' format. Remove the key.")
+    if settings.quantize and find_spec("bitsandbytes") is None:
+        raise InputError(f"{key}.quantize needs bitsandbytes. Install it: pip install 'stillhouse[quantize]'")
     if name in PRESETS:
         if student is not settings or student.adapter:
             raise InputError(f"{key}.name: the preset {name} has no weights. Train it, and name that run's folder.")
@@ -106,7 +111,9 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
     if student.config:
         config = _reshaped(config, student.config)
     if getattr(config, "quantization_config", None):
-        raise InputError(f"{key}.name: {name} is quantised, which is not supported. Name its unquantised version.")
+        raise InputError(
+            f"{key}.name: {name} is quantised already. Name its unquantised version, and set {key}.quantize."
+        )
     attention = settings.attention
     if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         attention = "eager"  # sdpa cannot cap attention scores
@@ -114,6 +121,19 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
     return Origin(
         key, name, adapter, config, random, reshaped, attention, settings.trust_remote_code, settings.quantize
     )
+
+
+def check_quantizing(recipe: Recipe, student: Origin) -> None:
+    """Refuses what cannot work with quantised weights. A recipe without an output only scores."""
+    engine = recipe.engine
+    if student.quantize and recipe.output and not (recipe.lora or student.adapter):
+        raise InputError("model.quantize: quantised weights cannot train. Set lora.rank=16, or remove the key.")
+    for key, settings in (("model", recipe.model), ("teacher", recipe.teacher)):
+        if settings and settings.quantize and (engine.kind == "fsdp" or engine.stage == 3):
+            raise InputError(
+                f"{key}.quantize: FSDP and ZeRO stage 3 cannot shard quantised weights. Use engine.name=ddp or "
+                "engine.zero_stage=2, or remove the key."
+            )
 
 
 def located(name: str, key: str) -> str:
@@ -140,6 +160,7 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
     """The base model on the CPU. With dtype "auto" its weights stay mapped from their file, taking no memory yet."""
     options = {"trust_remote_code": origin.trust_remote_code}
     options |= {"attn_implementation": origin.attention} if origin.attention else {}  # type: ignore[dict-item]
+    mapped = dtype == "auto" or origin.quantize
     with explained(f"{origin.key}.name", origin.base):
         if origin.random:
             return auto_class.from_config(origin.config, dtype=torch.float32, **options)
@@ -148,7 +169,7 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
         model, report = auto_class.from_pretrained(
             origin.base,
             config=origin.config,
-            dtype=stored_dtype(origin.base) if dtype == "auto" else dtype,
+            dtype=stored_dtype(origin.base) if mapped else dtype,
             use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,
@@ -160,8 +181,10 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
             f"{origin.key}.name: {origin.base} has no weights of the right shape for {len(absent)} parameters of a "
             f"{type(model).__name__}, such as {absent[0]}. {remedy}"
         )
-    if dtype == "auto":
+    if mapped:
         widen_buffers(model)
+    if origin.quantize:
+        quantize(model, origin.quantize, model.dtype if isinstance(dtype, str) else dtype)
     _mend_generation_config(model, origin)
     if origin.reshaped and report["unexpected_keys"]:
         log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), origin.base)

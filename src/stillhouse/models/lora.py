@@ -12,6 +12,7 @@ from transformers.utils import cached_file
 
 from stillhouse.errors import InputError
 from stillhouse.models.loading import Origin, explained
+from stillhouse.models.quantized import bitsandbytes
 from stillhouse.recipe.schema import Lora
 
 log = logging.getLogger(__name__)
@@ -30,6 +31,7 @@ def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[s
     elif lora:
         if any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
             log.warning("LoRA does not adapt this model's routed experts: they stay frozen.")
+        bitsandbytes()
         with explained("lora.targets", f"an adapter onto {origin.base}"):
             model = get_peft_model(model, _config(model, lora, freeze, task_type))
         # PEFT rounds the new weights to the base's dtype, which differs by engine. By now they are fp32 again.
@@ -48,6 +50,7 @@ def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[s
 
 def with_adapter(model: Any, origin: Origin, trainable: bool) -> Any:
     key = "model.adapter" if trainable else f"{origin.key}.name"
+    bitsandbytes()
     with explained(key, f"the adapter {origin.adapter} onto {origin.base}"):
         cached_file(origin.adapter, "adapter_model.safetensors")  # PEFT would fall back to a pickle
         if not isinstance(PeftConfig.from_pretrained(origin.adapter), LoraConfig):
