@@ -11,11 +11,12 @@ from stillhouse.errors import InputError, Interrupted, StillhouseError
 from stillhouse.models.rna.registration import register_with_transformers
 
 if TYPE_CHECKING:
+    from stillhouse.commands.check import check
     from stillhouse.commands.train import Result, train
     from stillhouse.commands.use import evaluate, predict
 
-__all__ = ["InputError", "Interrupted", "Result", "StillhouseError", "evaluate", "predict", "train"]
-_COMMANDS = {"Result": "train", "train": "train", "evaluate": "use", "predict": "use"}
+__all__ = ["InputError", "Interrupted", "Result", "StillhouseError", "check", "evaluate", "predict", "train"]
+_COMMANDS = {"Result": "train", "train": "train", "check": "check", "evaluate": "use", "predict": "use"}
 
 register_with_transformers()
 

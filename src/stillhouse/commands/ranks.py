@@ -17,6 +17,7 @@ from typing import Any
 
 import psutil
 
+import stillhouse
 from stillhouse.errors import InputError, Interrupted, StillhouseError
 from stillhouse.recipe.engine import launcher_number
 from stillhouse.recipe.loading import load_training_recipe
@@ -30,8 +31,8 @@ def needs_launch(recipe: Recipe) -> bool:
     return recipe.engine.world_size() > 1 and launcher_number("WORLD_SIZE") is None
 
 
-def launch(recipe: Recipe) -> dict[str, Any]:
-    """Returns the fields of rank 0's Result."""
+def launch(recipe: Recipe, name: str = "train", **options: Any) -> dict[str, Any]:
+    """Each rank calls the public function `name` with the recipe and `options`. Returns rank 0's result, as JSON."""
     size = recipe.engine.world_size()
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     threads = max(1, min(cores, psutil.cpu_count(logical=False) or cores) // size)
@@ -40,6 +41,7 @@ def launch(recipe: Recipe) -> dict[str, Any]:
     with TemporaryDirectory(prefix="stillhouse-") as temporary:
         folder = Path(temporary)
         (folder / "recipe.json").write_text(recipe.model_dump_json(exclude_unset=True), encoding="utf-8")
+        (folder / "call.json").write_text(json.dumps([name, options]), encoding="utf-8")
         try:
             for rank in map(str, range(size)):
                 # In sessions of their own, so that a Ctrl-C reaches each rank once: through this process.
@@ -94,14 +96,15 @@ def _end_with_launcher() -> None:
 
 def _be_rank(folder: Path) -> int:
     threading.Thread(target=_end_with_launcher, daemon=True).start()
-    from stillhouse.commands.train import train
     from stillhouse.engines.world import LostRank, join_world
 
     recipe = load_training_recipe(json.loads((folder / "recipe.json").read_bytes()))
+    name, options = json.loads((folder / "call.json").read_bytes())
     outcome: dict[str, Any]
     try:
         with join_world(recipe.model_copy(deep=True), (folder / "rendezvous").as_uri()):
-            outcome = {"result": asdict(train(recipe))}
+            result = getattr(stillhouse, name)(recipe, **options)
+            outcome = {"result": result if isinstance(result, dict) else asdict(result)}
     except Interrupted as stop:
         outcome = {"error": str(stop), "signal": stop.signal}
     except StillhouseError as error:

@@ -1,0 +1,1 @@
+"""What `check` finds out about a run before it starts, as plain data, and how that is shown."""

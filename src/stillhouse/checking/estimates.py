@@ -1,0 +1,72 @@
+"""What the whole run will need, in memory, time and disk, beside what this machine has."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from stillhouse.checking.models import size_of
+from stillhouse.checking.trial import Trial, validations
+from stillhouse.data.plan import Plan
+from stillhouse.recipe.engine import launcher_number
+from stillhouse.run.metrics import memory
+from stillhouse.training.parts import Parts
+
+log = logging.getLogger(__name__)
+
+TIGHT = 0.9  # of the memory that is there
+LESS_MEMORY = "Lower train.micro_batch_tokens or data.max_length, or set train.gradient_checkpointing=true."
+
+
+def estimate(parts: Parts, plan: Plan, trial: Trial, done: int) -> dict[str, Any]:
+    """`done` steps are in a checkpoint already. Every rank must call it."""
+    left = max(0, plan.steps - done)
+    training = trial.training_seconds * left / plan.steps
+    validating = trial.validation_seconds * validations(parts, plan, done)
+    return {
+        "steps": plan.steps,
+        "steps_done": done,
+        "epochs": plan.epochs_at(plan.steps),
+        "validations": validations(parts, plan, done),
+        "seconds": training + validating,
+        "validation_seconds": validating,
+        **_memory(parts),
+        **_disk(parts, warn=left > 0 and not done),
+    }
+
+
+def _memory(parts: Parts) -> dict[str, float]:
+    """The fullest rank's peak. What is available to it is what it holds now, and its share of what is free."""
+    world, device = parts.world, parts.world.device
+    mine, sharing = memory(device), launcher_number("LOCAL_WORLD_SIZE") or 1
+    mine["memory_available_gb"] = mine.pop("memory_gb") + psutil.virtual_memory().available / 1e9 / sharing
+    if device.type == "cuda":
+        mine["device_memory_available_gb"] = (
+            torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
+        ) / 1e9
+    ranks = world.gather(mine)
+    found = {name: round((min if "available" in name else max)(rank[name] for rank in ranks), 3) for name in mine}
+    for prefix, place in (("", "host"), ("device_", "device")):
+        peak, available = found.get(f"{prefix}peak_memory_gb"), found.get(f"{prefix}memory_available_gb")
+        if peak and available and peak > TIGHT * available:
+            log.warning(f"The trial took {peak:.1f} of the {place}'s {available:.1f} GB. {LESS_MEMORY}")
+    return found
+
+
+def _disk(parts: Parts, warn: bool) -> dict[str, float]:
+    """A checkpoint holds each trained weight and its two moments in fp32. A new one is written before an old goes."""
+    model, recipe = parts.objective.model, parts.recipe
+    checkpoint = 3 * 4 * sum(map(size_of, parts.engine.trained.values()))
+    saved = [weight for weight in model.parameters() if weight.requires_grad or not hasattr(model, "peft_config")]
+    weights = sum(size_of(weight) * (4 if weight.requires_grad else weight.element_size()) for weight in saved)
+    most, output = (recipe.train.keep + 1) * checkpoint + weights, Path(recipe.output or "")
+    free = shutil.disk_usage(next(path for path in (output, *output.parents) if path.exists())).free
+    if warn and most > free:
+        log.warning(
+            f"The run's folder may grow to {most / 1e9:.1f} GB, and its disk has {free / 1e9:.1f} free. Lower "
+            "train.keep, or choose another output."
+        )
+    return {"checkpoint_gb": checkpoint / 1e9, "output_gb": most / 1e9, "disk_free_gb": free / 1e9}

@@ -1,0 +1,69 @@
+"""Examples as the model meets them. The trained tokens are read from a collated batch, which is what the loss sees."""
+
+import os
+import re
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from stillhouse.data.example import Example
+from stillhouse.data.plan import Plan
+from stillhouse.data.store import Examples
+from stillhouse.modalities import Modality
+from stillhouse.modalities.masked.modality import Masked
+
+
+def describe_examples(modality: Modality, examples: Examples, plan: Plan, count: int) -> list[dict[str, Any]]:
+    """The first `count` that the run draws, and then one of each task that is not among them."""
+    drawn: dict[int, None] = {}
+    for position in range(plan.steps):
+        if len(drawn) >= min(count, len(examples)):
+            break
+        drawn |= dict.fromkeys(plan[position].tolist())
+    chosen = list(drawn)[:count]
+    if count:
+        chosen += [int(mask.argmax()) for mask in examples.labelled("task").values() if not mask[chosen].any()]
+    return [_describe(modality, examples[number]) for number in chosen]
+
+
+def _describe(modality: Modality, example: Example) -> dict[str, Any]:
+    batch = modality.collate([example], 0)
+    given = batch.inputs.get("decoder_input_ids", batch.inputs.get("input_ids")).flatten().numpy()
+    shift = 0 if isinstance(modality, Masked) else 1  # a masked position predicts its own token, any other the next
+    tokens = np.append(given, example.tokens[len(given) : len(given) + shift])
+    places, trained = batch.positions.numpy() + shift, np.zeros(len(tokens), bool)
+    tokens[places], trained[places] = batch.targets.numpy(), True
+    media = [example.details["audio"]] if "audio" in example.details else example.details.get("media", [])
+    return {
+        "file": example.file,
+        "line": example.line,
+        "task": example.task,
+        "media": [stored.get("path", "embedded in the row") for stored in media],
+        "tokens": len(tokens),
+        "trained_tokens": len(places),
+        "spans": _spans(modality, tokens.tolist(), trained),
+    }
+
+
+def _spans(modality: Modality, tokens: list[int], trained: np.ndarray) -> list[dict[str, Any]]:
+    """Prefixes are decoded, not pieces: a piece alone may lose its leading space, or begin within a character."""
+    tokenizer = modality.tokenizer
+
+    def decode(end: int) -> str:
+        if isinstance(modality, Masked) and modality.alphabet.rna:
+            return "".join(tokenizer.convert_ids_to_tokens(tokens[:end]))
+        return tokenizer.decode(tokens[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+    edges, whole = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)], decode(len(tokens))
+    cuts = [len(os.path.commonprefix([decode(edge), whole])) for edge in edges]  # noqa: RUF071
+    present = set(tokens)
+    added = [token for token, number in tokenizer.get_added_vocab().items() if number in present and len(token) > 2]
+    runs = re.compile(f"({'|'.join(map(re.escape, added)) or '(?!)'})\\1{{3,}}")  # an image is hundreds of one token
+    return [
+        {
+            "text": runs.sub(lambda run: f"{run[1]}*{len(run[0]) // len(run[1])}", whole[start:end]),
+            "trained": bool(trained[edge]),
+        }
+        for edge, (start, end) in zip(edges, pairwise(cuts), strict=False)
+    ]

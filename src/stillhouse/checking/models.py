@@ -1,0 +1,88 @@
+"""How the two vocabularies match, and which of the student's weights train."""
+
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any
+
+from peft.tuners.lora import LoraLayer
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from stillhouse.training.build import Outline
+from stillhouse.training.parts import Parts
+
+log = logging.getLogger(__name__)
+
+
+def describe_vocabularies(run: Outline) -> dict[str, Any] | None:
+    """`kind` says how the teacher's predictions reach the student. None: there is no teacher."""
+    match, modality = run.match, run.modality
+    if match is None:
+        return None
+    ours = modality.tokenizer.get_vocab()
+    if not len(match.student):
+        return {"kind": "none", "student": len(ours)}
+    theirs = modality.teacher_tokenizer.get_vocab()
+    only_ours, only_theirs = _without(ours, match.student.tolist()), _without(theirs, match.teacher.tolist())
+    moved = int((match.student != match.teacher).sum())
+    return {
+        "kind": "aligned" if getattr(match, "aligned", False) else "translated" if moved else "same_ids",
+        "student": len(ours),
+        "teacher": len(theirs),
+        "shared": len(match.student),
+        "moved": moved,
+        "only_student": only_ours[:8],
+        "only_teacher": only_theirs[:8],
+    }
+
+
+def _without(vocabulary: dict[str, int], numbers: list[int]) -> list[str]:
+    shared = set(numbers)
+    return sorted((token for token, number in vocabulary.items() if number not in shared), key=vocabulary.__getitem__)
+
+
+def describe_weights(parts: Parts) -> dict[str, Any]:
+    model = parts.objective.model
+    weights = dict(model.named_parameters())
+    found: dict[str, Any] = {
+        "parameters": sum(map(size_of, weights.values())),
+        "trained": sum(size_of(weight) for weight in weights.values() if weight.requires_grad),
+        "teacher_parameters": sum(map(size_of, parts.teacher.parameters())) if parts.teacher else None,
+    }
+    adapters = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+    if not adapters:
+        return found | {"frozen": _families(name for name, weight in weights.items() if not weight.requires_grad)}
+    reached = [name for name, module in adapters.items() if any(one.requires_grad for one in module.parameters())]
+    plain = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and not {"base_layer", "lora_A", "lora_B"} & {*name.split(".")}
+    ]
+    missed = [*plain, *(name for name in adapters if name not in reached)]
+    return found | {"lora": _families(reached), "without_lora": _families(missed)}
+
+
+def warn_of_idle_adapters(parts: Parts) -> None:
+    """After an update: where Adam's moment is still zero, no gradient has come. Every rank must call it."""
+    engine = parts.engine
+    ends = {name: weight for name, weight in engine.trained.items() if ".lora_B." in name}
+    idle = [name for name, weight in ends.items() if not engine.whole(weight, "exp_avg").any()]
+    if families := _families(name.removeprefix("model.").partition(".lora_B.")[0] for name in idle):
+        log.warning(
+            f"{len(idle)} of LoRA's modules, such as {next(iter(families))}, got no gradient in the trial. If the "
+            "data never reaches them, leave them out with model.freeze or lora.targets."
+        )
+
+
+def size_of(weight: Any) -> int:
+    """Whole, though ZeRO-3 empties a weight and bitsandbytes packs two numbers into a byte."""
+    if packed := getattr(weight, "quant_state", None):
+        return packed.shape.numel()
+    return getattr(weight, "ds_numel", weight.numel())
+
+
+def _families(names: Iterable[str]) -> dict[str, int]:
+    """Names that differ only in their layer's number, with how many there are."""
+    return dict(Counter(re.sub(r"(?<=\.)\d+(?=\.)", "*", name.removeprefix("base_model.model.")) for name in names))

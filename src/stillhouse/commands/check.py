@@ -1,0 +1,72 @@
+"""`check`: what `train` would do, found by taking its own first steps with a folder that writes nothing."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from stillhouse.checking.data import describe_data
+from stillhouse.checking.estimates import estimate
+from stillhouse.checking.examples import describe_examples
+from stillhouse.checking.models import describe_vocabularies, describe_weights, warn_of_idle_adapters
+from stillhouse.checking.trial import run_trial
+from stillhouse.commands.ranks import launch, needs_launch
+from stillhouse.commands.surroundings import command
+from stillhouse.commands.train import load_models, read_data, resolved
+from stillhouse.engines import join_world
+from stillhouse.errors import InputError
+from stillhouse.recipe.loading import Overrides, RecipeLike
+from stillhouse.run.checkpoint import newest_checkpoint
+from stillhouse.run.folder import RunFolder
+from stillhouse.run.metrics import finite
+
+
+def check(recipe: RecipeLike = None, overrides: Overrides = (), *, examples: int = 2) -> dict[str, Any]:
+    """What `train` would do with the same arguments. It raises what `train` would, and leaves no run behind."""
+    return dict(findings(recipe, overrides, examples))
+
+
+def findings(recipe: RecipeLike, overrides: Overrides, examples: int) -> Iterator[tuple[str, Any]]:
+    """Each section with its name, as soon as it is known: those on the data come before any weights load."""
+    if examples < 0:
+        raise InputError(f"examples is {examples}. Ask for 0 or more.")
+    recipe = resolved(recipe, overrides)
+    if needs_launch(recipe):
+        yield from launch(recipe, "check", examples=examples).items()
+        return
+    folder = RunFolder(Path(recipe.output or ""), writes=False)
+    with command(), _noted() as warnings, join_world(recipe) as world, ExitStack() as held:
+        run, sets, plan = read_data(recipe, world, folder, held)
+        yield "data", describe_data(run.modality, sets)
+        yield "examples", describe_examples(run.modality, sets.train, plan, examples)
+        yield "vocabularies", describe_vocabularies(run)
+
+        parts = load_models(run, world, sets, plan, folder, held)
+        checkpoint = world.lead(lambda: newest_checkpoint(folder.checkpoints, rename=False))
+        yield "weights", describe_weights(parts)
+
+        trial = run_trial(parts, plan)
+        warn_of_idle_adapters(parts)
+        first = {name: value for name, value in trial.first.items() if "second" not in name}
+        made = {"first_update": finite(first), "heaviest_step": trial.heaviest, "updates": trial.updates}
+        yield "trial", made | {"ranks": world.size, "device": world.device.type, "precision": recipe.engine.precision}
+        yield "estimates", estimate(parts, plan, trial, checkpoint.state["loop"]["step"] if checkpoint else 0)
+        yield "warnings", list(dict.fromkeys(warnings))
+
+
+@contextmanager
+def _noted() -> Iterator[list[str]]:
+    """Collects the warnings, which are still shown as they come."""
+    warnings: list[str] = []
+
+    class Noter(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            warnings.append(record.getMessage())
+
+    logger, noter = logging.getLogger("stillhouse"), Noter(logging.WARNING)
+    logger.addHandler(noter)
+    try:
+        yield warnings
+    finally:
+        logger.removeHandler(noter)
