@@ -1,0 +1,146 @@
+"""`shrink`: a student made from its teacher's most important layers and neurons."""
+
+import json
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stillhouse.batch import Batch
+from stillhouse.commands.surroundings import command
+from stillhouse.engines import join_world
+from stillhouse.engines.single import DTYPES
+from stillhouse.errors import InputError
+from stillhouse.modalities import Modality
+from stillhouse.models.head import Tap
+from stillhouse.models.loading import PRESETS, load_model, located
+from stillhouse.models.mapped import stored_dtype
+from stillhouse.recipe.loading import Overrides, flatten, load_recipe
+from stillhouse.recipe.schema import Recipe
+from stillhouse.run.files import replacing, writing
+from stillhouse.shrinking.examples import WRITERS, drawn, written
+from stillhouse.shrinking.importance import choose
+from stillhouse.shrinking.stack import Shape, Stack
+from stillhouse.shrinking.trial import Trial, divergence, predictions
+from stillhouse.training.build import frozen_model, outline
+from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, saved_settings
+
+log = logging.getLogger(__name__)
+
+# The recipe keys that bear on reading the model and the data.
+READ = ("model.name", "model.attention", "model.trust_remote_code", "train.seed", "engine.device", "engine.precision")
+READ_SECTIONS = ("data.", "cache.", "speech.", "vision.", "masked.")
+
+
+def shrink(
+    model: str | Path,
+    output: str | Path,
+    overrides: Overrides = (),
+    *,
+    layers: int | None = None,
+    ffn_width: int | None = None,
+    encoder: bool = False,
+    data: str | Path | None = None,
+    examples: int = 16,
+) -> dict[str, Any]:
+    """Saves a smaller model in `output`, and returns what stayed, both sizes and, where measured, the `forward_kl`.
+
+    Of Whisper, the decoder is shrunk unless `encoder` is set; of a vision-language model, the language part.
+    """
+    folder = Path(output).expanduser().resolve()
+    if layers is None and ffn_width is None:
+        raise InputError("Say how small the student should be, with --layers, --ffn-width or both.")
+    if examples < 1:
+        raise InputError("--examples must be at least 1.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise InputError(f"--output: {output} exists already. Name a new folder, or remove that one.")
+    with command(), torch.no_grad():
+        recipe, kept = _recipe(model, data, overrides)
+        with join_world(recipe) as world:
+            if world.size > 1:
+                raise InputError("shrink runs in one process. Start it without a launcher.")
+            modality = outline(recipe.model_copy(deep=True)).modality
+            origin = modality.student
+            if encoder and not origin.config.is_encoder_decoder:
+                raise InputError(f"--encoder chooses between Whisper's two parts, and {model} has one. Remove it.")
+            shape = Shape(origin.config, ("encoder" if encoder else "decoder") if modality.name == "speech" else None)
+            shape.check(layers, ffn_width)
+            with writing(folder):
+                folder.parent.mkdir(parents=True, exist_ok=True)
+            batches = drawn(recipe, examples) if data else []
+
+            # The student's weights are the teacher's bit for bit, whatever precision measures them.
+            precision = DTYPES[recipe.engine.precision]
+            stored = torch.float32 if origin.adapter else stored_dtype(origin.base)
+            dtype = stored if stored == precision else torch.float32
+            teacher = frozen_model(modality, origin, dtype)
+            teacher = (teacher.merge_and_unload() if origin.adapter else teacher).to(world.device)
+            stack, before = Stack(teacher, shape), teacher.num_parameters()
+            with torch.autocast(world.device.type, precision, enabled=precision != torch.float32):
+                if not data and modality.name in WRITERS:
+                    log.info("Without --data, importance is measured on text that the model writes itself.")
+                    batches = written(modality, teacher, examples)
+                elif not data:
+                    log.warning("Without --data nothing is measured: layers are evenly spaced, neurons go by weight.")
+                trial = Trial(stack, [batch.to(world.device) for batch in batches]) if batches else None
+                cut = choose(stack, trial, layers or shape.depth, None if ffn_width == shape.width else ffn_width)
+                expected = trial.outcome(cut) if trial else []
+                student = stack.student(cut)
+                found = {"layers": cut.layers, "ffn_width": ffn_width or shape.width}
+                found |= {"parameters": student.num_parameters(), "teacher_parameters": before}
+                if trial:
+                    found["forward_kl"] = torch.cat(list(map(divergence, trial.reference, expected))).mean().item()
+                notes = {"teacher": origin.adapter or origin.base, "part": shape.part} | found
+                with replacing(folder) as aside:
+                    _save(student, stored, modality, aside)
+                    notes = {"version": MODEL_NOTES_VERSION, "settings": kept, "shrunk": notes}
+                    (aside / MODEL_NOTES).write_text(json.dumps(notes), encoding="utf-8")
+                    if trial:
+                        teacher.cpu()
+                        _check_saved(stack, modality, aside, dtype, trial.batches[0], expected[0])
+    log.info(f"{found['parameters']:,} of {before:,} parameters are in {output}. Distil into them with `train`.")
+    return found
+
+
+def _recipe(model: str | Path, data: str | Path | None, overrides: Overrides) -> tuple[Recipe, dict[str, Any]]:
+    """With the settings that were saved with the teacher, which the student takes over."""
+    if str(model) in PRESETS and not Path(model).is_dir():
+        raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
+    name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
+    kept = saved_settings(name, [key for kind in Modality.known for key in kind.kept_keys])
+    recipe = load_recipe(kept | {"model.name": name}, overrides)
+    for key, value in flatten(recipe.model_dump(exclude_unset=True)).items():
+        if value is not None and key.endswith((".train", ".validation", ".mix")):
+            raise InputError(f"{key} does not apply to shrink. Name the data with --data.")
+        if value is not None and key not in READ and not key.startswith(READ_SECTIONS):
+            raise InputError(f"{key} does not apply to shrink. Remove it.")
+    recipe.data.train = str(data) if data else None
+    return recipe, kept
+
+
+def _save(student: Any, dtype: torch.dtype, modality: Modality, folder: Path) -> None:
+    folder.mkdir()
+    modality.save(folder, set())  # first: it may write the teacher's generation settings
+    for weight in student.parameters():
+        weight.data = weight.data.to(dtype)
+    config = student.config
+    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
+        part.dtype = dtype
+    student.save_pretrained(folder)
+
+
+def _check_saved(
+    stack: Stack, modality: Modality, folder: Path, dtype: torch.dtype, batch: Batch, expected: Tensor
+) -> None:
+    """A layer may act by its number in a way that no setting records. The saved model would then be another one."""
+    origin = modality.student
+    config = type(origin.config).from_pretrained(folder)
+    saved = load_model(replace(origin, base=str(folder), config=config), modality.auto_class, dtype)
+    tap = Tap(saved.to(expected.device))
+    tap.calibrate(batch.inputs)
+    tolerance = 1e-2 if torch.is_autocast_enabled(expected.device.type) else 1e-5
+    if not divergence(expected, predictions(tap, batch)).mean() < tolerance:
+        raise stack.refusal("its layers act by their position, so the saved model differs from the measured one")

@@ -1,0 +1,1 @@
+"""Makes a student from a teacher: fewer layers, narrower feed-forward blocks, or both."""
