@@ -1,5 +1,6 @@
 """What every command does around its work: notices on, the libraries' chatter off, lack of memory explained."""
 
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,10 +11,16 @@ from transformers.utils import logging as transformers_logging
 from stillhouse.errors import StillhouseError, first_line
 from stillhouse.terminal import show_notices
 
+# On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes, and nearly every pass has new ones: that grew
+# a Whisper run by 20 MB a step. 64 hold a pass's shapes. Both are read when the first product is made.
+KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
+
 
 @contextmanager
 def command() -> Iterator[None]:
     show_notices()
+    for name, capacity in KERNEL_CACHES.items():
+        os.environ.setdefault(name, capacity)
     hook = transformers_logging.set_tqdm_hook(
         lambda make, arguments, options: make(*arguments, **options | {"disable": True})
     )
