@@ -34,8 +34,8 @@ def shrink(
 
     found = shrink(
         model,
-        output,
         overrides or [],
+        output=output,
         layers=layers,
         ffn_width=ffn_width,
         encoder=encoder,

@@ -37,9 +37,9 @@ READ_SECTIONS = ("data.", "cache.", "speech.", "vision.", "masked.")
 
 def shrink(
     model: str | Path,
-    output: str | Path,
     overrides: Overrides = (),
     *,
+    output: str | Path,
     layers: int | None = None,
     ffn_width: int | None = None,
     encoder: bool = False,
