@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from tests import tiny
+from tests import tiny, unreported
 
 # Tiny models gain nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
@@ -15,6 +15,19 @@ def _own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _no_reports():
+    unreported.skip_reports(True)
+
+
+@pytest.fixture
+def reports():
+    """Runs in this test write their report, as a user's do."""
+    unreported.skip_reports(False)
+    yield
+    unreported.skip_reports(True)
 
 
 @pytest.fixture(scope="session")

@@ -14,7 +14,7 @@ import torch.distributed as distributed
 
 from stillhouse import StillhouseError
 from stillhouse.recipe.loading import flatten
-from tests import tiny
+from tests import tiny, unreported
 
 ENGINES = {
     "ddp": {"engine.name": "ddp"},
@@ -66,7 +66,7 @@ def on_two_ranks(function, *arguments, **options):
         _start()
     try:
         for _, pipe in _pair:
-            pipe.send((function, arguments, options))
+            pipe.send((function, arguments, options, unreported.skipped()))
         outcomes = {}
         while pending := [pipe for _, pipe in _pair if pipe not in outcomes]:
             ready = wait(pending, PATIENCE)
@@ -100,7 +100,8 @@ def _serve(rank, meeting, pipe):
     distributed.init_process_group("gloo", meeting, timedelta(seconds=120), world_size=2, rank=rank)
     while True:
         try:
-            function, arguments, options = pipe.recv()
+            function, arguments, options, skip = pipe.recv()
+            unreported.skip_reports(skip)
             pipe.send(("result", function(*arguments, **options)))
         except EOFError:
             return

@@ -12,17 +12,30 @@ from stillhouse.models.rna.registration import register_with_transformers
 
 if TYPE_CHECKING:
     from stillhouse.commands.check import check
+    from stillhouse.commands.report import report
     from stillhouse.commands.shrink import shrink
     from stillhouse.commands.train import Result, train
     from stillhouse.commands.use import evaluate, predict
 
-__all__ = ["InputError", "Interrupted", "Result", "StillhouseError", "check", "evaluate", "predict", "shrink", "train"]
+__all__ = [
+    "InputError",
+    "Interrupted",
+    "Result",
+    "StillhouseError",
+    "check",
+    "evaluate",
+    "predict",
+    "report",
+    "shrink",
+    "train",
+]
 _COMMANDS = {
     "Result": "train",
     "train": "train",
     "check": "check",
     "evaluate": "use",
     "predict": "use",
+    "report": "report",
     "shrink": "shrink",
 }
 

@@ -16,11 +16,13 @@ from stillhouse.models.loading import located, weights_digest
 from stillhouse.recipe.deepspeed import merge_deepspeed
 from stillhouse.recipe.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.recipe.schema import Recipe
+from stillhouse.reporting.trackers import check_trackers
 from stillhouse.run.folder import RunFolder
 from stillhouse.training.build import Outline, assemble, indexed, outline
 from stillhouse.training.keeper import Keeper
 from stillhouse.training.loop import run_loop
 from stillhouse.training.parts import Parts
+from stillhouse.training.reporter import Reporter
 from stillhouse.training.state import State
 
 log = logging.getLogger(__name__)
@@ -47,9 +49,14 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
     folder = RunFolder(Path(recipe.output or ""))
     with command(), join_world(recipe) as world, ExitStack() as held:
         run, sets, plan = read_data(recipe, world, folder, held)
-        parts = load_models(run, world, sets, plan, folder, held)
-        state = run_loop(parts, plan, Keeper(parts, folder, plan.steps))
+        reporter = Reporter(run, sets, world, folder)
+        with ExitStack() as loaded:
+            parts = load_models(run, world, sets, plan, folder, loaded)
+            with Keeper(parts, folder, plan.steps) as keeper, reporter.training(plan.steps):
+                state = run_loop(parts, plan, keeper)
+        del parts, keeper  # the report loads its own models, into the memory that these had
         _conclude(run, state, plan)
+        reporter.finish()
         return Result(folder.path, folder.model, state.step, state.best_step, state.first, state.best)
 
 
@@ -62,6 +69,7 @@ def resolved(recipe: RecipeLike, overrides: Overrides) -> Recipe:
 
 def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) -> tuple[Outline, Sets, Plan]:
     engine_for(recipe, world)  # a missing DeepSpeed is found before the data is read
+    world.lead(lambda: check_trackers(recipe))
     run = outline(recipe)
     _check_best_by(run)
     world.lead(lambda: held.enter_context(folder.claimed()))

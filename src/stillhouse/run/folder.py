@@ -13,11 +13,20 @@ from stillhouse.data.records import Problem
 from stillhouse.errors import InputError
 from stillhouse.recipe.loading import dump_recipe, flatten, load_recipe
 from stillhouse.recipe.schema import Recipe
+from stillhouse.run import VERSION
 from stillhouse.run.checkpoint import steps_in
 from stillhouse.run.files import recover, replacing
 
-VERSION = 1  # of run.json, and of the rows of metrics.jsonl, skipped.jsonl and cut.jsonl
-OURS = ("recipe.yaml", "metrics.jsonl", "skipped.jsonl", "cut.jsonl", "checkpoints", "model")
+OURS = (
+    "recipe.yaml",
+    "metrics.jsonl",
+    "skipped.jsonl",
+    "cut.jsonl",
+    "checkpoints",
+    "model",
+    "report.json",
+    "report.html",
+)
 # Keys that may change when a run resumes: they decide how it is computed, or how long it goes on.
 FREE = (
     *("output", "engine.", "cache.", "track.", "data.max_unusable", "model.attention", "teacher.attention"),

@@ -1,4 +1,4 @@
-"""Everything that the loop writes: metrics, checkpoints and the model. All ranks call it, and rank 0 writes."""
+"""Everything that the loop writes: metrics, checkpoints, the model. All ranks call it, and rank 0 writes."""
 
 import json
 import logging
@@ -6,19 +6,23 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from stillhouse.reporting.card import write_card
+from stillhouse.reporting.record import read_run
+from stillhouse.reporting.trackers import Trackers
 from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkpoint
 from stillhouse.run.files import replacing
 from stillhouse.run.folder import RunFolder
-from stillhouse.run.metrics import Metrics, memory
+from stillhouse.run.metrics import Metrics, finite, memory
 from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, settings_to_save
 from stillhouse.training.parts import Parts
+from stillhouse.training.reporter import warning_only
 from stillhouse.training.state import State
 
 log = logging.getLogger(__name__)
@@ -46,6 +50,18 @@ class Keeper:
                 )
         self._metrics = Metrics(folder.metrics, rows) if parts.world.rank == 0 else None
         self._written = rows
+        self._trackers: Trackers | None = None
+
+    def __enter__(self) -> Self:
+        def start() -> None:
+            self._trackers = Trackers(self.parts.recipe, self.folder.metrics)
+
+        self.parts.world.lead(start)
+        return self
+
+    def __exit__(self, error: type[BaseException] | None, *_: Any) -> None:
+        if self._trackers:
+            self._trackers.close(failed=error is not None)
 
     def _reader(self, checkpoint: Checkpoint) -> Callable[[str], Tensor]:
         """Where the nodes share no file system, rank 0 sends the tensors: a folder of the same name may be stale."""
@@ -64,8 +80,11 @@ class Keeper:
         used: dict[str, Any] = {name: max(rank[name] for rank in ranks) for name in ranks[0]}
         if len(ranks) > 1:
             used |= {f"{name}_by_rank": [rank[name] for rank in ranks] for name in used if "peak" in name}
+        row = {"step": self.state.step, "split": split, **figures, **used}
         if self._metrics:
-            self._metrics.write({"step": self.state.step, "split": split, **figures, **used})
+            self._metrics.write(row)
+        if self._trackers:
+            self._trackers.write([finite(row)])
 
     def checkpoint_due(self) -> bool:
         every, state = self.parts.recipe.train.save_every, self.state
@@ -129,6 +148,8 @@ class Keeper:
                     _save_config(model.config, weights, aside)
                 parts.modality.save(aside, parts.sets.notices(training=True))
                 (aside / MODEL_NOTES).write_text(json.dumps(notes | {"step": self.state.step}), encoding="utf-8")
+                with warning_only("The model card"):
+                    write_card(replace(read_run(self.folder.path), step=self.state.step), aside)
 
         parts.world.lead(write)
 

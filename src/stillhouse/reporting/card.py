@@ -1,0 +1,89 @@
+"""The model card: `README.md` beside the weights, with the header that the Hugging Face hub reads."""
+
+import re
+from pathlib import Path, PurePath
+
+import yaml
+
+from stillhouse.reporting.privacy import scrubber, short_name
+from stillhouse.reporting.record import Run
+from stillhouse.reporting.verdict import Table, set_tables, warnings
+from stillhouse.run.files import replacing
+
+PIPELINES = {
+    "text": "text-generation",
+    "speech": "automatic-speech-recognition",
+    "vision": "image-text-to-text",
+    "masked": "fill-mask",
+}
+DATA = re.compile(r"data\.(train|mix|validation(\..+)?|tasks\.[^.]+\.(train|validation))")
+SETTINGS = (
+    *("lora.rank", "lora.alpha", "loss.ce", "loss.distill", "loss.hidden", "train.batch_size", "train.seed"),
+    *("optim.lr", "optim.schedule", "data.max_length", "engine.precision"),
+)
+
+
+def write_card(run: Run, folder: Path) -> None:
+    recipe, model = run.recipe, run.recipe.model
+    facts = {"Base": run.base + " (its shape only: the weights began at random)" * (model.init == "random")}
+    if model.adapter:
+        facts["Earlier adapter"] = short_name(model.adapter)
+    if recipe.teacher:
+        facts["Teacher"] = short_name(recipe.teacher.name)
+        if recipe.loss.distill:
+            facts["Divergence"] = f"{recipe.loss.divergence}, at temperature {recipe.loss.temperature:g}"
+    sources = {key: _listed(value) for key, value in run.settings.items() if DATA.fullmatch(key) and value}
+    facts |= {key: ", ".join(map(short_name, names)) for key, names in sources.items()}
+    if share := recipe.data.validation_share:
+        facts["Held out"] = f"{share:.1%} of the training data"
+    facts["Steps"] = f"{run.step:,}"
+    facts |= {
+        key: str(run.settings[key]) for key in SETTINGS if run.settings.get(key) or key in ("loss.ce", "train.seed")
+    }
+
+    adapter = (folder / "adapter_config.json").exists()
+    trained_on = [name for key, names in sources.items() if key.endswith((".train", ".mix")) for name in names]
+    header = {
+        "library_name": "peft" if adapter else "transformers",
+        "pipeline_tag": PIPELINES.get(run.findings.get("modality", "")),
+        "base_model": None if PurePath(model.name).is_absolute() or model.init == "random" else model.name,
+        "datasets": [found[0] for name in trained_on if (found := re.match(r"[\w.-]+/[\w.-]+", name))],
+        "tags": ["stillhouse", *["lora"] * adapter, *["distillation"] * bool(recipe.teacher)],
+    }
+    lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False) + "---", ""]
+    lines += [f"# {_plain(run.name)}", "", f"{'A LoRA adapter' if adapter else 'A model'} trained with stillhouse.", ""]
+    lines += _markdown([["", ""], *map(list, facts.items())])
+    lines += ["## Scores", ""]
+    if not run.validation:
+        lines += ["The run had no validation set, so there are none.", ""]
+    else:
+        first, figure = _plain(next(iter(run.validation))), _plain(recipe.train.best_by)
+        lines += [f"These weights were picked by their {figure} on “{first}”, which flatters that set a little.", ""]
+    for warning in warnings(run):
+        lines += [f"**{_plain(warning)}**", ""]
+    for table in set_tables([run]):
+        for part in (table, *table.parts):
+            lines += _scores(part)
+    lines += ["## Licence", "", "The licences of the base model, of any teacher and of the data may apply.", ""]
+    with replacing(folder / "README.md") as aside:
+        aside.write_text(scrubber()("\n".join(lines)), encoding="utf-8", errors="replace")
+
+
+def _listed(value: str | list[str]) -> list[str]:
+    return value if isinstance(value, list) else [value]
+
+
+def _scores(table: Table) -> list[str]:
+    rows = [[row.label, *(cell.text for cell in row.cells)] for row in table.rows]
+    title = f"### {_plain(table.title)}" + f" ({table.remark})" * bool(table.remark)
+    return [title, "", *_markdown([["", *(label for label, _ in table.columns)], *rows])]
+
+
+def _markdown(rows: list[list[str]]) -> list[str]:
+    lines = [f"| {' | '.join(map(_plain, row))} |" for row in rows]
+    return [lines[0], "|---" * len(rows[0]) + "|", *lines[1:], ""]
+
+
+def _plain(text: str) -> str:
+    """So that Markdown shows it as it is. An underscore inside a word is no markup."""
+    return re.sub(r"([\\`*\[\]<>|&~]|(?<![^\W_])_|_(?![^\W_]))", r"\\\1", " ".join(text.split()))

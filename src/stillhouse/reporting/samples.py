@@ -1,0 +1,192 @@
+"""How a validation example is shown, and what a model makes of it. See `record` for the form of a text."""
+
+import base64
+import difflib
+import io
+from collections.abc import Sequence
+from itertools import groupby, zip_longest
+from typing import Any
+
+import av
+import numpy as np
+import torch
+
+from stillhouse.data.example import Example
+from stillhouse.data.store import Examples
+from stillhouse.modalities import Modality
+from stillhouse.modalities.masked.modality import Masked
+from stillhouse.modalities.speech.modality import Speech
+from stillhouse.modalities.speech.prompts import has_spaces
+from stillhouse.modalities.text.generation import generate
+from stillhouse.modalities.text.modality import Text
+from stillhouse.modalities.vision.encoding import pictures_of
+from stillhouse.modalities.vision.modality import VisionLanguage
+from stillhouse.models.head import Tap
+
+Spans = list[list[str]]
+
+CHARACTERS, SEQUENCE_TOKENS = 2000, 400  # the most that are shown of a text, and of a masked sequence
+REPLY_TOKENS, OPENING_TOKENS = 128, 48  # what a text model writes, and what it is given of a document
+IMAGES, IMAGE_SIDE, AUDIO_BITS = 8, 448, 32_000
+
+
+def choose(examples: Examples, count: int) -> list[Example]:
+    """Spread evenly over the set, with the tasks taking turns. No model's output has a say."""
+    spread = []
+    for mask in examples.labelled("task").values():
+        numbers = np.flatnonzero(mask)
+        wanted = min(len(numbers), count)
+        places = numbers[(2 * np.arange(wanted) + 1) * len(numbers) // (2 * wanted)].tolist()
+        spread.append(places[::2] + places[1::2])  # a task that gets only some turns is still spread
+    turns = [number for turn in zip_longest(*spread) for number in turn if number is not None]
+    return [examples[number] for number in sorted(turns[:count])]
+
+
+class View:
+    """For any modality: the likeliest token at each supervised position. Its subclasses generate instead."""
+
+    def __init__(self, modality: Any) -> None:
+        self.modality, self.tokenizer = modality, modality.tokenizer
+
+    def sample(self, example: Example) -> dict[str, Any]:
+        return {"file": example.file, "line": example.line, "task": example.task} | self.shown(example)
+
+    def shown(self, example: Example) -> dict[str, Any]:
+        """`reference`, and any of `input`, `audio` and `images`."""
+        targets = self.modality.collate([example], None).targets.tolist()
+        return {"input": self._text(example.tokens[~example.supervised], end=True), "reference": self._text(targets)}
+
+    def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
+        return [self._text(self._guesses(model, example)) for example in examples]
+
+    def _guesses(self, model: Any, example: Example) -> list[int]:
+        batch, tap = self.modality.collate([example], None).to(model.device), Tap(model)
+        hidden, head = tap(batch.inputs)[0][batch.positions], tap.head()
+        return torch.nn.functional.linear(hidden, head.weight, head.bias).argmax(-1).tolist()
+
+    def _text(self, tokens: Any, end: bool = False) -> Spans:
+        return _clipped(self.tokenizer.decode(list(map(int, tokens)), skip_special_tokens=True), end)
+
+
+class TextView(View):
+    def shown(self, example: Example) -> dict[str, Any]:
+        start = _start(example)
+        reference = self._text(example.tokens[start : start + (REPLY_TOKENS if _is_document(example) else 10**6)])
+        return {"input": self._text(example.tokens[:start], end=True), "reference": reference}
+
+    def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
+        stops = self.modality.stops(model, any(example.details.get("chat") for example in examples))
+        prompts = [example.tokens[: _start(example)].tolist() for example in examples]
+        replies = generate(model, prompts, stops, min(REPLY_TOKENS, self.modality.recipe.text.max_new_tokens))
+        return [self._text(reply.content) + [["…", "hidden"]] * (not reply.ended) for reply in replies]
+
+
+class SpeechView(View):
+    def shown(self, example: Example) -> dict[str, Any]:
+        audio = _mp3(self.modality.encoder.samples(example), self.modality.extractor.sampling_rate)
+        return {"audio": base64.b64encode(audio).decode(), "reference": _clipped(example.details["text"])}
+
+    def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
+        return list(map(self._marked, examples, self.modality.generate(model, examples)))
+
+    def _marked(self, example: Example, heard: str) -> Spans:
+        """Marks the words that the reference lacks, as the error rate's normaliser sees them."""
+        details = example.details
+        gap = " " if has_spaces(details["language"], details["goal"]) else ""
+        english = details["language"] == "en" or details["goal"] == "translate"
+        truth, said = (text.split() if gap else list(text) for text in (details["text"], heard[:CHARACTERS]))
+        plain = [[self.modality.scorer.normalize(word, english) for word in words] for words in (truth, said)]
+        spans: Spans = []
+        for kind, a, b, start, end in difflib.SequenceMatcher(None, plain[0], plain[1], autojunk=False).get_opcodes():
+            ours, theirs = gap.join(said[start:end]), gap.join(truth[a:b])
+            same = (
+                kind == "equal" or len({self.modality.scorer.normalize(text, english) for text in (ours, theirs)}) == 1
+            )
+            if ours or not same:
+                spans += [[gap, ""]] * bool(spans) + [[ours or "\u2423", "" if same else "wrong"]]
+        return spans if said else []
+
+
+class VisionView(View):
+    def shown(self, example: Example) -> dict[str, Any]:
+        if "answer" not in example.details:
+            return super().shown(example)
+        pictures, images = pictures_of(example), []
+        for number in np.unique(np.linspace(0, len(pictures) - 1, min(IMAGES, len(pictures))).round().astype(int)):
+            picture, file = pictures[number].convert("RGB"), io.BytesIO()
+            picture.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
+            picture.save(file, "JPEG", quality=75)
+            images.append(base64.b64encode(file.getvalue()).decode())
+        asked = self._text(example.tokens[: example.details["prompt"]], end=True)
+        asked[0][0] = "\n".join(filter(str.strip, asked[0][0].splitlines()))  # the gaps that image tokens leave
+        return {"images": images, "input": asked, "reference": _clipped(example.details["answer"])}
+
+    def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
+        """One at a time: each may have many frames."""
+        answers = [self.modality.generate(model, [example])[0] for example in examples]
+        pairs = zip(examples, answers, strict=True)
+        return [_clipped(answer.text) if answer else View.outputs(self, model, [one])[0] for one, answer in pairs]
+
+
+class MaskedView(View):
+    def shown(self, example: Example) -> dict[str, Any]:
+        puzzle = self.modality.masker(example, None)
+        marks = np.where(puzzle.selected, "hidden", "")
+        shown = {"input": self._spelt(puzzle.shown, marks), "reference": self._spelt(puzzle.truth, marks)}
+        return shown | ({"letters": True} if self.modality.alphabet.rna else {})
+
+    def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
+        found = []
+        for example in examples:
+            puzzle = self.modality.masker(example, None)
+            filled = puzzle.truth.copy()
+            filled[puzzle.selected] = self._guesses(model, example)
+            marks = np.where(puzzle.selected, np.where(filled == puzzle.truth, "right", "wrong"), "")
+            found.append(self._spelt(filled, marks))
+        return found
+
+    def _spelt(self, tokens: np.ndarray, marks: np.ndarray) -> Spans:
+        alphabet = self.modality.alphabet
+        spans: Spans = []
+        inner = slice(len(alphabet.opening), min(len(tokens) - len(alphabet.closing), SEQUENCE_TOKENS))
+        letters = {number: base for base, number in alphabet.bases.items()} | {alphabet.separator: "|"}
+        for mark, run in groupby(zip(tokens[inner].tolist(), marks[inner].tolist(), strict=True), lambda pair: pair[1]):
+            ids = [token for token, _ in run]
+            text = "".join("_" if n == alphabet.mask else letters.get(n, "?") for n in ids)
+            spans += [[text, mark]] if alphabet.rna else [[self.tokenizer.decode(ids).strip(), mark], [" ", ""]]
+        return spans + [["…", ""]] * (inner.stop == SEQUENCE_TOKENS)
+
+
+def view_of(modality: Modality) -> View:
+    views = {Text: TextView, Speech: SpeechView, VisionLanguage: VisionView, Masked: MaskedView}
+    return next((view for kind, view in views.items() if isinstance(modality, kind)), View)(modality)
+
+
+def _is_document(example: Example) -> bool:
+    return bool(example.supervised[1:].all())
+
+
+def _start(example: Example) -> int:
+    """Where the model takes over: at the last reply, or after a document's opening."""
+    if _is_document(example):
+        return min(OPENING_TOKENS, len(example.tokens) // 2)
+    last = np.flatnonzero(example.supervised)[-1]
+    return int(np.flatnonzero(~example.supervised[:last])[-1]) + 1
+
+
+def _clipped(text: str, end: bool = False) -> Spans:
+    """Keeps the start or, with `end`, the end."""
+    text = text.strip()
+    if len(text) > CHARACTERS:
+        text = "…" + text[-CHARACTERS:] if end else text[:CHARACTERS] + "…"
+    return [[text, ""]]
+
+
+def _mp3(samples: np.ndarray, rate: int) -> bytes:
+    file = io.BytesIO()
+    with av.open(file, "w", "mp3") as container:
+        stream: Any = container.add_stream("libmp3lame", rate=16_000, layout="mono", bit_rate=AUDIO_BITS)
+        frame = av.AudioFrame.from_ndarray(samples[None].astype(np.float32), format="flt", layout="mono")
+        frame.sample_rate = rate
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()

@@ -1,0 +1,250 @@
+"""The tables that judge a run: teacher, student before and student after, side by side, and what got worse."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeGuard
+
+from stillhouse.reporting.privacy import short_name
+from stillhouse.reporting.record import Figures, Run
+
+
+@dataclass(frozen=True)
+class Figure:
+    label: str
+    direction: int  # 1: lower is better
+    share: bool = True
+
+    def text(self, value: float) -> str:
+        return f"{value:.1%}" if self.share else f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
+
+
+# In the order of the columns: the task's own figures come first.
+FIGURES = {
+    "wer": Figure("Word errors", 1),
+    "cer": Figure("Character errors", 1),
+    "exact_match": Figure("Exact match", -1),
+    "loss": Figure("Loss", 1, share=False),
+    "accuracy": Figure("Token accuracy", -1),
+    "f1": Figure("F1", -1, share=False),
+    "average_precision": Figure("Average precision", -1, share=False),
+    "rouge_l": Figure("ROUGE-L", -1, share=False),
+    "repetition": Figure("Repetition", 1),
+    "forward_kl": Figure("KL from teacher", 1, share=False),
+    "agreement": Figure("Agrees with teacher", -1),
+    "hidden": Figure("Hidden-state error", 1, share=False),
+}
+GUESSES = ("baseline_", "majority_", "chance_")
+
+
+@dataclass
+class Entry:
+    """One model of one run."""
+
+    run: Run
+    role: str
+    label: str
+    name: str
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        return self.run.model(self.role)
+
+
+@dataclass
+class Cell:
+    text: str = ""
+    change: str = ""  # "better" or "worse" than before training
+
+
+@dataclass
+class Row:
+    role: str
+    label: str
+    name: str
+    cells: list[Cell]
+
+
+@dataclass
+class Table:
+    title: str
+    columns: list[tuple[str, int]]  # each label, and its direction if it has one
+    rows: list[Row]
+    remark: str = ""
+    parts: list["Table"] = field(default_factory=list)  # by task or language
+
+
+def figures_of(runs: Sequence[Run]) -> dict[str, Figure]:
+    """With those of a user's own modality."""
+    scores = {key: direction for run in runs for key, direction in run.findings.get("scores", {}).items()}
+    answers = "accuracy" in scores or any(
+        "majority_accuracy" in r.figures("before", s) for r in runs for s in r.validation
+    )
+    own = {key: Figure(key, direction, share=False) for key, direction in scores.items() if key not in FIGURES}
+    return own | FIGURES | ({"accuracy": Figure("Accuracy", -1)} if answers else {})
+
+
+def entries(runs: Sequence[Run]) -> list[Entry]:
+    """Teachers, then students before training, then after it. Runs that start alike share their first rows."""
+    found: dict[Any, Entry] = {}
+    for role in ("teacher", "before", "after"):
+        for run in runs:
+            model, sets = run.recipe.model, str(run.findings.get("sets", run.path))
+            student = "Student" if run.recipe.teacher else "Model"
+            if role == "teacher" and run.recipe.teacher:
+                entry = Entry(run, role, "Teacher", short_name(run.recipe.teacher.name))
+                found.setdefault((role, run.weights.get("teacher.name"), sets), entry)
+            elif role == "before":
+                random = model.init == "random"
+                entry = Entry(run, role, f"{student} before", run.base + ", random weights" * random)
+                taught = run.weights.get("teacher.name")  # its distance from the teacher is among its figures
+                start = (
+                    run.weights.get("model.name"),
+                    str(sorted(model.config.items())),
+                    random and run.recipe.train.seed,
+                )
+                if len(runs) > 1:
+                    entry.label = "Before"
+                earlier = found.get((role, start, sets))
+                if earlier and taught and earlier.run.weights.get("teacher.name") not in (None, taught):
+                    found[role, start, sets, taught] = entry
+                elif not earlier or taught:
+                    found[role, start, sets] = entry
+            elif role == "after" and run.step is not None:
+                label = f"{student} after" if len(runs) == 1 else run.name
+                found[role, run.path] = Entry(run, role, label, f"step {run.step:,}")
+    return list(found.values())
+
+
+def cost_table(runs: Sequence[Run]) -> Table | None:
+    shown = {
+        "parameters": ("Parameters", count),
+        "bytes": ("Weights", lambda size: f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"),
+        "first_seconds": ("First token", lambda time: f"{time:.2f} s" if time >= 1 else f"{time * 1e3:.3g} ms"),
+        "tokens_per_second": ("Tokens per second", lambda rate: f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"),
+    }
+    if not (measured := [entry for entry in entries(runs) if entry.facts]):
+        return None
+    keys = [key for key in shown if any(entry.facts.get(key) for entry in measured)]
+    labels = [shown[key][0] for key in keys]
+    if "tokens_per_second" not in keys:
+        labels = ["Time per example" if label == "First token" else label for label in labels]
+    rows = []
+    for one in measured:
+        cells = [Cell(shown[key][1](one.facts[key]) if one.facts.get(key) else "") for key in keys]
+        rows.append(Row(one.role, one.label, one.name, cells))
+    remark = f"one example at a time, on {'; '.join(dict.fromkeys(one.facts['hardware'] for one in measured))}"
+    if any(one.facts.get("adapter") for one in measured):
+        remark += "; adapter not merged"
+    return Table("Size and speed", [(label, 0) for label in labels], rows, remark)
+
+
+def count(number: int) -> str:
+    unit, suffix = next(pair for pair in ((1e9, "B"), (1e6, "M"), (1e3, "K"), (1, "")) if number >= pair[0] * 0.9995)
+    return f"{number / unit:.3g}{suffix}"
+
+
+def set_tables(runs: Sequence[Run]) -> list[Table]:
+    tables, known = [], figures_of(runs)
+    for name in dict.fromkeys(name for run in runs for name in run.validation):
+        having = [run for run in runs if name in run.validation]
+        models = entries(having)
+        table, first = _table(name, "", models, known), having[0].figures("before", name)
+        table.remark = f"{first.get('examples', 0):,} examples"
+        if len({str(run.findings.get("sets", {}).get(name, run.recipe.data.validation)) for run in having}) > 1:
+            table.remark = "its rows or their tokens differ between these runs, so compare with care"
+        for kind in ("tasks", "languages"):
+            groups = dict.fromkeys(
+                group for run in having for row in run.validation[name].values() for group in row.get(kind, {})
+            )
+            for group in groups if len(groups) > 1 else ():
+                table.parts.append(_table(name, f"{kind}.{group}.", models, known))
+                table.parts[-1].title = f"{name}, {kind[:-1]} {group}"
+        tables.append(table)
+    return tables
+
+
+def _table(name: str, prefix: str, models: Sequence[Entry], known: dict[str, Figure]) -> Table:
+    def numbers(run: Run, role: str) -> Figures:
+        figures = run.figures(role, name).items()
+        return {
+            key.removeprefix(prefix): value for key, value in figures if key.startswith(prefix) and is_number(value)
+        }
+
+    found = [(entry, figures) for entry in models if (figures := numbers(entry.run, entry.role))]
+    keys = [key for key in known if any(key in figures for _, figures in found)]
+    rows = []
+    for entry, figures in found:
+        before = numbers(entry.run, "before") if entry.role == "after" else {}
+        rows.append(
+            Row(entry.role, entry.label, entry.name, [_cell(known[k], figures.get(k), before.get(k)) for k in keys])
+        )
+    first = numbers(models[-1].run, "before")
+    guesses = [next((first[start + key] for start in GUESSES if start + key in first), None) for key in keys]
+    if any(guess is not None for guess in guesses):
+        cells = [_cell(known[key], guess, None) for key, guess in zip(keys, guesses, strict=True)]
+        rows.append(Row("guess", "Trivial guess", "without a model", cells))
+    return Table(name, [(known[key].label, known[key].direction) for key in keys], rows)
+
+
+def _cell(figure: Figure, value: float | None, before: float | None) -> Cell:
+    if value is None:
+        return Cell()
+    if before is None or figure.text(before) == figure.text(value):
+        return Cell(figure.text(value))
+    return Cell(figure.text(value), "worse" if figure.direction * (value - before) > 0 else "better")
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float)
+
+
+def warnings(run: Run) -> list[str]:
+    """A sentence for each set, or task of a set, on which the loss or one of the task's own figures got worse."""
+    known, found = figures_of([run]), []
+    judged = ["loss", run.recipe.train.best_by, *run.findings.get("scores", ["wer", "cer"])]
+    for name, rows in run.validation.items():
+        before, after = run.figures("before", name), run.figures("after", name)
+        tasks = rows.get(0, {}).get("tasks", {})
+        places = {"": f"“{name}”"} | {
+            f"tasks.{task}.": f"the task “{task}” of “{name}”" for task in tasks if len(tasks) > 1
+        }
+        for prefix, place in places.items():
+            changes = []
+            for key in (key for key in known if key in judged):
+                old, new = before.get(prefix + key), after.get(prefix + key)
+                if old is not None and _cell(known[key], new, old).change == "worse":
+                    changes.append(_change(known[key], old, after[prefix + key]))
+            if changes:
+                found.append(f"Training made {place} worse: {', '.join(changes)}.")
+    return found
+
+
+def headline(run: Run) -> str:
+    """The figure that matters most, on the set that picks the model, and what the student saves."""
+    if run.step is None:
+        return "The run has not saved a model yet."
+    if not run.validation:
+        return "The run has no validation set, so nothing here shows whether the model got better."
+    name, known, best_by = next(iter(run.validation)), figures_of([run]), run.recipe.train.best_by
+    teacher, before, after = (run.figures(role, name) for role in ("teacher", "before", "after"))
+    wanted = [best_by] * (best_by != "loss") + list(run.findings.get("scores", ["wer"])) + ["loss"]
+    wanted.sort(key=lambda key: (key != best_by or key == "loss", key not in ("wer", "exact_match", "accuracy")))
+    key = next(
+        (key for key in wanted if key in known and is_number(before.get(key)) and is_number(after.get(key))), None
+    )
+    if key is None:
+        return f"The saved model, of step {run.step:,}, has not been validated."
+    text = f"On “{name}”, {_change(known[key], before[key], after[key])}"
+    text += f"; the teacher has {known[key].text(teacher[key])}." if is_number(teacher.get(key)) else "."
+    ours, theirs = run.model("after"), run.model("teacher")
+    if ours and theirs:
+        text += f" The student has {ours['parameters'] / theirs['parameters']:.0%} of the teacher's parameters"
+        if ours.get("tokens_per_second") and theirs.get("tokens_per_second"):
+            text += f" and writes at {ours['tokens_per_second'] / theirs['tokens_per_second']:.1f} times its speed"
+        text += "."
+    return text
+
+
+def _change(figure: Figure, old: float, new: float) -> str:
+    label = figure.label[0].lower() + figure.label[1:] if figure.label[1:2].islower() else figure.label
+    return f"{label} went from {figure.text(old)} to {figure.text(new)}"
