@@ -12,6 +12,7 @@ from stillhouse.models.rna.registration import register_with_transformers
 
 if TYPE_CHECKING:
     from stillhouse.commands.check import check
+    from stillhouse.commands.export import export
     from stillhouse.commands.report import report
     from stillhouse.commands.shrink import shrink
     from stillhouse.commands.train import Result, train
@@ -24,6 +25,7 @@ __all__ = [
     "StillhouseError",
     "check",
     "evaluate",
+    "export",
     "predict",
     "report",
     "shrink",
@@ -34,6 +36,7 @@ _COMMANDS = {
     "train": "train",
     "check": "check",
     "evaluate": "use",
+    "export": "export",
     "predict": "use",
     "report": "report",
     "shrink": "shrink",

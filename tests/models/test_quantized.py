@@ -32,6 +32,7 @@ def test_logits_and_gradients_are_those_of_the_rounded_weights(kind, shape, bits
     monkeypatch.setattr(products, "uses_onednn", lambda: True)
     products.speed_up(small)
     assert torch.equal(small.lm_head.weight, plain.lm_head.weight)
+    assert quantized.count_weights(small) == plain.num_parameters()
     assert len(packed(small)) == {"llama": 14, "gpt2": 8}[kind]
     for name, layer in packed(small).items():
         exact = plain.get_submodule(name).weight

@@ -1,1 +1,55 @@
 """The `export` command."""
+
+import json
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+import typer
+
+from stillhouse.cli.app import app
+
+QUANTIZE = "merged: bf16, fp16. gguf: f16, q8_0, q4_k_m and others. ctranslate2: float16, int8. Default: 32 bits."
+
+
+@app.command()
+def export(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run, model or adapter folder, or a hub id.")],
+    format: Annotated[
+        Literal["merged", "gguf", "ctranslate2"],
+        typer.Option(help="For transformers, for llama.cpp and Ollama, or for faster-whisper."),
+    ],
+    output: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
+    quantize: Annotated[str | None, typer.Option(metavar="TYPE", help=QUANTIZE)] = None,
+    data: Annotated[str | None, typer.Option(metavar="FILE", help="Inputs to compare on. Default: the run's.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Write a model for another runtime, load it there, and compare it with the trained one."""
+    from stillhouse.commands.export import export
+
+    figures = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
+    print(json.dumps(figures) if as_json else "\n".join(_lines(figures)))
+
+
+def _lines(figures: dict[str, Any]) -> Iterator[str]:
+    samples, same = figures["samples"], figures.get("identical")
+    found = f"logits within {figures['difference']:.1e} on {samples} samples"
+    if same is not None:
+        found = f"the same output for {same} of {samples} samples" + (", ties in the rest" if same < samples else "")
+        found += f", log-probabilities within {figures['difference']:.1e}"
+    yield f"Unquantised ({figures['megabytes']:,.1f} MB) in {figures['runtime']}: {found}."
+    if (unpadded := figures.get("identical_unpadded", samples)) < (same or 0):
+        yield (
+            f"Unless clips are padded with silence to 30 s, as in training, only {unpadded} of {samples} are the same: "
+            "faster-whisper pads in another way."
+        )
+    if small := figures.get("quantized"):
+        effects = {
+            "identical": lambda count: f"the same output for {count} of {samples} samples",
+            "agreement": lambda share: f"the same next token at {share:.1%} of positions",
+            "kl": lambda kl: f"KL {kl:.2g}",
+            "wer": lambda wer: f"WER {wer:.1%} against the trained model's transcripts",
+        }
+        found = ", ".join(say(small[name]) for name, say in effects.items() if name in small)
+        yield f"As {figures['quantize']} ({small['megabytes']:,.1f} MB): {found}."
+    yield f"The export is in {figures['output']}"

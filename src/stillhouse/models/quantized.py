@@ -65,6 +65,12 @@ def quantize(model: Any, bits: int, dtype: torch.dtype) -> None:
         weight.data = weight.data.to(dtype, copy=True)  # one tensor left in place would keep the whole file mapped
 
 
+def count_weights(model: nn.Module) -> int:
+    """With those of quantised layers, which are not parameters."""
+    packed = sum(layer.shape.numel() for layer in model.modules() if isinstance(layer, _Packed))
+    return packed + sum(weight.numel() for weight in model.parameters())
+
+
 class _Packed(nn.Module):
     """Codes and scales are integer buffers, which engines move but never cast, train or save."""
 
@@ -107,7 +113,7 @@ class _Packed(nn.Module):
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
-class QuantizedLinear(_Packed, nn.Linear):
+class QuantizedLinear(_Packed, nn.Linear):  # type: ignore[override]  # its weight is read-only
     pass
 
 

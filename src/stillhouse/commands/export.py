@@ -1,0 +1,77 @@
+"""`export`: a model in another runtime's format, which exists only if it was found the same there."""
+
+import json
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Any
+
+import torch
+
+from stillhouse.commands.surroundings import command
+from stillhouse.commands.use import _recipe
+from stillhouse.errors import InputError
+from stillhouse.exporting.ctranslate import CTranslate2
+from stillhouse.exporting.gguf import Gguf
+from stillhouse.exporting.merged import Merged
+from stillhouse.exporting.samples import Samples, run_of, samples_of
+from stillhouse.recipe.loading import Overrides, flatten, load_recipe
+from stillhouse.run.files import replacing
+from stillhouse.training.build import outline
+
+VERSION = 1  # of export.json
+FORMATS: dict[str, type[Merged]] = {"merged": Merged, "gguf": Gguf, "ctranslate2": CTranslate2}
+# The keys that decide how the model loads and how its samples are read.
+KEYS = ("model.trust_remote_code", "model.attention", "data.", "speech.", "vision.", "masked.")
+
+
+def export(
+    run: str | Path,
+    overrides: Overrides = (),
+    *,
+    format: str,
+    output: str | Path,
+    quantize: str | None = None,
+    data: str | Path | None = None,
+) -> dict[str, Any]:
+    """Writes a run, model or adapter as `merged`, `gguf` or `ctranslate2`, and returns the comparison's figures.
+
+    `data` holds the inputs to compare on; the default is the run's own. A mismatch raises StillhouseError.
+    """
+    if (kind := FORMATS.get(format)) is None:
+        raise InputError(f"--format: there is no format '{format}'. Choose {', '.join(FORMATS)}.")
+    if quantize is not None and (quantize := quantize.lower()) not in kind.quantizations:
+        raise InputError(f"--quantize: {format} has no type '{quantize}'. Choose {', '.join(kind.quantizations)}.")
+    target = _vacant(output)
+    with command(), torch.no_grad():
+        recipe = _recipe(run, {}, overrides)
+        given = flatten(load_recipe({"model.name": "unread"}, overrides).model_dump(exclude_unset=True))
+        if odd := [key for key in given if not key.startswith(KEYS) and given[key] != "unread"]:
+            raise InputError(f"{odd[0]} does not apply to export. Remove it.")
+        trained = run_of(recipe.model.name)
+        if trained and data is None:
+            recipe.data.columns = recipe.data.columns or trained.data.columns
+        samples = samples_of(trained) if data is None else Samples(str(data), recipe.data.task or "", given=True)
+        modality = outline(recipe).modality
+        if kind.modality_name not in (None, modality.name):
+            suited = [name for name, one in FORMATS.items() if one.modality_name in (None, modality.name)]
+            raise InputError(f"--format: {format} is not for a {modality.name} model. Choose {' or '.join(suited)}.")
+        writer = kind(modality, samples, quantize)
+        with replacing(target) as aside:
+            aside.mkdir(parents=True)
+            figures = {"format": format, "quantize": quantize} | writer.write(aside)
+            (aside / "export.json").write_text(json.dumps({"version": VERSION} | figures, indent=1), encoding="utf-8")
+            _vacant(target)
+    return figures | {"output": str(target)}
+
+
+def _vacant(output: str | Path) -> Path:
+    target = Path(output).expanduser().resolve()
+    try:
+        if target.exists() and (not target.is_dir() or any(target.iterdir())):
+            raise InputError(f"--output: {target} is there already. Choose a new or empty folder.")
+        if target == Path.cwd() or target.is_mount():
+            raise InputError(f"--output: {target} cannot be replaced whole. Name a folder inside it.")
+        TemporaryFile(dir=next(parent for parent in target.parents if parent.exists())).close()
+    except OSError as error:
+        raise InputError(f"--output: cannot write to {target}: {error.strerror}. Choose another folder.") from None
+    return target

@@ -1,0 +1,158 @@
+"""An ordinary transformers model, with any adapter merged into it. The other formats are converted from this."""
+
+import shutil
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig
+from transformers.utils import cached_file
+
+from stillhouse.data.example import Example
+from stillhouse.data.records import Record
+from stillhouse.engines.single import DTYPES
+from stillhouse.exporting.comparison import Mismatch, megabytes
+from stillhouse.exporting.samples import TEXTS, Samples
+from stillhouse.modalities import Modality
+from stillhouse.models.head import Tap
+from stillhouse.training.build import frozen_model, outline
+from stillhouse.training.notes import MODEL_NOTES
+
+RUNTIME = "transformers"
+ROWS = 32  # supervised positions compared in each example
+TOLERANCE = 1e-3  # of the largest logit; merging only changes the order of fp32 sums
+
+
+class Merged:
+    """A format. `observe` sees the trained model; `finish` gets the merged one, once that has been found the same."""
+
+    quantizations: tuple[str, ...] = ("bf16", "fp16")
+    modality_name: str | None = None  # None: any
+    converts = False
+
+    def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
+        """Refuses what it can before weights load."""
+        self.modality, self.samples, self.quantize = modality, samples, quantize
+        self.examples = samples.examples(modality)
+
+    def write(self, folder: Path) -> dict[str, Any]:
+        """Returns the comparison's figures. One fp32 model is in memory at a time."""
+        stage = folder / "merged" if self.converts else folder
+        model = frozen_model(self.modality, self.modality.student, torch.float32)
+        self._inputs = self.examples + _built_in(self.modality)
+        self._logits = _logits(model, self.modality, self._inputs)
+        self.observe(model)
+        _save(merge(model), self.modality, stage)
+        del model
+        # As a user's program would load it: by its own files, with its own processor.
+        recipe = self.modality.recipe.model_copy(deep=True)
+        recipe.model.name = str(stage)
+        self.modality = outline(recipe).modality
+        figures = self.finish(stage, folder, self._compare(stage))
+        if self.converts:
+            shutil.rmtree(stage)
+        return figures
+
+    def observe(self, model: Any) -> None:
+        """Nothing is needed besides the logits."""
+
+    def finish(self, stage: Path, folder: Path, figures: dict[str, Any]) -> dict[str, Any]:
+        if self.quantize:
+            # Loaded in 16 bits, not cast: a model may keep some layers in fp32.
+            self._load(stage, DTYPES[self.quantize]).save_pretrained(halved := stage / "halved")
+            for file in stage.glob("model*.safetensors*"):
+                file.unlink()
+            for file in [*halved.glob("model*.safetensors*"), halved / "config.json"]:
+                file.replace(stage / file.name)
+            shutil.rmtree(halved)
+            ours = self._logits.log_softmax(-1)
+            theirs = _logits(self._load(stage, torch.float32), self.modality, self._inputs).log_softmax(-1)
+            if not theirs.isfinite().all():
+                raise Mismatch(RUNTIME, f"its weights overflow {self.quantize}. Choose bf16.")
+            figures["quantized"] = {
+                "megabytes": megabytes(*stage.glob("model*.safetensors")),
+                "agreement": (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
+                "kl": max(0.0, (ours.exp() * (ours - theirs)).sum(-1).mean().item()),
+            }
+        return figures
+
+    def _compare(self, stage: Path) -> dict[str, Any]:
+        again = self.samples.examples(self.modality) + _built_in(self.modality)
+        if [one.tokens.tolist() for one in again] != [one.tokens.tolist() for one in self._inputs]:
+            raise Mismatch(RUNTIME, "its tokenizer or chat template gives other tokens.")
+        gap = (_logits(self._load(stage, torch.float32), self.modality, again) - self._logits).abs().max().item()
+        if not gap <= TOLERANCE * self._logits.abs().max().item():
+            raise Mismatch(RUNTIME, f"after merging, a logit is off by {gap:.3g}.")
+        size = megabytes(*stage.glob("model*.safetensors"))
+        return {"runtime": RUNTIME, "samples": len(again), "difference": gap, "megabytes": size}
+
+    def _load(self, folder: Path, dtype: torch.dtype) -> Any:
+        trusted = self.modality.student.trust_remote_code
+        options = {"attn_implementation": name} if (name := self.modality.student.attention) else {}
+        return self.modality.auto_class.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted, **options)
+
+
+def merge(model: Any) -> Any:
+    """An adapter that changed a tied embedding did not change the head, so merging it there must part the two."""
+    if not hasattr(model, "merge_and_unload"):
+        return model
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    for layer in model.modules():
+        weight = layer._parameters.get("weight")
+        if weight is not None and uses[id(weight)] > 1:
+            uses[id(weight)] -= 1
+            layer.weight = nn.Parameter(weight.clone(), requires_grad=False)
+    configs = [model.config, model.config.get_text_config(decoder=True)]
+    tied = [config for config in configs if getattr(config, "tie_word_embeddings", False)]
+    for config in tied:
+        config.tie_word_embeddings = False
+    model = model.merge_and_unload()
+    if tied and torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        for config in tied:
+            config.tie_word_embeddings = True
+        model.tie_weights()
+    else:  # such as BERT's bias, which is tied only while its embedding is
+        seen: set[int] = set()
+        for layer in model.modules():
+            for name, weight in layer.named_parameters(recurse=False):
+                if id(weight) in seen:
+                    setattr(layer, name, nn.Parameter(weight.clone(), requires_grad=False))
+                seen.add(id(weight))
+    return model
+
+
+def own_file(name: str, file: str) -> str | None:
+    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
+
+
+def _save(model: Any, modality: Modality, folder: Path) -> None:
+    source = modality.student.adapter or modality.student.base
+    model.save_pretrained(folder)
+    modality.save(folder, set())
+    if modality.name == "speech" and own_file(source, "generation_config.json"):  # with the language that it learnt
+        GenerationConfig.from_pretrained(source).save_pretrained(folder)
+    if notes := own_file(source, MODEL_NOTES):
+        shutil.copyfile(notes, folder / MODEL_NOTES)
+
+
+def _built_in(modality: Modality) -> list[Example]:
+    if modality.name != "text":
+        return []
+    chat = bool(modality.tokenizer.chat_template) or modality.recipe.data.mode == "sft"
+    rows = [{"prompt": text, "completion": text} if chat else {"text": text} for text in TEXTS]
+    records = [Record("built-in", number, row) for number, row in enumerate(rows, 1)]
+    return [one for one in modality.encode(records, "") if isinstance(one, Example)]
+
+
+def _logits(model: Any, modality: Modality, examples: list[Example]) -> Tensor:
+    """[rows, vocab] at supervised positions. A long example's logits are never all made."""
+    tap, rows = Tap(model.eval()), list[Tensor]()
+    for example in examples:
+        batch = modality.collate([example], None)
+        if not rows:
+            tap.calibrate(batch.inputs)
+        hidden, head = tap(batch.inputs)[0][batch.positions[:ROWS]], tap.head()
+        rows.append(head.finish(nn.functional.linear(hidden, head.weight, head.bias)))
+    return torch.cat(rows)

@@ -1,0 +1,99 @@
+"""The inputs on which an export is compared: the first rows of the run's own data."""
+
+import logging
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+
+from stillhouse.data.example import Example
+from stillhouse.data.indexing import Indexer, Labels
+from stillhouse.data.records import Problem, Record
+from stillhouse.data.sources import Source
+from stillhouse.data.store import Examples
+from stillhouse.errors import InputError
+from stillhouse.modalities import Modality
+from stillhouse.recipe.loading import load_recipe
+from stillhouse.recipe.schema import Recipe
+
+log = logging.getLogger(__name__)
+
+SAMPLES, ROWS = 8, 64  # examples wanted, and rows read to find them
+# A text model is always given these too: scripts, digits and spaces are where tokenizers disagree.
+TEXTS = (
+    "What is the capital of France?",
+    "Translate “né, 猫, привет 🙂” and add 1234567 to 8.90.",
+    "Fix this:\n\ndef f(x):\n\treturn  x's  [0]",
+)
+
+
+@dataclass
+class Samples:
+    """Where the rows are. `spec` is None if there are none."""
+
+    spec: str | None
+    task: str = ""
+    given: bool = False  # by the user, not found in the run's recipe
+
+    def examples(self, modality: Modality) -> list[Example]:
+        """As this modality's processor encodes them."""
+        try:
+            return self._read(modality)
+        except InputError as error:
+            if self.given:
+                raise
+            if modality.name != "text":
+                raise InputError(f"{error}\nName inputs to compare the export on, with --data FILE.") from None
+            if self.spec:
+                log.warning("The run's data cannot be read, so only built-in prompts are compared. %s", error)
+                self.spec = None
+            return []
+
+    def _read(self, modality: Modality) -> list[Example]:
+        if self.spec is None:
+            raise InputError("This model is in no run's folder, so its data is not known.")
+        data, ids = modality.recipe.data, modality.student.config.get_text_config(decoder=True).vocab_size
+        source = _Beginning(modality.open(self.spec, "--data" if self.given else "the run's data", "validation"))
+        with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as folder:
+            indexer = Indexer(modality, np.ones(ids, bool), data.columns, Path(folder))
+            store = indexer.index(source, Labels(data, self.task))
+            if not len(found := Examples.of([store])):
+                why = next((f": line {one.line}: {one.reason}" for one in store.problems()), "")
+                raise InputError(f"{self.spec} begins with no usable row{why}.")
+            return [found[number] for number in range(min(SAMPLES, len(found)))]
+
+
+def run_of(model: str) -> Recipe | None:
+    """The recipe of the run whose `model` folder this is."""
+    run = Path(model).parent
+    is_run = Path(model).is_dir() and Path(model).name == "model" and (run / "run.json").exists()
+    return load_recipe(run / "recipe.yaml") if is_run and (run / "recipe.yaml").exists() else None
+
+
+def samples_of(run: Recipe | None) -> Samples:
+    """The first validation set, else the training data."""
+    if run is None:
+        return Samples(None)
+    data, named = run.data, run.data.validation
+    sets = list(named.values()) if isinstance(named, dict) else named if isinstance(named, list) else [named]
+    found = [(spec, data.task or "") for spec in sets] + [(task.validation, name) for name, task in data.tasks.items()]
+    found += [(data.train, "")] + [(task.train, name) for name, task in data.tasks.items()]
+    return next((Samples(spec, task) for spec, task in found if spec), Samples(None))
+
+
+@dataclass
+class _Beginning:
+    whole: Source
+
+    @property
+    def name(self) -> str:
+        return f"the first rows of {self.whole.name}"
+
+    def fingerprint(self) -> str:
+        return ""  # its index is not kept
+
+    def records(self) -> Iterator[Record | Problem]:
+        return islice(self.whole.records(), ROWS)
