@@ -13,6 +13,7 @@ from stillhouse.models.rna.registration import register_with_transformers
 if TYPE_CHECKING:
     from stillhouse.commands.check import check
     from stillhouse.commands.export import export
+    from stillhouse.commands.label import label
     from stillhouse.commands.report import report
     from stillhouse.commands.shrink import shrink
     from stillhouse.commands.train import Result, train
@@ -26,6 +27,7 @@ __all__ = [
     "check",
     "evaluate",
     "export",
+    "label",
     "predict",
     "report",
     "shrink",
@@ -37,6 +39,7 @@ _COMMANDS = {
     "check": "check",
     "evaluate": "use",
     "export": "export",
+    "label": "label",
     "predict": "use",
     "report": "report",
     "shrink": "shrink",

@@ -1,29 +1,66 @@
 """The commands that put a model to work."""
 
 import json
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from stillhouse.cli.app import KEY, Model, app, leads
 from stillhouse.errors import InputError
 
+Keys = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+
+
+@app.command()
+def label(
+    model: Model,
+    data: Annotated[str, typer.Argument(metavar="DATA", help="Prompts, a manifest, or a folder of audio or images.")],
+    output: Annotated[str, typer.Option(metavar="FILE", help="The .jsonl file to write.")],
+    overrides: Keys = None,
+    prompt: Annotated[str, typer.Option(help="Asked of each image, and put before each row's own question.")] = "",
+    max_new_tokens: Annotated[int, typer.Option(help="An answer that needs more is rejected.")] = 512,
+    max_repetition: Annotated[float, typer.Option(help="The largest share of repeated word 4-grams.")] = 0.5,
+    min_confidence: Annotated[float, typer.Option(help="The lowest geometric mean of token probabilities.")] = 0.0,
+    max_wer: Annotated[float | None, typer.Option(help="The highest word error rate against a reference.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a model's answers or transcripts as training data. Run it again to resume, or to filter anew."""
+    from stillhouse.commands.label import label
+
+    figures = label(
+        model,
+        data,
+        overrides or [],
+        output=output,
+        prompt=prompt,
+        max_new_tokens=max_new_tokens,
+        max_repetition=max_repetition,
+        min_confidence=min_confidence,
+        max_wer=max_wer,
+    )
+    _show(figures, as_json)
+
 
 @app.command("eval")
 def evaluate(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or hub data set.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    overrides: Keys = None,
+    as_json: AsJson = False,
 ) -> None:
     """Score a model on data. With teacher.name=..., also give its distance from that teacher."""
     from stillhouse.commands.use import evaluate
-    from stillhouse.recipe.loading import flatten
     from stillhouse.run.metrics import finite
 
     figures = finite(evaluate(model, data, overrides or []))
-    if not leads():
-        return
+    if leads():
+        _show(figures, as_json)
+
+
+def _show(figures: dict[str, Any], as_json: bool) -> None:
+    from stillhouse.recipe.loading import flatten
+
     if as_json:
         print(json.dumps(figures))
         return

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stillhouse.commands.surroundings import command
-from stillhouse.commands.use import _recipe
+from stillhouse.commands.use import recipe_for
 from stillhouse.errors import InputError
 from stillhouse.exporting.ctranslate import CTranslate2
 from stillhouse.exporting.gguf import Gguf
@@ -43,7 +43,7 @@ def export(
         raise InputError(f"--quantize: {format} has no type '{quantize}'. Choose {', '.join(kind.quantizations)}.")
     target = _vacant(output)
     with command(), torch.no_grad():
-        recipe = _recipe(run, {}, overrides)
+        recipe = recipe_for(run, {}, overrides)
         given = flatten(load_recipe({"model.name": "unread"}, overrides).model_dump(exclude_unset=True))
         if odd := [key for key in given if not key.startswith(KEYS) and given[key] != "unread"]:
             raise InputError(f"{odd[0]} does not apply to export. Remove it.")

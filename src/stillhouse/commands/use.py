@@ -23,7 +23,7 @@ from stillhouse.training.validation import validate
 def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     """Scores a hub id, model folder or adapter folder on data. Overrides are recipe keys, such as `teacher.name`."""
     with command():
-        recipe = _recipe(model, {"data.validation": str(data)}, overrides)
+        recipe = recipe_for(model, {"data.validation": str(data)}, overrides)
         make_absolute(recipe.data)
         with join_world(recipe) as world:
             run = outline(recipe)
@@ -47,14 +47,14 @@ def predictions(model: str | Path, inputs: Sequence[str], overrides: Overrides, 
     if max_new_tokens < 1:
         raise InputError("max_new_tokens must be at least 1.")
     with command():
-        recipe = _recipe(model, {}, overrides)
+        recipe = recipe_for(model, {}, overrides)
         with join_world(recipe) as world, torch.no_grad():
             modality = outline(recipe).modality
             loaded = frozen_model(modality, modality.student, DTYPES[recipe.engine.precision]).to(world.device)
             yield from modality.predict(loaded, list(map(str, inputs)), max_new_tokens)
 
 
-def _recipe(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Recipe:
+def recipe_for(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Recipe:
     if str(model) in PRESETS and not Path(model).is_dir():
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
     name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")

@@ -109,10 +109,10 @@ class Indexer:
                     unreadable.append(record)
                 else:
                     facts["rows"] += not record.continues
-                    labels.note(renamed := self._renamed(record), record)
-                    facts["mapped"] += renamed is not record
+                    labels.note(mapped := renamed(record, self.columns), record)
+                    facts["mapped"] += mapped is not record
                     facts["fields"] = facts["fields"] or list(record.fields)
-                    yield renamed
+                    yield mapped
 
         def items() -> Iterator[Example | Problem]:
             for item in self.encoder.encode(records(), labels.task):
@@ -127,20 +127,21 @@ class Indexer:
             yield item
         facts["notices"], facts["grouped"] = self.encoder.notices(), labels.grouped
 
-    def _renamed(self, record: Record) -> Record:
-        """A mapped column wins over any that would play its part, or that would choose another layout."""
-        theirs = {ours: name.strip().lower() for ours, name in self.columns.items()}
-        if not theirs or not all(name in record.fields for name in theirs.values()):
-            return record
-        rivals = {name for group, others in RIVALS if theirs.keys() & group for name in others}
-        if theirs.keys() & ASK and theirs.keys() & REPLY:
-            rivals |= {"input", "context"}
-        rest = {name: value for name, value in record.fields.items() if name not in {*theirs.values(), *rivals}}
-        return replace(record, fields=rest | {ours: record.fields[name] for ours, name in theirs.items()})
-
     def _checked(self, example: Example) -> Example | Problem:
         tokens, known = example.tokens, self.known_tokens
         unknown = tokens[(tokens < 0) | (tokens >= len(known)) | ~known[tokens.clip(0, len(known) - 1)]]
         if len(unknown):
             return Problem(example.file, example.line, f"token id {unknown[0]} is not in every model's vocabulary")
         return example
+
+
+def renamed(record: Record, columns: dict[str, str]) -> Record:
+    """A mapped column wins over any that would play its part, or that would choose another layout."""
+    theirs = {ours: name.strip().lower() for ours, name in columns.items()}
+    if not theirs or not all(name in record.fields for name in theirs.values()):
+        return record
+    rivals = {name for group, others in RIVALS if theirs.keys() & group for name in others}
+    if theirs.keys() & ASK and theirs.keys() & REPLY:
+        rivals |= {"input", "context"}
+    rest = {name: value for name, value in record.fields.items() if name not in {*theirs.values(), *rivals}}
+    return replace(record, fields=rest | {ours: record.fields[name] for ours, name in theirs.items()})

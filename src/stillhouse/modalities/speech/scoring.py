@@ -60,15 +60,20 @@ class Scorer:
         worst = sorted((row for row in rows if row.errors), key=lambda row: -row.errors)[:WORST]
         return figures | {"worst": list(map(_shown, worst))}
 
+    def errors(self, reference: str, hypothesis: str, language: str, goal: str) -> tuple[int, int]:
+        """The errors and the reference's length: in words or, in a script without spaces, in characters."""
+        return self._compare(reference, hypothesis, language, goal)[0 if has_spaces(language, goal) else 1]
+
     def _row(self, example: Example, hypothesis: str) -> _Row:
-        details = example.details
-        english = details["language"] == "en" or details["goal"] == "translate"
-        pair = self.normalize(details["text"], english), self.normalize(hypothesis, english)
-        spaced = has_spaces(details["language"], details["goal"])
-        words = _counts(jiwer.process_words(*pair))
-        letters = pair if spaced else (pair[0].replace(" ", ""), pair[1].replace(" ", ""))
-        characters = _counts(jiwer.process_characters(*letters))
-        return _Row(example, hypothesis, words, characters, words[0] if spaced else characters[0])
+        language, goal = example.details["language"], example.details["goal"]
+        words, characters = self._compare(example.details["text"], hypothesis, language, goal)
+        return _Row(example, hypothesis, words, characters, (words if has_spaces(language, goal) else characters)[0])
+
+    def _compare(self, reference: str, hypothesis: str, language: str, goal: str) -> list[tuple[int, int]]:
+        english = language == "en" or goal == "translate"
+        pair = self.normalize(reference, english), self.normalize(hypothesis, english)
+        letters = pair if has_spaces(language, goal) else (pair[0].replace(" ", ""), pair[1].replace(" ", ""))
+        return [_counts(jiwer.process_words(*pair)), _counts(jiwer.process_characters(*letters))]
 
 
 def _counts(aligned: Any) -> tuple[int, int]:

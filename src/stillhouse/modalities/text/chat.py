@@ -84,6 +84,10 @@ class ChatTemplate:
         except (TemplateError, TypeError, ValueError, KeyError, IndexError) as error:
             raise UnusableRow(f"the chat template refuses it: {first_line(error)}") from None
 
+    def prompt(self, chat: Chat) -> str:
+        """What the model reads before it writes the next reply."""
+        return self.render(*self._folded(chat), prompt=True)
+
     def transcripts(self, chat: Chat) -> list[Transcript]:
         """Usually one. A reply that the template rewrites once others follow gets a transcript of its own."""
         messages, tools = self._folded(chat)

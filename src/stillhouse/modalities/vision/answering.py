@@ -25,9 +25,11 @@ def answer(model: Any, processor: Processor, examples: Sequence[Example], stops:
     inputs = {"input_ids": ids, "attention_mask": mask} | processor.inputs(ids, pictures)
     yes, no = (_openings(tokenizer, word) for word in ("yes", "no"))
     odds: list[Tensor] = []  # for each step, [batch]
+    best: list[Tensor] = []  # likewise: the chosen token's log-probability
 
     def note(_: Tensor, logits: Tensor) -> Tensor:
         odds.append(logits[:, yes].float().logsumexp(-1) - logits[:, no].float().logsumexp(-1))
+        best.append(logits.float().log_softmax(-1).amax(-1))
         return logits
 
     config = model.config.get_text_config()
@@ -38,17 +40,20 @@ def answer(model: Any, processor: Processor, examples: Sequence[Example], stops:
         do_sample=False,
         num_beams=1,
         repetition_penalty=1.0,
+        no_repeat_ngram_size=0,
         use_cache=True,
         eos_token_id=stops,
         pad_token_id=stops[0],
         suppress_tokens=[model.config.image_token_id],
         logits_processor=LogitsProcessorList([note]),
     )[:, ids.shape[1] :].tolist()
-    answers = []
+    answers, chosen = [], torch.stack(best, 1)
     for row, output in enumerate(outputs):
         step = next((step for step, token in enumerate(output) if tokenizer.decode([token]).strip()), 0)
         text = tokenizer.decode([token for token in output if token not in stops]).strip()
-        answers.append(Answer(text, odds[step][row].double().sigmoid().item()))
+        end = next((step + 1 for step, token in enumerate(output) if token in stops), None)
+        confidence = chosen[row, :end].mean().exp().item()
+        answers.append(Answer(text, odds[step][row].double().sigmoid().item(), confidence, end is not None))
     return answers
 
 

@@ -23,6 +23,8 @@ Figures = dict[str, Any]
 class Answer:
     text: str
     yes: float  # the probability that it begins with "yes" rather than "no"
+    confidence: float = 1.0  # the geometric mean of its tokens' probabilities
+    ended: bool = True
 
 
 def score_tasks(

@@ -1,0 +1,90 @@
+"""Unlabelled inputs as people have them: rows in any format, the lines of a text file, or media files."""
+
+import glob
+import hashlib
+import json
+import logging
+import os
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+
+from stillhouse.data.indexing import renamed
+from stillhouse.data.media import Media, reference
+from stillhouse.data.readers import reader_for
+from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.sources import NOT_DATA, _in_order
+from stillhouse.modalities.labeller import Labeller, Question, with_media
+
+log = logging.getLogger(__name__)
+
+
+class Inputs:
+    """Each question with its key, a digest of what is asked. Media count by content, so they may move."""
+
+    def __init__(self, spec: str, labeller: Labeller) -> None:
+        self.labeller, self.columns = labeller, labeller.modality.recipe.data.columns
+        self.files = _media_files(spec, labeller)
+        self.source = None if self.files else labeller.modality.open(spec, "DATA", "train")
+        self._file_digest = cache(lambda path: reference(path, "")["digest"])
+
+    def __iter__(self) -> Iterator[tuple[str, Question] | Problem]:
+        for record in self._records():
+            if isinstance(record, Problem):
+                yield record
+                continue
+            try:
+                if absent := [name for name in self.columns.values() if name.strip().lower() not in record.fields]:
+                    raise UnusableRow(
+                        f"it has no field '{absent[0]}' for data.columns, only {', '.join(record.fields)}"
+                    )
+                questions = self.labeller.questions(renamed(record, self.columns))
+                yield from [(self._key(question), question) for question in questions]
+            except UnusableRow as reason:
+                yield Problem(record.file, record.line, str(reason))
+
+    def _key(self, question: Question) -> str:
+        asked = json.dumps(with_media(question.asked, self._digest), sort_keys=True, default=str)
+        return hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
+
+    def _digest(self, media: Media) -> str:
+        return self._file_digest(media) if isinstance(media, Path) else hashlib.sha256(media).hexdigest()[:32]
+
+    def _records(self) -> Iterator[Record | Problem]:
+        yield from (Record(str(path), 1, self.labeller.fields_of(str(path))) for path in self.files)
+        held = ""  # the unfinished line of a file that comes in pieces
+        for record in self.source.records() if self.source else ():
+            listing = record.file.lower().removesuffix(".gz").endswith(".txt")
+            if not listing or isinstance(record, Problem) or record.fields.keys() != {"text"}:
+                yield record
+                continue
+            lines = (held + record.fields["text"]).split("\n")
+            held = lines.pop() if record.continues else ""
+            for number, line in enumerate(lines, record.line):
+                if line.strip():
+                    yield Record(record.file, number, self.labeller.fields_of(line.strip()))
+
+
+def _media_files(spec: str, labeller: Labeller) -> list[Path]:
+    """Empty if the spec names rows instead."""
+    if not labeller.suffixes or not spec.strip():
+        return []
+    path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111  (pathlib's raises for an unknown ~user)
+    if not os.path.isdir(path):  # noqa: PTH112
+        found = [path] if os.path.lexists(path) else list(map(Path, glob.iglob(str(path), recursive=True)))  # noqa: PTH207
+    else:
+        found = [] if labeller.is_corpus(path) else list(_walk(path, set()))
+    found = [file for file in found if not NOT_DATA.fullmatch(file.name) and not file.is_dir()]
+    files = _in_order(file for file in found if file.suffix.lower() in labeller.suffixes)
+    if files and (others := sorted({*found} - {*files}, key=lambda file: (not reader_for(file), file))):
+        log.info(f"DATA: {len(files):,} files are inputs. {len(others):,} others are not read, such as {others[0]}.")
+    return files
+
+
+def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    seen.add(folder.resolve())  # links are followed, and may form a loop
+    for path in sorted(folder.iterdir()):
+        if not path.is_dir():
+            yield path
+        elif not NOT_DATA.fullmatch(path.name) and path.resolve() not in seen:
+            yield from _walk(path, seen)
