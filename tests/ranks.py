@@ -36,7 +36,8 @@ def assert_engines_agree(recipe, tmp_path, engines=USUAL, tolerance=1e-5):
     """
     tiny.run(recipe, tmp_path / "one")
     for name in engines:
-        on_two_ranks(tiny.run, recipe | ENGINES[name], tmp_path / name)
+        own = {"cache.dir": str(tmp_path / f"{name}-cache")}  # or no sharded teacher or tower would ever run
+        on_two_ranks(tiny.run, recipe | ENGINES[name] | own, tmp_path / name)
         assert_same_metrics(tmp_path / name, tmp_path / "one", tolerance)
 
 

@@ -1,10 +1,13 @@
 """One forward pass's inputs and targets. It says, for any modality: the state at this position predicts this token."""
 
-from dataclasses import dataclass, fields, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stillhouse.data.example import Example
 
 
 @dataclass
@@ -24,12 +27,20 @@ class Batch:
     # For a teacher with coarser tokens, these take the place of `real` in hidden-state matching.
     pooled: Tensor | None = None  # [matches, span] the student's positions, whose mean is matched
     teacher_real: Tensor | None = None  # [matches] the teacher's positions
+    given: Tensor = None  # type: ignore[assignment]  # [rows] 0 where the student drew the target itself; default: ones
+    # For the cache, whose entries are by example.
+    examples: Sequence[Example] = ()
+    extents: Sequence[tuple[int, int]] = ()  # how many of `positions`, and of `real`, are each example's
+    bare: bool = False  # `inputs` lack the media, whose features the cache will add
+    decoded: dict[str, Any] = field(default_factory=dict)  # media read ahead, for what the cache lacks
 
     def __post_init__(self) -> None:
         if self.weights is None:
             self.weights = torch.ones(len(self.targets))
         if self.class_weights is None:
             self.class_weights = torch.ones(len(self.targets))
+        if self.given is None:
+            self.given = torch.ones(len(self.targets))
         if self.tasks is None:
             self.tasks = torch.zeros_like(self.targets)
 
@@ -39,11 +50,11 @@ class Batch:
         return torch.tensor([len(self.targets), len(self.real), len(self.real if self.pooled is None else self.pooled)])
 
     def to(self, device: torch.device) -> "Batch":
-        return Batch(**{field.name: moved(getattr(self, field.name), device) for field in fields(self)})
+        return Batch(**{one.name: moved(getattr(self, one.name), device) for one in fields(self)})
 
     def emptied(self) -> "Batch":
         """The same forward pass with nothing to learn from, for a rank that must keep pace with the others."""
-        names = ["positions", "targets", "owners", "real", "weights", "class_weights", "tasks"]
+        names = ["positions", "targets", "owners", "real", "weights", "class_weights", "tasks", "given"]
         names += [] if self.pooled is None else ["pooled", "teacher_real"]
         return replace(self, **{name: getattr(self, name)[:0] for name in names})
 

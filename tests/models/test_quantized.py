@@ -113,7 +113,10 @@ def test_the_library_is_imported_where_it_cannot_fetch_a_kernel(monkeypatch):
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
+        ({"model.quantize": 4}, "cannot train. Set lora.rank"),
         ({"model.quantize": 4, "model.init": "random"}, "needs trained weights"),
+        (QLORA | {"engine.name": "fsdp"}, "model.quantize: FSDP"),
+        ({"teacher.quantize": 8, "engine.zero_stage": 3}, "teacher.quantize: FSDP and ZeRO stage 3"),
         (QLORA, r"pip install 'stillhouse\[quantize\]'"),
     ],
 )

@@ -18,6 +18,8 @@ from stillhouse.recipe.schema import Recipe
 
 
 class Fsdp(Engine):
+    in_step = True
+
     @classmethod
     def load_dtype(cls, recipe: Recipe, trains: bool) -> torch.dtype | str:
         return "auto"  # the weights stay mapped from their file until their block is cast and sharded
@@ -26,8 +28,8 @@ class Fsdp(Engine):
         even_out_backward(module)
         return shard(self, module, teaches=False)
 
-    def place_teacher(self, module: nn.Module) -> nn.Module:
-        return shard(self, module, teaches=True)
+    def add_teacher(self, module: nn.Module) -> None:
+        self.teacher = shard(self, module, teaches=True)
 
     def infer(self, work: Callable[..., T], *arguments: Any, teacher: bool = False, alone: bool = False) -> T:
         with inference(self.teacher if teacher else self.student, alone):

@@ -35,14 +35,15 @@ class Scaling:
 
 
 class Engine:
-    """`student` and `teacher` are root modules whose forward runs the function that it is given."""
+    """The student and the teacher are root modules whose forward runs the function that it is given."""
 
     averages = False  # the reduction divides gradients by the number of ranks
+    in_step = False  # a model's forward pass holds collectives
 
-    def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
+    def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         self.recipe, self.world, self.dtype = recipe, world, DTYPES[recipe.engine.precision]
         self.scaling = Scaling(INITIAL_LOSS_SCALE if self.dtype == torch.float16 else 1.0)
-        self.teacher = self.place_teacher(teacher) if teacher else None
+        self.teacher: nn.Module | None = None
         self.student = self.place(student)
         self.trained = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
         self.optimizer = self.make_optimizer()
@@ -56,8 +57,13 @@ class Engine:
         self.cast(module.parameters())
         return module.to(self.world.device)
 
-    def place_teacher(self, module: nn.Module) -> nn.Module:
-        return self.place(module)
+    def add_teacher(self, module: nn.Module) -> None:
+        """At any time: a cached teacher is loaded only when the cache lacks something."""
+        self.teacher = self.place(module)
+
+    def any_rank(self, needs: bool) -> bool:
+        """Whether to make a forward pass that this rank `needs` or not. Sharded ranks make it together."""
+        return bool(self.world.sum(torch.tensor(int(needs)))) if self.in_step else needs
 
     def cast(self, weights: Iterable[nn.Parameter], copy: bool = False) -> None:
         """Weights that train are fp32 masters. Frozen ones are held in the precision of the products."""

@@ -25,12 +25,12 @@ class Zero0(Engine):
 
     averages = True
 
-    def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
+    def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         self.config, self.layout = deepspeed_config(recipe), lay_out(student)
         deepspeed.init_distributed(auto_mpi_discovery=False, verbose=False)
         with _refusals(recipe):
             deepspeed.DeepSpeedConfig(self.config)
-        super().__init__(recipe, world, student, teacher)
+        super().__init__(recipe, world, student)
         with _refusals(recipe):
             self.wrapped: Any = deepspeed.initialize(model=student, optimizer=self.optimizer, config=self.config)[0]
         self.anchor: Tensor | None = None
@@ -82,11 +82,11 @@ class Zero0(Engine):
 class Zero(Zero0):
     """Stages 1 and 2. Each rank has a stretch of the fp32 masters, laid end to end, and Adam's state for it."""
 
-    def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
+    def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         # DeepSpeed makes its masters from the 16-bit weights, which would round an fp32 model.
         halved = halves_weights(recipe)
         exact = [(w, w.data) for w in student.parameters() if halved and w.requires_grad and w.dtype.itemsize > 2]
-        super().__init__(recipe, world, student, teacher)
+        super().__init__(recipe, world, student)
         self.make_moments()
         for weight, value in exact:
             self.set_state(weight, value)

@@ -19,10 +19,12 @@ from stillhouse.recipe.schema import Recipe
 
 
 class Zero3(Zero):
-    def __init__(self, recipe: Recipe, world: World, student: nn.Module, teacher: nn.Module | None) -> None:
+    in_step = True
+
+    def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         self.plain_linear = nn.functional.linear  # DeepSpeed replaces it for the whole process
         try:
-            super().__init__(recipe, world, student, teacher)
+            super().__init__(recipe, world, student)
         except InputError:
             nn.functional.linear = self.plain_linear
             raise
@@ -51,8 +53,8 @@ class Zero3(Zero):
         self.cast(weights, copy=True)  # DeepSpeed writes to them, which would copy the mapped file for good
         deepspeed.zero.Init(module, config_dict_or_path=self.config, dtype=self.dtype)
 
-    def place_teacher(self, module: nn.Module) -> nn.Module:
-        return shard(self, module, teaches=True)
+    def add_teacher(self, module: nn.Module) -> None:
+        self.teacher = shard(self, module, teaches=True)
 
     def is_matrix(self, weight: Any) -> bool:
         return len(weight.ds_shape) > 1

@@ -14,6 +14,7 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.sets import Sets
 from stillhouse.data.sources import Source, open_source
 from stillhouse.errors import InputError
+from stillhouse.modalities.tower import Tower
 from stillhouse.models.loading import Origin, load_model
 from stillhouse.models.products import speed_up
 from stillhouse.models.vocabulary import Match, match_vocabularies
@@ -24,6 +25,7 @@ from stillhouse.recipe.schema import Recipe
 KEY_OWNERS = {
     "data.mode": "text",
     "text.*": "text",
+    "loss.on_policy*": "text",
     "speech.*": "speech",
     "data.language": "speech",
     "vision.*": "vision",
@@ -48,6 +50,10 @@ class Modality(ABC):
     tokenizer: Any
     teacher_tokenizer: Any
     packs = False  # a pass costs the sum of its examples' sizes, not their number times the largest
+    # Why a teacher's rows cannot be cached. None promises that its inputs follow from an example's tokens and details
+    # and the tower's settings, and that batches have `extents`.
+    varies: ClassVar[str | None] = "this modality does not say that an example's inputs are fixed"
+    tower: Tower | None = None
 
     def __init_subclass__(cls) -> None:
         cls.known.insert(0, cls)  # the latest wins, so a user's own can replace ours
@@ -102,6 +108,10 @@ class Modality(ABC):
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
         """The model's answer to each example, for `score`. Only called if the modality has `scores`."""
+        raise NotImplementedError
+
+    def sample(self, model: Any, examples: Sequence[Example], seeds: Sequence[Any]) -> list[Example]:
+        """For on-policy distillation: each example with a reply that the model draws, and "sampled" in its details."""
         raise NotImplementedError
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:

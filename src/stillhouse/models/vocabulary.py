@@ -1,5 +1,6 @@
 """Matches a student's vocabulary with a teacher's by token string, never by size or position."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,9 @@ class Match:
     student: Tensor  # [shared] the head columns of the tokens that both have
     teacher: Tensor  # [shared] the same tokens' columns in the teacher
     table: Tensor  # [student ids] the teacher's id of each token, or -1
+
+    def digest(self) -> str:
+        return hashlib.blake2b(torch.cat([self.student, self.teacher, self.table]).numpy().tobytes()).hexdigest()
 
 
 def match_vocabularies(student: Any, teacher: Any, student_width: int, teacher_width: int) -> Match:

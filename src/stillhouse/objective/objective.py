@@ -17,14 +17,17 @@ from stillhouse.objective.chunked import Rows, chunked_loss
 from stillhouse.objective.divergences import Divergence, kl
 from stillhouse.objective.root import Root
 from stillhouse.objective.teacher import Lesson
+from stillhouse.objective.top_k import Top, pooled
 from stillhouse.recipe.schema import Loss
 
 # The columns of the sums, which have one row per task. Those that are not per token are in the first row.
-PER_TOKEN = ("loss", "ce", "distill", "correct", "agreed", "tokens")
+PER_TOKEN = ("loss", "ce", "distill", "correct", "agreed", "teacher_ce", "teacher_correct", "tokens")
 TERMS = (*PER_TOKEN, "hidden", "balance", "matches", "positions")
 
 
 class Objective(Root):
+    table: Tensor  # the teacher's id of each token
+
     def __init__(
         self,
         student: Any,
@@ -39,6 +42,7 @@ class Objective(Root):
         self.columns = (
             (as_selector(match.student), as_selector(match.teacher)) if match and len(match.student) else None
         )
+        self.register_buffer("table", match and match.table.clamp(min=0), persistent=False)
         projections = list(map(nn.Linear, self.widths(), teacher_widths or []))
         self.projections = nn.ModuleList(projections)
         for projection in projections:
@@ -54,7 +58,8 @@ class Objective(Root):
         hidden, states, output = self.read(batch, inputs)
 
         taught = lesson.rows if lesson and (settings.distill or not self.training) else None
-        row_loss = partial(self._train_rows if self.training else self._validation_rows, batch)
+        top, taught = (taught, None) if isinstance(taught, Top) else (None, taught)
+        row_loss = partial(self._train_rows, batch, top) if self.training else partial(self._validation_rows, batch)
         total, table = chunked_loss(Rows(hidden, self.tap.head()), taught, row_loss, len(PER_TOKEN))
 
         matching = balance = total.new_zeros(())
@@ -71,38 +76,44 @@ class Objective(Root):
         sums[0, len(PER_TOKEN) :] = torch.stack([matching, balance, *own]).detach()
         return loss, sums
 
-    def _train_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
+    def _train_rows(self, batch: Batch, top: Top | None, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         settings, temperature = self.settings, self.settings.temperature
         log_q = logits.log_softmax(-1)
-        ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
+        ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0] * batch.given[rows]
         # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
         focused = ce * (-torch.expm1(-ce)).clamp(min=1e-12) ** settings.focal if settings.focal else ce
-        loss = settings.ce * batch.class_weights[rows] * focused if settings.ce or teacher is None else 0.0
+        loss = settings.ce * batch.class_weights[rows] * focused
         distill = zeros = torch.zeros_like(ce)
-        if teacher is not None:
-            distill = self.divergence(*self._shared(logits, log_q, teacher, temperature))
-            loss = loss + (settings.distill or 0.0) * temperature**2 * distill
-        return _columns(batch.weights[rows] * loss, ce, distill, zeros, zeros, zeros + 1)
+        if top or teacher is not None:
+            ours = self._shared(0, logits, temperature, log_q)
+            if top:
+                distill = self.divergence(pooled(ours, top.columns[rows]), top.log_p[rows])
+            elif teacher is not None:
+                distill = self.divergence(ours, self._shared(1, teacher, temperature))
+            loss = (loss if settings.ce else 0.0) + (settings.distill or 0.0) * temperature**2 * distill
+        return _columns(batch.weights[rows] * loss, ce, distill, zeros, zeros, zeros, zeros, zeros + 1)
 
     def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""
         log_q = logits.log_softmax(-1)
         ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
-        distill = agreed = zeros = torch.zeros_like(ce)
+        distill = agreed = own_ce = own_correct = zeros = torch.zeros_like(ce)
         if teacher is not None:
-            ours, theirs = self._shared(logits, log_q, teacher, 1.0)
+            log_p, targets = teacher.log_softmax(-1), self.table[batch.targets[rows]]
+            own_ce, own_correct = -log_p.gather(-1, targets[:, None])[:, 0], zeros + (teacher.argmax(-1) == targets)
+            ours, theirs = self._shared(0, logits, 1.0, log_q), self._shared(1, teacher, 1.0, log_p)
             distill, agreed = kl(theirs, ours), zeros + (ours.argmax(-1) == theirs.argmax(-1))
-        return _columns(ce, ce, distill, zeros + (logits.argmax(-1) == batch.targets[rows]), agreed, zeros + 1)
+        correct = zeros + (logits.argmax(-1) == batch.targets[rows])
+        return _columns(ce, ce, distill, correct, agreed, own_ce, own_correct, zeros + 1)
 
-    def _shared(self, logits: Tensor, log_q: Tensor, teacher: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        """Both models' log-probabilities [rows, shared] over the tokens that they share."""
+    def _shared(self, side: int, logits: Tensor, temperature: float, known: Tensor | None = None) -> Tensor:
+        """The student's (0) or teacher's (1) log-probabilities [rows, shared]. `known` are those over all columns."""
         assert self.columns
-        ours, theirs = self.columns
+        columns = self.columns[side]
         if temperature != 1:
-            return (logits[:, ours] / temperature).log_softmax(-1), (teacher[:, theirs] / temperature).log_softmax(-1)
-        if not (isinstance(ours, slice) and ours.stop == logits.shape[-1]):
-            log_q = logits[:, ours].log_softmax(-1)
-        return log_q, teacher[:, theirs].log_softmax(-1)
+            return (logits[:, columns] / temperature).log_softmax(-1)
+        whole = isinstance(columns, slice) and columns.stop == logits.shape[-1]
+        return known if whole and known is not None else logits[:, columns].log_softmax(-1)
 
     def advance(self, figures: dict[str, Any], progress: float) -> dict[str, float]:
         """Called after each update with its figures and the share of the run done. Returns more figures."""
@@ -116,6 +127,7 @@ class Objective(Root):
             names = {"loss": "loss", "ce": "ce"} if training else {"loss": "loss", "accuracy": "correct"}
             if self.columns and (self.settings.distill or not training):
                 names |= {"distill": "distill"} if training else {"forward_kl": "distill", "agreement": "agreed"}
+                names |= {} if training else {"teacher_loss": "teacher_ce", "teacher_accuracy": "teacher_correct"}
             means = {name: total[term] / max(1, total["tokens"]) for name, term in names.items()}
             return means | {"tokens": round(total["tokens"])}
 

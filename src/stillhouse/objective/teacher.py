@@ -7,14 +7,15 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.models.head import HeadlessTap
-from stillhouse.models.vocabulary import Match
+from stillhouse.models.vocabulary import Match, as_selector
 from stillhouse.objective.chunked import Rows
 from stillhouse.objective.root import Root
+from stillhouse.objective.top_k import Top, top_of
 
 
 @dataclass
 class Lesson:
-    rows: Rows | None  # None from a teacher without a head
+    rows: Rows | Top | None  # None from a teacher without a head
     states: list[Tensor]  # each [real, width]
 
 
@@ -25,6 +26,7 @@ class Teacher(Root):
         super().__init__(model.requires_grad_(False), layers)
         # Rows with a token that the teacher lacks were listed as unusable, so only padding maps to -1.
         self.register_buffer("table", match.table.clamp(min=0), persistent=False)
+        self.shared = as_selector(match.teacher)
         self.eval()
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
@@ -36,9 +38,12 @@ class Teacher(Root):
     def matched(self, states: Tensor, batch: Batch) -> Tensor:
         return states[batch.real if batch.teacher_real is None else batch.teacher_real]
 
-    def teach(self, batch: Batch) -> Lesson:
+    def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> Lesson:
+        """All in the head's dtype, as the cache holds it."""
         hidden, states, _ = self.read(batch, self.inputs(batch))
-        return Lesson(Rows(hidden, self.tap.head()), states)
+        head = self.tap.head()
+        rows, states = Rows(hidden.to(head.weight.dtype), head), [state.to(head.weight.dtype) for state in states]
+        return Lesson(top_of(rows, self.shared, top_k, temperature) if top_k else rows, states)
 
 
 class HeadlessTeacher(Teacher):
@@ -46,5 +51,5 @@ class HeadlessTeacher(Teacher):
 
     tap_class = HeadlessTap
 
-    def teach(self, batch: Batch) -> Lesson:
+    def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> Lesson:
         return Lesson(None, self.read(replace(batch, positions=batch.positions[:0]), self.inputs(batch))[1])

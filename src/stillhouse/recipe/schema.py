@@ -165,6 +165,12 @@ class Loss(Section):
     skew_alpha: float = Field(default=0.1, gt=0, lt=1)
     """The skew of `skew_kl` and `skew_reverse_kl`."""
     taid: Taid = Taid()
+    top_k: int | None = Field(default=None, ge=1)
+    """Train on the teacher's k likeliest tokens and the mass of the rest: an approximation, with a smaller cache."""
+    on_policy: float = Field(default=0.0, ge=0, le=1)
+    """Text only. The share of each update's examples whose reply the student draws itself."""
+    on_policy_tokens: int = Field(default=256, ge=1)
+    """The most tokens in such a reply."""
     hidden: float = Field(default=0.0, ge=0)
     """The weight of hidden-state matching."""
     hidden_layers: list[tuple[int, int]] = []
@@ -225,9 +231,11 @@ class Optim(Section):
 
 class Cache(Section):
     enabled: Literal["auto"] | bool = "auto"
-    """If false, the data is indexed in a temporary folder, again for each run."""
+    """`false`: nothing is kept between passes or runs. `true`: a folder that cannot be written is an error."""
     dir: Text | None = None
     """Default: `stillhouse` in `$XDG_CACHE_HOME` or `~/.cache`."""
+    max_gb: float = Field(default=20.0, gt=0)
+    """The most that teachers' rows and towers' features take there, over all runs."""
 
 
 class Recipe(Section):
@@ -255,7 +263,7 @@ class Recipe(Section):
         loss, plain = self.loss, Loss()
         distills = self.teacher is not None and loss.distill != 0
         if self.teacher is None:
-            for key in ("distill", "hidden", "divergence", "temperature"):
+            for key in ("distill", "hidden", "divergence", "temperature", "top_k", "on_policy"):
                 if getattr(loss, key) not in (0, getattr(plain, key)):
                     raise ValueError(f"loss.{key} needs a teacher; set teacher.name")
         elif not distills and not loss.hidden:
@@ -271,6 +279,10 @@ class Recipe(Section):
                 raise ValueError(f"loss.{key} needs loss.divergence={' or '.join(kinds)}")
         if not distills and (loss.divergence, loss.temperature) != (plain.divergence, plain.temperature):
             raise ValueError("loss.divergence and loss.temperature do nothing at loss.distill=0; remove them")
+        if not distills and (loss.top_k or loss.on_policy):
+            raise ValueError("loss.top_k and loss.on_policy need the divergence; raise loss.distill")
+        if loss.on_policy_tokens != plain.on_policy_tokens and not loss.on_policy:
+            raise ValueError("loss.on_policy_tokens needs loss.on_policy")
         if loss.focal and not loss.ce:
             raise ValueError("loss.focal changes cross-entropy, whose weight is 0; raise loss.ce")
         if self.optim.floor != Optim().floor and self.optim.schedule != "cosine":

@@ -1,10 +1,10 @@
 """Builds a run's parts from its recipe, cheapest first, so that mistakes are found before weights load."""
 
 import logging
-import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -14,14 +14,17 @@ import torch
 from torch import Tensor
 
 from stillhouse.batch import Batch
+from stillhouse.caching.cache import Cache, home
+from stillhouse.caching.store import Store
 from stillhouse.data.indexing import Indexer
 from stillhouse.data.sets import Sets, index_sets
 from stillhouse.engines import World, engine_for
 from stillhouse.errors import InputError
 from stillhouse.modalities import Modality, modality_for
-from stillhouse.models.loading import Origin, find_model
+from stillhouse.models.loading import Origin, check_quantizing, find_model
 from stillhouse.models.lora import make_trainable, with_adapter
 from stillhouse.models.vocabulary import Match
+from stillhouse.objective.chunked import Rows
 from stillhouse.objective.divergences import Divergence, make_divergence
 from stillhouse.objective.objective import Objective
 from stillhouse.objective.teacher import HeadlessTeacher, Teacher
@@ -44,6 +47,7 @@ class Outline:
     modality: Modality
     divergence: Divergence
     match: Match | None
+    store: Store | None = None  # the cache's, while `indexed` holds it
 
 
 def outline(recipe: Recipe) -> Outline:
@@ -53,6 +57,7 @@ def outline(recipe: Recipe) -> Outline:
     if student.random and recipe.lora:
         raise InputError(f"lora: {student.base} has no weights yet, so LoRA would train nothing useful. Remove it.")
     teacher = find_model(recipe.teacher, "teacher") if recipe.teacher else None
+    check_quantizing(recipe, student)
     inherit_budget(recipe, student)
     modality = modality_for(recipe, student, teacher)
     match = None
@@ -75,13 +80,14 @@ def outline(recipe: Recipe) -> Outline:
 @contextmanager
 def indexed(run: Outline) -> Iterator[Sets]:
     cache = run.recipe.cache
-    home = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stillhouse"
     known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.modality.student), bool)
     with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as temporary:
-        folder = Path((cache.dir or home) if cache.enabled else temporary).expanduser() / "index"
+        folder = (home(cache) if cache.enabled else Path(temporary)) / "index"
         sets = index_sets(run.recipe.data, Indexer(run.modality, known, run.recipe.data.columns, folder))
         run.modality.review(sets)
-        yield sets
+        with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
+            run.store = store if cache.enabled else None
+            yield sets
 
 
 def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
@@ -89,14 +95,11 @@ def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
     recipe, modality = run.recipe, run.modality
     if training:
         check_classes(recipe, modality.tokenizer, sets.train)
-    engine = engine_for(recipe, world)
-    teacher = None
+    engine, cache = engine_for(recipe, world), Cache(modality, world, run.store)
     if modality.teacher and run.match:
-        layers = [layer for _, layer in recipe.loss.hidden_layers] if recipe.loss.hidden else None
-        kind = Teacher if len(run.match.teacher) else HeadlessTeacher
-        if kind is HeadlessTeacher and not training:
+        if not len(run.match.teacher) and not training:
             raise InputError(f"teacher.name: {modality.teacher.base} has no token head to compare with. Remove it.")
-        teacher = kind(frozen_model(modality, modality.teacher, engine.load_dtype(recipe, False)), layers, run.match)
+        cache.open_teacher(modality.teacher, run.match, partial(_teacher, run, engine.load_dtype(recipe, False)))
 
     seed_torch(recipe.train.seed)  # the same new weights on every rank, with or without a teacher
     origin = modality.student
@@ -110,18 +113,19 @@ def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
         model = make_trainable(model, origin, recipe.lora, recipe.model.freeze or [], modality.peft_task)
     else:
         model = frozen_model(modality, origin, engine.load_dtype(recipe, False))
-    objective = Objective(
-        model, recipe.loss, run.divergence, sets.tasks, run.match, teacher.widths() if teacher else None
-    )
+    widths = cache.lessons.widths if cache.lessons else None
+    objective = Objective(model, recipe.loss, run.divergence, sets.tasks, run.match, widths)
+    cache.see_student(model)
     if training:
         weights = list(model.parameters())
         trained = sum(weight.numel() for weight in weights if weight.requires_grad)
         log.info(f"{origin.base}: {trained:,} of {sum(weight.numel() for weight in weights):,} parameters train")
 
     feed = Feed(recipe, world, modality, objective.tasks)
-    parts = Parts(recipe, world, modality, sets, feed, teacher, objective, engine(recipe, world, objective, teacher))
+    parts = Parts(recipe, world, modality, sets, feed, cache, objective, engine(recipe, world, objective))
     with parts.evaluating():
         _test_models(parts)
+    feed.bare = cache.features is not None
     return parts
 
 
@@ -130,25 +134,42 @@ def frozen_model(modality: Modality, origin: Origin, dtype: torch.dtype | str) -
     return (with_adapter(model, origin, trainable=False) if origin.adapter else model).requires_grad_(False).eval()
 
 
+def _teacher(run: Outline, dtype: torch.dtype | str) -> Teacher:
+    assert run.modality.teacher and run.match
+    loss, kind = run.recipe.loss, Teacher if len(run.match.teacher) else HeadlessTeacher
+    layers = [layer for _, layer in loss.hidden_layers] if loss.hidden else None
+    return kind(frozen_model(run.modality, run.modality.teacher, dtype), layers, run.match)
+
+
 def _test_models(parts: Parts) -> None:
-    engine, objective, teacher = parts.engine, parts.objective, parts.teacher
+    engine, objective, lessons = parts.engine, parts.objective, parts.cache.lessons
+    teacher = lessons.body if lessons else None
     examples = parts.sets.train or next(iter(parts.sets.validation.values()))
     example = examples[int(examples.column("size").argmin())]
     first = parts.modality.collate([example], None).to(parts.world.device)
     engine.infer(objective.tap.calibrate, first.inputs)
-    if teacher:
-        engine.infer(teacher.tap.calibrate, teacher.inputs(first), teacher=True)
+    if lessons:
+        lessons.engine = engine
+        if teacher:
+            lessons.place(first)
 
     if parts.recipe.loss.balance and engine.trained:
         _test_balance(parts, first)
 
+    def student_rows(batch: Batch) -> Tensor:
+        return engine.infer(objective.read, batch, batch.inputs)[0]
+
     def read(batch: Batch) -> list[Tensor]:
         batch = batch.to(parts.world.device)
-        rows = [engine.infer(objective.read, batch, batch.inputs)[0]]
         taught = engine.infer(teacher.teach, batch, teacher=True).rows if teacher else None
-        return [*rows, taught.hidden] if taught else rows
+        return [student_rows(batch), *([taught.hidden] if isinstance(taught, Rows) else [])]
 
     parts.modality.check(read, example)
+    # The shortest with something to hear or see.
+    tower, order = parts.modality.tower, examples.column("size").argsort(kind="stable")
+    shown = (examples[int(number)] for number in order) if tower else ()
+    example = next((one for one in shown if tower and tower.pieces(one)), example)
+    parts.cache.start(engine, objective.model, example, student_rows)
 
 
 def _own_balance(origin: Origin) -> float:

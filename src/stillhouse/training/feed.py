@@ -22,6 +22,7 @@ class Feed:
     world: World
     modality: Modality
     tasks: list[str]
+    bare: bool = False  # leave the media out: the cache has their features, or will make them
 
     def batches(self, examples: Sequence[Example], epoch: int | None) -> list[Batch]:
         """This rank's passes, on the CPU. All ranks get equally many, as sharded ones must move in step."""
@@ -58,7 +59,10 @@ class Feed:
         return ranks
 
     def _collate(self, examples: list[Example], epoch: int | None) -> Batch:
-        batch, named = self.modality.collate(examples, epoch), self.recipe.data.tasks
+        tower, named = self.modality.tower, self.recipe.data.tasks
+        batch = tower.bare(examples) if tower and self.bare else self.modality.collate(examples, epoch)
+        batch.examples, batch.bare = examples, self.bare
+        batch.given = torch.tensor([float("sampled" not in one.details) for one in examples])[batch.owners]
         weights = torch.tensor([named[one.task].weight if one.task in named else 1.0 for one in examples])
         batch.weights = batch.weights * weights[batch.owners]
         batch.class_weights = class_weights(self.recipe, self.modality.tokenizer, examples, batch)

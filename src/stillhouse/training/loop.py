@@ -12,6 +12,7 @@ from stillhouse.errors import Interrupted, StillhouseError
 from stillhouse.run.signals import StopRequest, stop_requests
 from stillhouse.terminal import progress
 from stillhouse.training.keeper import Keeper
+from stillhouse.training.on_policy import with_samples
 from stillhouse.training.parts import Parts, seed_torch
 from stillhouse.training.schedule import learning_rate
 from stillhouse.training.state import State
@@ -38,16 +39,17 @@ def run_loop(parts: Parts, plan: Plan, keeper: Keeper) -> State:
             if finished:
                 keeper.settle_model()
                 return state
-            if figures := _update(parts, plan, state):
+            if figures := update(parts, plan, state):
                 if state.step % train.log_every == 0 or state.step == plan.steps:
                     keeper.record("train", figures)
                 advance(state.step, f"loss {figures['loss']:.4f}  {figures['tokens_per_second']:,.0f} tokens/s")
 
 
-def _update(parts: Parts, plan: Plan, state: State) -> dict[str, Any] | None:
+def update(parts: Parts, plan: Plan, state: State) -> dict[str, Any] | None:
     """One optimizer update and its figures, or None if it was skipped."""
     recipe, world, began = parts.recipe, parts.world, time.perf_counter()
     examples = [parts.sets.train[number] for number in plan[state.position]]
+    examples = with_samples(parts, examples, state.position)
     batches = parts.feed.batches(examples, epoch=int(plan.epochs_at(state.position)))
 
     # Counted over all passes and ranks before any forward pass: a mean of the passes' means would be wrong.

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from stillhouse.batch import Batch
+from stillhouse.caching.cache import Cache
 from stillhouse.data.sets import Sets
 from stillhouse.engines import Engine, World
 from stillhouse.modalities import Modality
 from stillhouse.objective.objective import Objective
-from stillhouse.objective.teacher import Lesson, Teacher
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.feed import Feed
 
@@ -25,19 +25,17 @@ class Parts:
     modality: Modality
     sets: Sets
     feed: Feed
-    teacher: Teacher | None
+    cache: Cache
     objective: Objective
     engine: Engine
 
     def learn(self, batch: Batch, counts: Tensor, last: bool) -> Tensor:
         """Adds the batch's gradient, and returns its sums."""
-        batch = batch.to(self.world.device)
-        return self.engine.accumulate(self.objective.loss, batch, self._lesson(batch), counts, last=last)
+        return self.engine.accumulate(self.objective.loss, *self.cache.complete(batch, True), counts, last=last)
 
     def measure(self, batch: Batch) -> Tensor:
         """The batch's sums. Call it while `evaluating`."""
-        batch = batch.to(self.world.device)
-        return self.engine.infer(self.objective.loss, batch, self._lesson(batch), batch.counts)[1]
+        return self.engine.infer(self.objective.loss, *self.cache.complete(batch, False), batch.counts)[1]
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
@@ -47,9 +45,6 @@ class Parts:
             yield
         finally:
             self.objective.train(training)
-
-    def _lesson(self, batch: Batch) -> Lesson | None:
-        return self.engine.infer(self.teacher.teach, batch, teacher=True) if self.teacher else None
 
 
 def seed_torch(*position: int) -> None:

@@ -39,6 +39,7 @@ ROBERTA_KIN = ("roberta", "camembert", "data2vec-text", "esm", "ibert", "longfor
 class Masked(Modality):
     name = "masked"
     auto_class = AutoModelForMaskedLM
+    varies = "masks are drawn anew each epoch"
     fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
     kept_keys = (
         "data.max_length",

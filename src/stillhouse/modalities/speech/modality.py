@@ -5,7 +5,6 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -37,13 +36,12 @@ from stillhouse.modalities.speech.encoding import AUDIO, SUBFOLDERS, SpeechEncod
 from stillhouse.modalities.speech.features import log_mel, spec_augment
 from stillhouse.modalities.speech.prompts import Prompts, has_spaces
 from stillhouse.modalities.speech.scoring import Scorer
-from stillhouse.modalities.text.packing import padded
+from stillhouse.modalities.speech.tower import STRIDE, AudioTower
 from stillhouse.models.loading import Origin, explained
 from stillhouse.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 
-STRIDE = 2  # mel frames to one encoder position
 # The generation settings that are Whisper's own. Random weights and adapters get them too.
 TABLES = ("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id", "max_length")
 BANS = ("suppress_tokens", "begin_suppress_tokens")
@@ -60,6 +58,8 @@ class Speech(Modality):
     fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "task", "difficulty")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
+    varies = None  # SpecAugment is for the student alone
+    tower: AudioTower
 
     def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
         super().__init__(recipe, student, teacher)
@@ -80,6 +80,10 @@ class Speech(Modality):
                 "Copy it from an openai/whisper model, or use `multilingual`."
             )
         self.scorer = Scorer(recipe.speech.normalizer, self.spellings or {})
+        extractors = {"model": self.extractor, "teacher": self.teacher_extractor}
+        self.tower = AudioTower(extractors, self._clips, self.prompts.end)
+        if recipe.speech.spec_augment:
+            self.tower.varies = "SpecAugment draws new masks each epoch"
         self._student: Any = None
         self._taught: dict[str, set[int]] = {name: set() for name in BANS}
         self._spoken: set[str] = set()
@@ -177,15 +181,10 @@ class Speech(Modality):
             features = torch.stack(list(map(spec_augment, clean, frames, [share] * len(clips), seeds)))
         if self.teacher_extractor.feature_size != self.extractor.feature_size:
             clean = log_mel(self.teacher_extractor, clips)
-        batch, length = padded(examples, self.prompts.end), features.shape[-1] // STRIDE
-        return replace(
-            batch,
-            # Padding follows the text, so the causal mask hides it already.
-            inputs={"input_features": features, "decoder_input_ids": batch.inputs["input_ids"], "use_cache": False},
-            real=torch.cat([row * length + torch.arange(math.ceil(n / STRIDE)) for row, n in enumerate(frames)]),
-            matched="encoder_last_hidden_state",
-            teacher_inputs={"input_features": clean} if self.teacher and clean is not features else None,
-        )
+        batch = self.tower.bare(examples)
+        batch.inputs["input_features"] = features
+        batch.teacher_inputs = {"input_features": clean} if self.teacher and clean is not features else None
+        return batch
 
     def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
         trains = [name for name, weight in self._student.named_parameters() if weight.requires_grad]
@@ -196,7 +195,10 @@ class Speech(Modality):
             )
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
-        heard = listen(model, log_mel(self.extractor, self._clips(examples)))
+        if known := self.tower.known(examples):
+            heard = self.tower.inputs(known)["encoder_outputs"]
+        else:
+            heard = listen(model, log_mel(self.extractor, self._clips(examples)))
         starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
         most = (self.recipe.data.max_length or 0) - len(starts[0])
         return list(map(self._text, decode(model, heard, starts, self.prompts, most)))

@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
@@ -19,7 +21,7 @@ from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
 from stillhouse.modalities.text.attention import attend_by_document
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
-from stillhouse.modalities.text.generation import generate, positions
+from stillhouse.modalities.text.generation import generate, positions, sampler
 from stillhouse.modalities.text.packing import packed, padded
 from stillhouse.modalities.text.scoring import Answer, last_reply, score_replies
 from stillhouse.models.loading import Origin
@@ -34,6 +36,7 @@ class Text(Modality):
     peft_task = "CAUSAL_LM"
     kept_keys = ("data.tasks.*.prompt",)
     packs = True
+    varies = None
     fields = (
         *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
         *("instruction", "input", "context", "output", "response", "system", "history", "tools", "task", "difficulty"),
@@ -112,6 +115,31 @@ class Text(Modality):
             texts = [self.tokenizer.decode(tokens).strip() for tokens in (reference, reply.content)]
             answers[number] = Answer(texts[0], texts[1], reply.ended)
         return answers
+
+    def sample(self, model: Any, examples: Sequence[Example], seeds: Sequence[Any]) -> list[Example]:
+        """A chat's last reply is drawn anew, up to its first end token. A document goes on from its middle."""
+        stops, limit = self.stops(model, self._has_chats), self.encoder.max_length
+        starts = [int(np.flatnonzero(~one.supervised)[-1]) + 1 for one in examples]
+        starts = [max(1, len(one.tokens) // 2) if at == 1 else at for at, one in zip(starts, examples, strict=True)]
+        prompts = [one.tokens[:start].tolist() for one, start in zip(examples, starts, strict=True)]
+        draw, unknown = sampler(seeds), self._unknown.to(model.device)
+
+        def choose(logits: Tensor, numbers: list[int]) -> Tensor:
+            return draw(logits.masked_fill(unknown, -torch.inf), numbers)
+
+        replies = generate(model, prompts, stops, self.recipe.loss.on_policy_tokens, choose=choose)
+        sampled = []
+        for example, prompt, reply in zip(examples, prompts, replies, strict=True):
+            tokens = np.array(prompt + reply.tokens, np.int32)[:limit]
+            supervised, details = np.arange(len(tokens)) >= len(prompt), example.details | {"sampled": 1}
+            sampled.append(replace(example, tokens=tokens, supervised=supervised, details=details, size=len(tokens)))
+        return sampled
+
+    @cached_property
+    def _unknown(self) -> Tensor:
+        """[vocab] the student's head columns that are padding, or tokens that the teacher could not read."""
+        assert self.teacher
+        return self.match(self.teacher).table < 0
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return score_replies(examples, answers)

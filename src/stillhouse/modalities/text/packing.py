@@ -45,4 +45,5 @@ def _batch(examples: Sequence[Example], inputs: dict[str, Any], starts: Sequence
         targets=joined(example.tokens[row + 1] for example, row in zip(examples, rows, strict=True)),
         owners=joined(np.full(len(row), number) for number, row in enumerate(rows)),
         real=joined(start + np.arange(len(one.tokens) - 1) for start, one in zip(starts, examples, strict=True)),
+        extents=[(len(row), len(one.tokens) - 1) for row, one in zip(rows, examples, strict=True)],
     )

@@ -6,7 +6,7 @@ video), `pixels` (its budget), `prompt` (the number of tokens before its last re
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -173,12 +173,12 @@ class VisionEncoder:
         return frames[: int(np.searchsorted(totals, count))]
 
 
-def pictures_of(example: Example) -> list[Image.Image]:
+def pictures_of(example: Example, numbers: Sequence[int] | None = None) -> list[Image.Image]:
     details = example.details
     media = [fetch(stored, example.file) for stored in details.get("media", [])]
     frames = [Frame(media[which], number, stamp) for which, number, stamp in details.get("frames", [])]
     try:
-        return load(frames, details.get("pixels", 0))
+        return load(frames if numbers is None else [frames[number] for number in numbers], details.get("pixels", 0))
     except UnusableRow as error:
         raise InputError(f"{example.file}, line {example.line}: {error}. It changed during the run.") from None
 

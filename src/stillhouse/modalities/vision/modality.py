@@ -29,6 +29,7 @@ from stillhouse.modalities.vision.processing import PROBE, Processor
 from stillhouse.modalities.vision.queries import queries
 from stillhouse.modalities.vision.rows import IMAGES, LISTS, TURNS, VIDEOS, ListCells
 from stillhouse.modalities.vision.scoring import AVERAGED, Answer, score_tasks
+from stillhouse.modalities.vision.tower import VisionTower, take_features
 from stillhouse.models.loading import Origin, explained
 from stillhouse.recipe.schema import Recipe
 
@@ -51,6 +52,7 @@ class VisionLanguage(Modality):
         *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
     )
     scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
+    varies = None
 
     def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
         super().__init__(recipe, student, teacher)
@@ -60,6 +62,7 @@ class VisionLanguage(Modality):
         self.teacher_processor = Processor(teacher, pixels, vision.tiling) if teacher else None
         self.tokenizer = self.processor.tokenizer
         self.teacher_tokenizer = self.teacher_processor and self.teacher_processor.tokenizer
+        self.tower = VisionTower({"model": self.processor, "teacher": self.teacher_processor or self.processor})
         self.encoder = VisionEncoder(self.processor, recipe, self.limit_length(2048), pixels)
         blank = self.tokenizer(self.processor.text_for(PROBE), add_special_tokens=False)["input_ids"]
         if getattr(student.config, "image_token_id", None) not in blank:
@@ -101,6 +104,7 @@ class VisionLanguage(Modality):
         given = processor.inputs(torch.zeros(1, 1).long(), [Image.new("RGB", PROBE)])
         if unknown := given.keys() - inspect.signature(model.forward).parameters.keys():
             raise processor.refusal(f"would ignore its processor's '{min(unknown)}'")
+        take_features(model)
         if origin is self.student:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self._stops(model)
         return model

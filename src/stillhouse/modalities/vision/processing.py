@@ -75,11 +75,12 @@ class Processor:
     def inputs(self, ids: Tensor, pictures: Sequence[Image.Image]) -> dict[str, Tensor]:
         """What the model takes besides `ids` [batch, length], whose image tokens stand for these pictures in order."""
         types = {name: table[ids] for name, table in self._token_types.items()}
-        if not pictures:
-            return types
+        return self.pixels(pictures) | types if pictures else types
+
+    def pixels(self, pictures: Sequence[Image.Image]) -> dict[str, Tensor]:
         # As one sample: the model deals features to image tokens in order, and no row is padded with blank images.
         made = self._call(pictures)
-        return {name: made[name] for name in made if name not in ("input_ids", "attention_mask")} | types
+        return {name: made[name] for name in made if name not in ("input_ids", "attention_mask", *self._token_types)}
 
     @cached_property
     def _token_types(self) -> dict[str, Tensor]:

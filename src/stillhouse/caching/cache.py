@@ -1,0 +1,147 @@
+"""Decides what a run may cache, says so, and gives each pass its features and its lesson."""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from stillhouse.batch import Batch
+from stillhouse.caching.digests import files_digest, module_digest
+from stillhouse.caching.features import Features, why_not_frozen
+from stillhouse.caching.lessons import Lessons
+from stillhouse.caching.store import HEADER_BYTES, Store, digest
+from stillhouse.data.example import Example
+from stillhouse.engines import Engine, World
+from stillhouse.engines.single import DTYPES
+from stillhouse.modalities import Modality
+from stillhouse.models.loading import Origin
+from stillhouse.models.vocabulary import Match
+from stillhouse.objective.teacher import Lesson, Teacher
+from stillhouse.recipe import schema
+
+log = logging.getLogger(__name__)
+
+
+def home(settings: schema.Cache) -> Path:
+    return Path(settings.dir or Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "stillhouse").expanduser()
+
+
+class Cache:
+    def __init__(self, modality: Modality, world: World, store: Store | None) -> None:
+        self.modality, self.world, self.recipe = modality, world, modality.recipe
+        self.store, self.dtype = store, DTYPES[self.recipe.engine.precision]
+        self.lessons: Lessons | None = None
+        self.features: Features | None = None
+        self.held: list[str] = []  # what is cached, in words
+        self.reasons: list[str] = []  # what is not, and why
+        self._towers: dict[str, str] = {}  # the digest of each model's tower
+        self._piece_bytes = 0
+
+    def open_teacher(self, origin: Origin, match: Match, load: Callable[[], Teacher]) -> Lessons:
+        modality, tower, shelf = self.modality, self.modality.tower, None
+
+        def loaded() -> Teacher:
+            teacher = load()
+            if tower and not tower.varies:
+                self._towers["teacher"] = self._tower_digest(origin, teacher.model)
+                self._share()
+            return teacher
+
+        if modality.varies:
+            self.reasons.append(f"The teacher is not cached: {modality.varies}.")
+        elif self.store:
+            loss = self.recipe.loss
+            layers = [layer for _, layer in loss.hidden_layers] if loss.hidden else None
+            model = [files_digest(origin, home(self.recipe.cache)), origin.quantize, origin.attention, self.dtype]
+            inputs = [modality.name, match.digest(), tower and tower.settings(origin)]
+            shelf = self.store.shelf(["teacher", model, inputs, layers])
+            self.held.append("the teacher's rows")
+            if loss.on_policy:
+                self.reasons.append("The teacher is not cached on the student's own samples, which are new each time.")
+        student = modality.student
+        packing = digest([student.config.model_type, student.attention, self.world.device.type])
+        self.lessons = Lessons(modality, self.world, loaded, shelf, packing)
+        return self.lessons
+
+    def see_student(self, model: Any) -> None:
+        """Before an engine shards it."""
+        if (tower := self.modality.tower) and (self.store or self.lessons):
+            if reason := tower.varies or why_not_frozen(tower.module(model)):
+                self.reasons.append(f"The {tower.name} is not cached: {reason}.")
+            else:
+                self._towers["model"] = self._tower_digest(self.modality.student, model)
+
+    def start(self, engine: Engine, model: Any, example: Example, read: Callable[[Batch], torch.Tensor]) -> None:
+        """Once the models have passed their tests. `read` gives the student's rows."""
+        tower = self.modality.tower
+        if self.lessons:
+            self.lessons.remember()
+        if tower and "model" in self._towers and (self.store or self._towers["model"] == self._towers.get("teacher")):
+            features = Features(tower, model, engine, None)
+            if self._same_as_plain(features, example, read):
+                if self.store:
+                    features.shelf = self.store.shelf(["tower", self._towers["model"]])
+                    self.held.append(f"the {tower.name}'s output")
+                self.features, tower.known = features, features.known
+                self._share()
+            else:
+                self.reasons.append(f"The {tower.name} is not cached: this model does not take its features back.")
+        if self.store and self.held:
+            log.info("Caching %s in %s", " and ".join(self.held), self.store.folder)
+        for reason in self.reasons if self.store else ():
+            log.log(logging.WARNING if self.recipe.cache.enabled is True else logging.INFO, reason)
+
+    def prepare(self, batch: Batch, training: bool) -> None:
+        """Reads the media that a bare batch's misses will need. It touches no model, so another thread may do it."""
+        if self.features:
+            self.features.prepare(batch)
+            if self.lessons and not self.lessons.shares_tower and self.lessons.lacks(batch.examples, training):
+                batch.decoded["teacher"] = self.modality.collate(batch.examples, None)
+
+    def complete(self, batch: Batch, training: bool) -> tuple[Batch, Lesson | None]:
+        """The batch on the device, with all that the frozen parts have to say about it."""
+        attach = self.features.attach if self.features else lambda one: one.to(self.world.device)
+        batch = attach(batch)
+        return batch, self.lessons(batch, training, attach) if self.lessons else None
+
+    def bytes_for(self, examples: Sequence[Example], training: bool = True) -> int:
+        """About what the examples' entries take. The teacher's head, `head_bytes`, comes on top."""
+        total, tower, k = 0, self.modality.tower, self.recipe.loss.top_k
+        if self.features and self.features.shelf:
+            total += len({key for example in examples for key in self.features.keys(example)}) * self._piece_bytes
+        if self.lessons and self.lessons.shelf and self.lessons.head:
+            size = self.dtype.itemsize
+            row = 8 * k + 4 if k and training else self.lessons.head.weight.shape[1] * size
+            for example in examples:
+                rows, extent = ((tower.bare([example]) if tower else self.modality.collate([example], None)).extents)[0]
+                total += HEADER_BYTES + rows * row + extent * sum(self.lessons.widths) * size
+        return total
+
+    @property
+    def head_bytes(self) -> int:
+        return self.lessons.head.weight.nbytes if self.lessons and self.lessons.shelf and self.lessons.head else 0
+
+    def _tower_digest(self, origin: Origin, model: Any) -> str:
+        tower = self.modality.tower
+        assert tower
+        return digest([module_digest(tower.module(model), self.dtype), tower.settings(origin), self.dtype])
+
+    def _share(self) -> None:
+        if self.lessons and self.features and self._towers["model"] == self._towers.get("teacher"):
+            self.lessons.shares_tower = True
+            log.info("The teacher has the student's %s, so that runs once for both.", self.features.tower.name)
+
+    def _same_as_plain(self, features: Features, example: Example, read: Callable[[Batch], torch.Tensor]) -> bool:
+        """A model ignores arguments that it does not know, and would train on without hearing or seeing."""
+        tower, device = features.tower, self.world.device
+        decoded = [{name: value.to(device) for name, value in one.items()} for one in tower.decode(example, range(len(tower.pieces(example))))]
+        made = features.engine.infer(tower.run, features.model, decoded)
+        self._piece_bytes = HEADER_BYTES + sum(tensor.nbytes for tensor in made[0].values()) if made else 0
+        bare = tower.bare([example]).to(device)
+        bare.inputs |= tower.inputs(made)
+        ours, plain = read(bare), read(self.modality.collate([example], None).to(device))
+        close = (ours - plain).abs().max() <= (1e-4 if self.dtype == torch.float32 else 5e-2) * plain.abs().max()
+        return all(self.world.gather(bool(close)))

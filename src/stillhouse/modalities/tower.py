@@ -1,0 +1,52 @@
+"""What a modality provides so that the part of its model that hears or sees runs only once while it is frozen."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from stillhouse.batch import Batch
+from stillhouse.data.example import Example
+from stillhouse.models.loading import Origin
+
+Tensors = dict[str, Tensor]
+
+
+class Tower(ABC):
+    """An example has pieces: its recording, or each of its frames. A piece's features depend on nothing else."""
+
+    name: str  # in messages
+    varies: str | None = None  # why the same piece gives other features at another time, if it does
+
+    def __init__(self) -> None:
+        # For generation: the features of the examples' pieces, if the cache has them all.
+        self.known: Callable[[Sequence[Example]], list[Tensors] | None] = lambda _: None
+
+    @abstractmethod
+    def module(self, model: Any) -> nn.Module:
+        """What makes the features."""
+
+    @abstractmethod
+    def settings(self, origin: Origin) -> Any:
+        """All that features depend on besides the piece and the module's weights, as JSON."""
+
+    @abstractmethod
+    def pieces(self, example: Example) -> list[Any]:
+        """The content of each, as JSON."""
+
+    @abstractmethod
+    def decode(self, example: Example, numbers: Sequence[int]) -> list[Tensors]:
+        """The module's inputs for these pieces."""
+
+    @abstractmethod
+    def run(self, model: Any, decoded: Sequence[Tensors]) -> list[Tensors]:
+        """Each piece's features. The blocks that an engine shards must be called once, however many pieces come."""
+
+    @abstractmethod
+    def bare(self, examples: Sequence[Example]) -> Batch:
+        """What `collate` gives, without reading any media."""
+
+    @abstractmethod
+    def inputs(self, features: Sequence[Tensors]) -> dict[str, Any]:
+        """The model's arguments that take the place of the media."""
