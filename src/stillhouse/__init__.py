@@ -11,6 +11,7 @@ from stillhouse.errors import InputError, Interrupted, StillhouseError
 from stillhouse.models.rna.registration import register_with_transformers
 
 if TYPE_CHECKING:
+    from stillhouse.commands.cache import cache
     from stillhouse.commands.check import check
     from stillhouse.commands.export import export
     from stillhouse.commands.label import label
@@ -24,6 +25,7 @@ __all__ = [
     "Interrupted",
     "Result",
     "StillhouseError",
+    "cache",
     "check",
     "evaluate",
     "export",
@@ -36,6 +38,7 @@ __all__ = [
 _COMMANDS = {
     "Result": "train",
     "train": "train",
+    "cache": "cache",
     "check": "check",
     "evaluate": "use",
     "export": "export",

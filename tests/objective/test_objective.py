@@ -66,7 +66,10 @@ def ours(student, teacher=None, words=(range(259), range(259)), training=True, e
             match = match_vocabularies(*map(Words, words), student.config.vocab_size, teacher.config.vocab_size)
             root = Teacher(teacher, [n for _, n in settings.hidden_layers] if settings.hidden else None, match)
             root.tap.calibrate(root.inputs(batch))
-            lesson, widths = root.teach(batch.emptied() if emptied else batch), root.widths()
+            lesson, widths = (
+                root.teach(batch.emptied() if emptied else batch, settings.top_k, settings.temperature),
+                root.widths(),
+            )
         objective = Objective(student, settings, make_divergence(settings), [""], match, widths).train(training)
         objective.tap.calibrate(batch.inputs)
     loss, sums = objective.loss(batch.emptied() if emptied else batch, lesson, batch.counts)
@@ -105,6 +108,19 @@ def test_divergences_match_float64(name, ce, temperature):
     distance = FORMULAS[name]((rows / temperature).softmax(-1), (logits(teacher.double()) / temperature).softmax(-1))
     assert_same(student, loss, plain, (ce * cross_entropy(rows) + 0.7 * temperature**2 * distance).mean())
     assert [figures["loss"], figures["distill"]] == pytest.approx([loss, distance.mean().item()], rel=1e-5)
+
+
+@pytest.mark.parametrize(("name", "k"), [("forward_kl", 5), ("reverse_kl", 5), ("jsd", 1000)])
+def test_top_k_pools_the_tail_of_both_models(name, k):
+    """A k beyond the vocabulary leaves one token in the tail, which is the whole divergence."""
+    student, teacher = tiny.causal_lm(), tiny.causal_lm(seed=1, hidden_size=48, initializer_range=0.3)
+    plain = copy.deepcopy(student).double()
+    _, loss, _ = ours(student, teacher, divergence=name, ce=0, temperature=2, jsd_beta=0.3, top_k=k)
+    q, p = (logits(plain) / 2).softmax(-1), (logits(teacher.double()) / 2).softmax(-1)
+    if k == 5:
+        tops = [one.gather(1, p.topk(k).indices) for one in (q, p)]
+        q, p = (torch.cat([top, 1 - top.sum(1, keepdim=True)], 1) for top in tops)
+    assert_same(student, loss, plain, 4 * FORMULAS[name](q, p).mean())
 
 
 @pytest.mark.parametrize("name", FORMULAS)
@@ -224,6 +240,9 @@ def test_validation_reports_cross_entropy_and_forward_kl_whatever_is_trained():
             "loss": cross_entropy(rows).mean().item(),
             "forward_kl": kl(logits(teacher).softmax(-1), rows.softmax(-1)).mean().item(),
             "accuracy": (rows.argmax(-1) == TOKENS[PROMPT:]).double().mean().item(),
+            "agreement": (rows.argmax(-1) == logits(teacher).argmax(-1)).double().mean().item(),
+            "teacher_loss": cross_entropy(logits(teacher)).mean().item(),
+            "teacher_accuracy": (logits(teacher).argmax(-1) == TOKENS[PROMPT:]).double().mean().item(),
             "tokens": ROWS,
         },
         rel=1e-5,

@@ -2,13 +2,15 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from stillhouse.batch import Batch
+from stillhouse.batch import Batch, moved
 from stillhouse.caching.digests import files_digest, module_digest
 from stillhouse.caching.features import Features, why_not_frozen
 from stillhouse.caching.lessons import Lessons
@@ -85,7 +87,7 @@ class Cache:
                 if self.store:
                     features.shelf = self.store.shelf(["tower", self._towers["model"]])
                     self.held.append(f"the {tower.name}'s output")
-                self.features, tower.known = features, features.known
+                self.features = features
                 self._share()
             else:
                 self.reasons.append(f"The {tower.name} is not cached: this model does not take its features back.")
@@ -107,6 +109,19 @@ class Cache:
         batch = attach(batch)
         return batch, self.lessons(batch, training, attach) if self.lessons else None
 
+    @contextmanager
+    def serving(self) -> Iterator[None]:
+        """Meanwhile, generation takes its features from the cache too."""
+        if not self.features:
+            yield
+            return
+        tower = self.features.tower
+        before, tower.known = tower.known, self.features.known
+        try:
+            yield
+        finally:
+            tower.known = before
+
     def bytes_for(self, examples: Sequence[Example], training: bool = True) -> int:
         """About what the examples' entries take. The teacher's head, `head_bytes`, comes on top."""
         total, tower, k = 0, self.modality.tower, self.recipe.loss.top_k
@@ -116,7 +131,7 @@ class Cache:
             size = self.dtype.itemsize
             row = 8 * k + 4 if k and training else self.lessons.head.weight.shape[1] * size
             for example in examples:
-                rows, extent = ((tower.bare([example]) if tower else self.modality.collate([example], None)).extents)[0]
+                rows, extent = (tower.bare([example]) if tower else self.modality.collate([example], None)).extents[0]
                 total += HEADER_BYTES + rows * row + extent * sum(self.lessons.widths) * size
         return total
 
@@ -137,11 +152,13 @@ class Cache:
     def _same_as_plain(self, features: Features, example: Example, read: Callable[[Batch], torch.Tensor]) -> bool:
         """A model ignores arguments that it does not know, and would train on without hearing or seeing."""
         tower, device = features.tower, self.world.device
-        decoded = [{name: value.to(device) for name, value in one.items()} for one in tower.decode(example, range(len(tower.pieces(example))))]
-        made = features.engine.infer(tower.run, features.model, decoded)
+        decoded = [moved(one, device) for one in tower.decode(example, range(len(tower.pieces(example))))]
+        plain, bare = read(self.modality.collate([example], None).to(device)), tower.bare([example]).to(device)
+        try:
+            made = features.engine.infer(tower.run, features.model, decoded)
+            ours = read(replace(bare, inputs=bare.inputs | tower.inputs(made)))
+        except (AttributeError, TypeError, ValueError, KeyError, IndexError):  # it lays its features out otherwise
+            return False
         self._piece_bytes = HEADER_BYTES + sum(tensor.nbytes for tensor in made[0].values()) if made else 0
-        bare = tower.bare([example]).to(device)
-        bare.inputs |= tower.inputs(made)
-        ours, plain = read(bare), read(self.modality.collate([example], None).to(device))
         close = (ours - plain).abs().max() <= (1e-4 if self.dtype == torch.float32 else 5e-2) * plain.abs().max()
         return all(self.world.gather(bool(close)))

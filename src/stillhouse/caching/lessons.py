@@ -98,7 +98,9 @@ class Lessons:
             own = own if own and whole else self.modality.collate(examples, None)
             batch = (own if len(batch.targets) else own.emptied()).to(self.world.device)
         loss = self.modality.recipe.loss
-        return self.engine.infer(self.body.teach, batch, loss.top_k if training else None, loss.temperature, teacher=True)
+        return self.engine.infer(
+            self.body.teach, batch, loss.top_k if training else None, loss.temperature, teacher=True
+        )
 
     def _joined(self, entries: list[Entry]) -> Lesson:
         assert self.head

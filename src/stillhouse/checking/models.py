@@ -44,12 +44,12 @@ def _without(vocabulary: dict[str, int], numbers: list[int]) -> list[str]:
 
 
 def describe_weights(parts: Parts) -> dict[str, Any]:
-    model = parts.objective.model
+    model, teacher = parts.objective.model, parts.cache.lessons.body if parts.cache.lessons else None
     weights = dict(model.named_parameters())
     found: dict[str, Any] = {
         "parameters": sum(map(size_of, weights.values())),
         "trained": sum(size_of(weight) for weight in weights.values() if weight.requires_grad),
-        "teacher_parameters": sum(map(size_of, parts.teacher.parameters())) if parts.teacher else None,
+        "teacher_parameters": sum(map(size_of, teacher.parameters())) if teacher else None,
     }
     adapters = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
     if not adapters:

@@ -10,7 +10,7 @@ import numpy as np
 
 from stillhouse.data.plan import Plan
 from stillhouse.data.store import Examples
-from stillhouse.training.loop import _update as update
+from stillhouse.training.loop import update
 from stillhouse.training.parts import Parts
 from stillhouse.training.state import State
 from stillhouse.training.validation import validate

@@ -31,6 +31,23 @@ def train(words: Words = None) -> None:
     train(recipe)
 
 
+@app.command(context_settings={"ignore_unknown_options": True})
+def cache(words: Words = None) -> None:
+    """Fill the cache ahead of training: the teacher's rows, and a frozen encoder's or vision tower's output.
+
+    It takes train's arguments. With a full cache, training never loads the teacher's body.
+    """
+    from stillhouse.recipe.flags import recipe_from_words
+    from stillhouse.terminal import show_notices
+
+    show_notices()
+    recipe = recipe_from_words(words or [])
+
+    from stillhouse.commands.cache import cache
+
+    cache(recipe)
+
+
 @app.command()
 def demo(output: Annotated[Path, typer.Option(help="Where the demo's data and run go.")] = Path("runs/demo")) -> None:
     """Distil a pretrained teacher into a smaller student, and compare them. About five minutes on two cores."""

@@ -1,7 +1,7 @@
 """`cache`: computes what is frozen in a recipe ahead of its training."""
 
 import logging
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -11,12 +11,14 @@ import numpy as np
 from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.train import read_data, resolved
-from stillhouse.engines import join_world
+from stillhouse.data.sets import Sets
+from stillhouse.engines import World, join_world
 from stillhouse.errors import InputError
 from stillhouse.recipe.loading import Overrides, RecipeLike
 from stillhouse.run.folder import RunFolder
 from stillhouse.terminal import progress
-from stillhouse.training.build import assemble
+from stillhouse.training.build import Outline, assemble
+from stillhouse.training.findings import Finder
 
 log = logging.getLogger(__name__)
 
@@ -33,23 +35,30 @@ def cache(recipe: RecipeLike = None, overrides: Overrides = ()) -> dict[str, Any
         return launch(recipe, "cache")
     with command(), join_world(recipe) as world, TemporaryDirectory() as unused, ExitStack() as held:
         run, sets, _ = read_data(recipe, world, RunFolder(Path(unused), writes=False), held)
-        parts = assemble(run, world, sets, training=True)
-        held.callback(parts.engine.close)
+        done = _fill(run, world, sets)
+        assert run.store
+        if fit := not any(world.gather(run.store.full)):
+            log.info("The cache holds all %s examples.", f"{done:,}")
+        if recipe.teacher and recipe.track.samples:  # or the report would load the teacher for its samples
+            world.lead(Finder(run, sets, world.device).of_teacher)
+        return {"folder": str(run.store.folder), "examples": done, "fit": fit}
+
+
+def _fill(run: Outline, world: World, sets: Sets) -> int:
+    """Returns the number of examples seen. The models are freed when it returns."""
+    parts = assemble(run, world, sets, training=True)
+    done, stride, total = 0, ROUND * world.size, sum(map(len, (sets.train, *sets.validation.values())))
+    with closing(parts.engine), parts.evaluating(), progress("Caching", total) as advance:
         if not (run.store and parts.cache.held):
             why = " ".join(parts.cache.reasons) or "It has no teacher, and no frozen encoder or vision tower."
             raise InputError(f"Nothing in this recipe can be cached. {why} Run `train` without this step.")
-        done, stride = 0, ROUND * world.size
-        total = sum(map(len, (sets.train, *sets.validation.values())))
-        with parts.evaluating(), progress("Caching", total) as advance:
-            for examples in (sets.train, *sets.validation.values()):
-                order = np.argsort(examples.column("size"), kind="stable")
-                for start in range(0, len(order), stride):
-                    if any(world.gather(run.store.full)):
-                        break
-                    rows = [examples[number] for number in order[start : start + stride].tolist()]
-                    for batch in parts.feed.batches(rows, None):
-                        parts.cache.complete(batch, training=examples is sets.train)
-                    advance(done := done + len(rows), "")
-        if fit := not any(world.gather(run.store.full)):
-            log.info("The cache holds all %s examples.", f"{total:,}")
-        return {"folder": str(run.store.folder), "examples": done, "fit": fit}
+        for examples in (sets.train, *sets.validation.values()):
+            order = np.argsort(examples.column("size"), kind="stable")
+            for start in range(0, len(order), stride):
+                if any(world.gather(run.store.full)):
+                    return done
+                rows = [examples[number] for number in order[start : start + stride].tolist()]
+                for batch in parts.feed.batches(rows, None):
+                    parts.cache.complete(batch, training=examples is sets.train)
+                advance(done := done + len(rows), "")
+    return done

@@ -42,7 +42,8 @@ class Parts:
         training = self.objective.training
         self.objective.eval()
         try:
-            yield
+            with self.cache.serving():
+                yield
         finally:
             self.objective.train(training)
 

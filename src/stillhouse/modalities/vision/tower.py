@@ -21,6 +21,7 @@ from stillhouse.models.loading import Origin
 
 CONNECTORS = ("connector", "multi_modal_projector")
 FEATURES = "tower_features"  # our own argument, which `take_features` turns into transformers' `mm_encoder_outputs`
+OWN = ("states", "stacked")  # of a frame's entry; the rest are inputs that say where its tokens lie
 IDLE = ("text_config", "dtype", "transformers_version", "_name_or_path", "architectures", "use_cache")
 
 
@@ -63,8 +64,8 @@ class VisionTower(Tower):
     def inputs(self, features: Sequence[Tensors]) -> dict[str, Any]:
         if not features:
             return {}
-        layout = {name: torch.cat([one[name] for one in features]) for name in features[0] if name != "states"}
-        return layout | {FEATURES: [one["states"] for one in features]}
+        layout = {name: torch.cat([one[name] for one in features]) for name in features[0] if name not in OWN}
+        return layout | {FEATURES: features}
 
 
 def take_features(model: Any) -> None:
@@ -78,12 +79,14 @@ def take_features(model: Any) -> None:
     _body(model).register_forward_pre_hook(convert, with_kwargs=True)
 
 
-def connected(model: Any, features: list[torch.Tensor]) -> dict[str, Any]:
-    connector = _connector(_body(model))
-    if connector and len({one.shape[1:] for one in features}) == 1:
-        features = [torch.cat(features)]
-    tokens = [(connector(one) if connector else one).flatten(0, -2) for one in features]
-    return {"image": BaseModelOutputWithPooling(pooler_output=tokens)}
+def connected(model: Any, features: Sequence[Tensors]) -> dict[str, Any]:
+    """What `get_image_features` would have given: for some models one tensor, for most a list."""
+    connector, states = _connector(_body(model)), [one["states"] for one in features]
+    if connector and len({one.shape[1:] for one in states}) == 1:
+        states = [torch.cat(states)]
+    tokens = [connector(one) if connector else one for one in states]
+    output = torch.cat(tokens) if "stacked" in features[0] else [one.flatten(0, -2) for one in tokens]
+    return {"image": BaseModelOutputWithPooling(pooler_output=output)}
 
 
 def _features(body: Any, inputs: Tensors) -> Tensors:
@@ -94,9 +97,11 @@ def _features(body: Any, inputs: Tensors) -> Tensors:
     finally:
         if hook:
             hook.remove()
-    states = torch.cat(taken or list(output))
+    stacked = isinstance(output, torch.Tensor)
+    states = torch.cat(taken or ([output] if stacked else list(output)))
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind := states.device.type) else None
-    return {name: value for name, value in inputs.items() if "pixel" not in name} | {"states": states.to(dtype)}
+    entry = {name: value for name, value in inputs.items() if "pixel" not in name} | {"states": states.to(dtype)}
+    return entry | {"stacked": torch.ones(1)} if stacked else entry
 
 
 def _body(model: Any) -> Any:
