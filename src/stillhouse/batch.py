@@ -9,6 +9,8 @@ from torch import Tensor
 
 from stillhouse.data.example import Example
 
+FACTORS = ("weights", "class_weights", "given", "taught")
+
 
 @dataclass
 class Batch:
@@ -28,6 +30,9 @@ class Batch:
     pooled: Tensor | None = None  # [matches, span] the student's positions, whose mean is matched
     teacher_real: Tensor | None = None  # [matches] the teacher's positions
     given: Tensor = None  # type: ignore[assignment]  # [rows] 0 where the student drew the target itself; default: ones
+    # For a teacher with another tokenizer.
+    teacher_positions: Tensor | None = None  # [rows] where it has read the same bytes
+    taught: Tensor = None  # type: ignore[assignment]  # [rows] 0 where there is no such position; default: ones
     # For the cache, whose entries are by example.
     examples: Sequence[Example] = ()
     extents: Sequence[tuple[int, int]] = ()  # how many of `positions`, and of `real`, are each example's
@@ -35,12 +40,9 @@ class Batch:
     decoded: dict[str, Any] = field(default_factory=dict)  # media read ahead, for what the cache lacks
 
     def __post_init__(self) -> None:
-        if self.weights is None:
-            self.weights = torch.ones(len(self.targets))
-        if self.class_weights is None:
-            self.class_weights = torch.ones(len(self.targets))
-        if self.given is None:
-            self.given = torch.ones(len(self.targets))
+        for name in FACTORS:
+            if getattr(self, name) is None:
+                setattr(self, name, torch.ones(len(self.targets)))
         if self.tasks is None:
             self.tasks = torch.zeros_like(self.targets)
 
@@ -54,9 +56,9 @@ class Batch:
 
     def emptied(self) -> "Batch":
         """The same forward pass with nothing to learn from, for a rank that must keep pace with the others."""
-        names = ["positions", "targets", "owners", "real", "weights", "class_weights", "tasks", "given"]
-        names += [] if self.pooled is None else ["pooled", "teacher_real"]
-        return replace(self, **{name: getattr(self, name)[:0] for name in names})
+        names = ["positions", "targets", "owners", "real", "tasks", "pooled", "teacher_real", "teacher_positions"]
+        present = {name: value for name in (*names, *FACTORS) if (value := getattr(self, name)) is not None}
+        return replace(self, **{name: value[:0] for name, value in present.items()})
 
 
 def moved(value: Any, device: torch.device) -> Any:

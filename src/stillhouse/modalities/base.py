@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, ClassVar
@@ -76,6 +77,10 @@ class Modality(ABC):
         """The teacher's id of each token, and the head columns that both share. None shared: it has no head."""
         widths = [origin.config.get_text_config(decoder=True).vocab_size for origin in (self.student, teacher)]
         return match_vocabularies(self.tokenizer, self.teacher_tokenizer, *widths)
+
+    def as_teachers(self, example: Example, match: Match) -> Example:
+        """The example in the teacher's tokens, for the teacher to answer by itself."""
+        return replace(example, tokens=match.table.numpy()[example.tokens].astype(example.tokens.dtype))
 
     def open(self, spec: str, key: str, split: str) -> Source:
         return open_source(spec, key, split)

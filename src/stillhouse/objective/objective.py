@@ -12,16 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.batch import Batch
-from stillhouse.models.vocabulary import Match, as_selector
+from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows, chunked_loss
 from stillhouse.objective.divergences import Divergence, kl
+from stillhouse.objective.outcomes import STUDENT, TEACHER, Outcomes
 from stillhouse.objective.root import Root
 from stillhouse.objective.teacher import Lesson
 from stillhouse.objective.top_k import Top, pooled
 from stillhouse.recipe.schema import Loss
 
 # The columns of the sums, which have one row per task. Those that are not per token are in the first row.
-PER_TOKEN = ("loss", "ce", "distill", "correct", "agreed", "teacher_ce", "teacher_correct", "tokens")
+PER_TOKEN = ("loss", "ce", "distill", "correct", "agreed", "teacher_ce", "teacher_correct", "taught", "tokens")
 TERMS = (*PER_TOKEN, "hidden", "balance", "matches", "positions")
 
 
@@ -39,9 +40,8 @@ class Objective(Root):
     ) -> None:
         super().__init__(student, [layer for layer, _ in settings.hidden_layers] if settings.hidden else None)
         self.settings, self.divergence, self.tasks = settings, divergence, tasks
-        self.columns = (
-            (as_selector(match.student), as_selector(match.teacher)) if match and len(match.student) else None
-        )
+        self.outcomes = [Outcomes(match, side) for side in (STUDENT, TEACHER)] if match and len(match.student) else []
+        self.aligned = bool(match and match.aligned)
         self.register_buffer("table", match and match.table.clamp(min=0), persistent=False)
         projections = list(map(nn.Linear, self.widths(), teacher_widths or []))
         self.projections = nn.ModuleList(projections)
@@ -82,38 +82,27 @@ class Objective(Root):
         ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0] * batch.given[rows]
         # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
         focused = ce * (-torch.expm1(-ce)).clamp(min=1e-12) ** settings.focal if settings.focal else ce
-        loss = settings.ce * batch.class_weights[rows] * focused
-        distill = zeros = torch.zeros_like(ce)
+        loss, terms = settings.ce * batch.class_weights[rows] * focused, {"ce": ce}
         if top or teacher is not None:
-            ours = self._shared(0, logits, temperature, log_q)
+            ours = self.outcomes[STUDENT](logits, temperature, log_q)
             if top:
                 distill = self.divergence(pooled(ours, top.columns[rows]), top.log_p[rows])
             elif teacher is not None:
-                distill = self.divergence(ours, self._shared(1, teacher, temperature))
+                distill = self.divergence(ours, self.outcomes[TEACHER](teacher, temperature))
+            terms["distill"] = distill = distill * batch.taught[rows]
             loss = (loss if settings.ce else 0.0) + (settings.distill or 0.0) * temperature**2 * distill
-        return _columns(batch.weights[rows] * loss, ce, distill, zeros, zeros, zeros, zeros, zeros + 1)
+        return _columns(batch.weights[rows] * loss, terms)
 
     def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""
-        log_q = logits.log_softmax(-1)
-        ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0]
-        distill = agreed = own_ce = own_correct = zeros = torch.zeros_like(ce)
+        log_q, targets, taught = logits.log_softmax(-1), batch.targets[rows], batch.taught[rows]
+        terms = {"correct": logits.argmax(-1) == targets, "taught": taught}
         if teacher is not None:
-            log_p, targets = teacher.log_softmax(-1), self.table[batch.targets[rows]]
-            own_ce, own_correct = -log_p.gather(-1, targets[:, None])[:, 0], zeros + (teacher.argmax(-1) == targets)
-            ours, theirs = self._shared(0, logits, 1.0, log_q), self._shared(1, teacher, 1.0, log_p)
-            distill, agreed = kl(theirs, ours), zeros + (ours.argmax(-1) == theirs.argmax(-1))
-        correct = zeros + (logits.argmax(-1) == batch.targets[rows])
-        return _columns(ce, ce, distill, correct, agreed, own_ce, own_correct, zeros + 1)
-
-    def _shared(self, side: int, logits: Tensor, temperature: float, known: Tensor | None = None) -> Tensor:
-        """The student's (0) or teacher's (1) log-probabilities [rows, shared]. `known` are those over all columns."""
-        assert self.columns
-        columns = self.columns[side]
-        if temperature != 1:
-            return (logits[:, columns] / temperature).log_softmax(-1)
-        whole = isinstance(columns, slice) and columns.stop == logits.shape[-1]
-        return known if whole and known is not None else logits[:, columns].log_softmax(-1)
+            log_p, own = teacher.log_softmax(-1), self.table[targets]
+            ours, theirs = self.outcomes[STUDENT](logits, known=log_q), self.outcomes[TEACHER](teacher, known=log_p)
+            terms |= {"distill": kl(theirs, ours) * taught, "agreed": (ours.argmax(-1) == theirs.argmax(-1)) * taught}
+            terms |= {"teacher_ce": -log_p.gather(-1, own[:, None])[:, 0], "teacher_correct": teacher.argmax(-1) == own}
+        return _columns(-log_q.gather(-1, targets[:, None])[:, 0], terms)
 
     def advance(self, figures: dict[str, Any], progress: float) -> dict[str, float]:
         """Called after each update with its figures and the share of the run done. Returns more figures."""
@@ -125,10 +114,15 @@ class Objective(Root):
         def per_token(row: Tensor) -> dict[str, Any]:
             total = dict(zip(TERMS, row.tolist(), strict=True))
             names = {"loss": "loss", "ce": "ce"} if training else {"loss": "loss", "accuracy": "correct"}
-            if self.columns and (self.settings.distill or not training):
-                names |= {"distill": "distill"} if training else {"forward_kl": "distill", "agreement": "agreed"}
-                names |= {} if training else {"teacher_loss": "teacher_ce", "teacher_accuracy": "teacher_correct"}
-            means = {name: total[term] / max(1, total["tokens"]) for name, term in names.items()}
+            if self.outcomes and training:
+                names |= {"distill": "distill"} if self.settings.distill else {}
+            elif self.outcomes:  # another tokenizer's loss is over other tokens, and does not compare
+                own = {"teacher_loss": "teacher_ce", "teacher_accuracy": "teacher_correct"}
+                names |= {"forward_kl": "distill", "agreement": "agreed"} | (
+                    {"aligned": "taught"} if self.aligned else own
+                )
+            counts = {name: "taught" if name in ("forward_kl", "agreement") else "tokens" for name in names}
+            means = {name: total[term] / max(1, total[counts[name]]) for name, term in names.items()}
             return means | {"tokens": round(total["tokens"])}
 
         figures = per_token(sums.sum(0))
@@ -144,5 +138,8 @@ class Objective(Root):
         return figures
 
 
-def _columns(loss: Tensor, *others: Tensor) -> Tensor:
-    return torch.stack([loss, *(other.detach() for other in others)], -1)
+def _columns(loss: Tensor, terms: dict[str, Tensor]) -> Tensor:
+    """[rows, PER_TOKEN], with a gradient for the loss alone."""
+    zeros = torch.zeros_like(loss)
+    others = (terms.get(name, zeros).detach().to(loss.dtype) for name in PER_TOKEN[1:-1])
+    return torch.stack([loss, *others, zeros + 1], -1)

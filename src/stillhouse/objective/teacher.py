@@ -7,8 +7,9 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.models.head import HeadlessTap
-from stillhouse.models.vocabulary import Match, as_selector
+from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows
+from stillhouse.objective.outcomes import TEACHER, Outcomes
 from stillhouse.objective.root import Root
 from stillhouse.objective.top_k import Top, top_of
 
@@ -26,7 +27,7 @@ class Teacher(Root):
         super().__init__(model.requires_grad_(False), layers)
         # Rows with a token that the teacher lacks were listed as unusable, so only padding maps to -1.
         self.register_buffer("table", match.table.clamp(min=0), persistent=False)
-        self.shared = as_selector(match.teacher)
+        self.outcomes = Outcomes(match, TEACHER)
         self.eval()
 
     def inputs(self, batch: Batch) -> dict[str, Any]:
@@ -40,10 +41,11 @@ class Teacher(Root):
 
     def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> Lesson:
         """All in the head's dtype, as the cache holds it."""
-        hidden, states, _ = self.read(batch, self.inputs(batch))
+        own = batch if batch.teacher_positions is None else replace(batch, positions=batch.teacher_positions)
+        hidden, states, _ = self.read(own, self.inputs(batch))
         head = self.tap.head()
         rows, states = Rows(hidden.to(head.weight.dtype), head), [state.to(head.weight.dtype) for state in states]
-        return Lesson(top_of(rows, self.shared, top_k, temperature) if top_k else rows, states)
+        return Lesson(top_of(rows, self.outcomes, top_k, temperature) if top_k else rows, states)
 
 
 class HeadlessTeacher(Teacher):

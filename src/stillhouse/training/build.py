@@ -23,6 +23,7 @@ from stillhouse.errors import InputError
 from stillhouse.modalities import Modality, modality_for
 from stillhouse.models.loading import Origin, check_quantizing, find_model
 from stillhouse.models.lora import make_trainable, with_adapter
+from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows
 from stillhouse.objective.divergences import Divergence, make_divergence
@@ -117,9 +118,8 @@ def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
     objective = Objective(model, recipe.loss, run.divergence, sets.tasks, run.match, widths)
     cache.see_student(model)
     if training:
-        weights = list(model.parameters())
-        trained = sum(weight.numel() for weight in weights if weight.requires_grad)
-        log.info(f"{origin.base}: {trained:,} of {sum(weight.numel() for weight in weights):,} parameters train")
+        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+        log.info(f"{origin.base}: {trained:,} of {count_weights(model):,} parameters train")
 
     feed = Feed(recipe, world, modality, objective.tasks)
     parts = Parts(recipe, world, modality, sets, feed, cache, objective, engine(recipe, world, objective))

@@ -11,11 +11,10 @@ import json
 import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import psutil
 import torch
 from transformers.utils import cached_file
@@ -113,10 +112,10 @@ class Finder:
         # The same modality with the teacher in the student's place: its own tokenizer, processor and stop tokens.
         recipe = self.recipe.model_copy(deep=True, update={"teacher": None, "output": None})
         recipe.model.config, recipe.loss.balance = {}, 0.0
-        modality, table = type(self.run.modality)(recipe, origin, None), match.table.numpy().astype(np.int32)
+        modality = type(self.run.modality)(recipe, origin, None)
 
         def translated(example: Example) -> Example:
-            return replace(example, tokens=table[example.tokens])
+            return self.run.modality.as_teachers(example, match)
 
         with self._loaded(modality, origin, "teacher") as (model, found):
             found |= self._try(

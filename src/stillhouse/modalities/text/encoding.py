@@ -27,6 +27,7 @@ class TextEncoder:
         first = tokenizer("a")["input_ids"][0]
         self.start: list[int] = [first] if first == tokenizer.bos_token_id else []
         self.has_template = tokenizer.chat_template is not None
+        self.aligner: Any = None  # adds what a teacher with another tokenizer reads
         self._chats = 0
 
     @cached_property
@@ -41,6 +42,7 @@ class TextEncoder:
         prompts = {name: task.prompt for name, task in self.data.tasks.items()}
         special = [str(tokenizer.special_tokens_map), self.start]
         settings = [self.max_length, self.data.overlong, self.data.mode, prompts]
+        settings += [self.aligner.teacher.fingerprint()] if self.aligner else []
         return [REVISION, vocabulary, special, tokenizer.chat_template, *settings]
 
     def notices(self) -> list[str]:
@@ -65,7 +67,7 @@ class TextEncoder:
                     continue
                 ids, wanted = read_ids(fields) if fields.get("input_ids") is not None else (None, None)
                 if ids is not None and wanted is not None and not wanted[1:].all() and self.data.mode != "pretrain":
-                    yield from self._limited([(ids, wanted)], record, group_of(ids.tobytes()), labels, {})
+                    yield from self._limited([(ids, wanted)], record, group_of(ids.tobytes()), labels, None)
                     continue
                 tokens = self._document(fields, carried is None, not record.continues) if ids is None else ids.tolist()
                 if self.data.mode == "sft" and task != "mix":
@@ -80,7 +82,7 @@ class TextEncoder:
                 for start in range(0, last, stride):
                     block = np.array(tokens[start : start + self.max_length], np.int32)
                     supervised = np.arange(len(block)) > 0
-                    yield _example(block, supervised, record, group_of(block.tobytes()), labels)
+                    yield self._aligned(_example(block, supervised, record, group_of(block.tobytes()), labels))
             except UnusableRow as error:
                 yield Problem(record.file, record.line, str(error))
 
@@ -113,7 +115,7 @@ class TextEncoder:
         transcripts = self.template.transcripts(chat)
         if self.data.mode == "pretrain":  # the last one holds every turn
             transcripts = transcripts[-1:]
-        return self._limited(list(map(self.tokenize, transcripts)), record, group, labels, {"chat": 1})
+        return self._limited(list(map(self.tokenize, transcripts)), record, group, labels, chat)
 
     def _limited(
         self,
@@ -121,7 +123,7 @@ class TextEncoder:
         record: Record,
         group: int,
         labels: dict[str, str],
-        details: dict[str, int],
+        chat: Chat | None,
     ) -> list[Example | Problem]:
         items: list[Example | Problem] = []
         longest, limit = 0, self.max_length
@@ -129,7 +131,8 @@ class TextEncoder:
             longest = max(longest, len(tokens))
             if len(kept := np.flatnonzero(supervised[:limit])):
                 end = kept[-1] + 1
-                items.append(replace(_example(tokens[:end], supervised[:end], record, group, labels), details=details))
+                example = _example(tokens[:end], supervised[:end], record, group, labels)
+                items.append(self._aligned(replace(example, details={"chat": 1} if chat else {}), chat))
         if not items:
             raise UnusableRow(f"its prompt leaves no room for a reply within data.max_length={limit}")
         if longest > limit:
@@ -138,6 +141,15 @@ class TextEncoder:
                 raise UnusableRow(reason)
             items.append(Problem(record.file, record.line, reason, cut=True))
         return items
+
+    def _aligned(self, example: Example, chat: Chat | None = None) -> Example:
+        if not self.aligner:
+            return example
+        return (
+            self.aligner.chat(example, chat)
+            if chat and self.data.mode != "pretrain"
+            else self.aligner.document(example)
+        )
 
     def tokenize(self, transcript: Transcript) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and which of them overlap a reply. The template alone adds special tokens, as in generation."""

@@ -19,12 +19,14 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.sets import Sets
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
+from stillhouse.modalities.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.modalities.text.attention import attend_by_document
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.modalities.text.generation import generate, positions, sampler
 from stillhouse.modalities.text.packing import packed, padded
 from stillhouse.modalities.text.scoring import Answer, last_reply, score_replies
 from stillhouse.models.loading import Origin
+from stillhouse.models.vocabulary import Match, related
 from stillhouse.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
@@ -49,8 +51,29 @@ class Text(Modality):
         self.encoder = TextEncoder(self.tokenizer, recipe.data, self.limit_length(2048))
         if recipe.data.task and recipe.data.task not in recipe.data.tasks:
             raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")
+        self.aligner: Aligner | None = None
+        if teacher and not related(self.tokenizer, self.teacher_tokenizer):
+            self._align(teacher)
         self._has_chats = False
         self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
+
+    def _align(self, teacher: Origin) -> None:
+        loss = self.recipe.loss
+        if loss.hidden:
+            raise InputError("loss.hidden: the two tokenizers differ, so their positions do. Remove the key.")
+        theirs = TextEncoder(self.teacher_tokenizer, self.recipe.data, positions(teacher.config))
+        self.aligner = self.encoder.aligner = Aligner(self.encoder, theirs)
+        log.info("The teacher has another tokenizer, so the models are compared where their tokens begin together.")
+        if not loss.ce:
+            log.warning("With loss.ce=0, nothing trains the tokens that begin inside one of the teacher's.")
+
+    def match(self, teacher: Origin) -> Match:
+        if not self.aligner:
+            return super().match(teacher)
+        return self.aligner.match([one.config.get_text_config().vocab_size for one in (self.student, teacher)])
+
+    def as_teachers(self, example: Example, match: Match) -> Example:
+        return as_teachers(example) if self.aligner else super().as_teachers(example, match)
 
     @property
     def scores(self) -> dict[str, int]:  # type: ignore[override]
@@ -83,10 +106,15 @@ class Text(Modality):
         return self.encoder.notices()
 
     def review(self, sets: Sets) -> None:
-        self._has_chats = bool(len(sets.train) and sets.train.column("details").any())
+        noted = np.flatnonzero(sets.train.column("details")) if len(sets.train) else ()
+        self._has_chats = any("chat" in sets.train[int(number)].details for number in noted)
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
-        return packed(examples) if self.packs else padded(examples, self.tokenizer.eos_token_id)
+        batch = packed(examples) if self.packs else padded(examples, self.tokenizer.eos_token_id)
+        if self.aligner:
+            theirs = list(map(as_teachers, examples))
+            add_teacher(batch, packed(theirs) if self.packs else padded(theirs, 0), examples)
+        return batch
 
     def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
         """Some models (BLOOM, recurrent ones) let a packed document see the one before it. Those are padded."""
@@ -133,13 +161,14 @@ class Text(Modality):
             tokens = np.array(prompt + reply.tokens, np.int32)[:limit]
             supervised, details = np.arange(len(tokens)) >= len(prompt), example.details | {"sampled": 1}
             sampled.append(replace(example, tokens=tokens, supervised=supervised, details=details, size=len(tokens)))
-        return sampled
+        return list(map(self.aligner.sample, sampled)) if self.aligner else sampled
 
     @cached_property
     def _unknown(self) -> Tensor:
         """[vocab] the student's head columns that are padding, or tokens that the teacher could not read."""
         assert self.teacher
-        return self.match(self.teacher).table < 0
+        match = self.match(self.teacher)
+        return torch.ones(len(match.table), dtype=torch.bool).index_fill_(0, match.student, False)
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return score_replies(examples, answers)
