@@ -218,6 +218,42 @@ def test_time_is_the_pace_of_the_trial_over_the_whole_plan(recipe, tmp_path, mon
     assert found["estimates"]["seconds"] == pytest.approx(40 * found["data"]["train"]["tokens"])
 
 
+@pytest.mark.parametrize("modality", ["text", "vision"])
+def test_the_cache_is_sized_and_the_trial_does_not_fill_it(modality, recipe, others, teacher, tmp_path):
+    recipe = others.get(modality, recipe | {"teacher.name": teacher}) | {"cache.dir": str(tmp_path / "cache")}
+    first, again = (check(recipe, tmp_path / "run")["estimates"]["cache"] for _ in range(2))
+    assert first == again and (first["filled"], first["fitting"]) == (0, 1)
+    assert [path.name for path in Path(first["folder"]).parent.iterdir()] == ["v1"]
+
+    stillhouse.cache(recipe | {"output": str(tmp_path / "run")})
+    sizes = [path.stat().st_size for path in Path(first["folder"]).rglob("*.safetensors")]
+    assert first["gb"] * 1e9 == pytest.approx(sum(sizes), abs=1024 * len(sizes))  # headers are counted generously
+    assert check(recipe, tmp_path / "run")["estimates"]["cache"] == first | {"filled": 1}
+
+
+def test_the_teacher_costs_time_only_where_the_cache_lacks_its_rows(recipe, teacher, tmp_path, monkeypatch):
+    """On a clock by which a token takes the student a second, and the teacher ten."""
+    recipe |= {"teacher.name": teacher, "cache.dir": str(tmp_path / "cache"), "train.epochs": 3}
+    update = trial.update
+
+    def timed(parts, plan, state):
+        rows = [parts.sets.train[number] for number in plan[state.position]]
+        seconds = sum(row.size * (1 + 10 * parts.cache.lessons.lacks([row], True)) for row in rows)
+        return update(parts, plan, state) | {"seconds": seconds}
+
+    def per_token(**changes):
+        found = check(recipe, tmp_path / "run", **changes)
+        return found["estimates"]["seconds"] / found["data"]["train"]["tokens"], found["warnings"]
+
+    monkeypatch.setattr(trial, "update", timed)
+    assert per_token() == (pytest.approx(3 + 10), [])
+    assert per_token(cache__enabled=False) == (pytest.approx(3 + 30), [])
+    seconds, warnings = per_token(cache__max_gb=1e-9)
+    assert seconds == pytest.approx(3 + 30, rel=1e-3) and any("cache.max_gb" in text for text in warnings)
+    stillhouse.cache(recipe | {"output": str(tmp_path / "run")})
+    assert per_token() == (pytest.approx(3), [])
+
+
 def test_it_warns_of_too_little_memory_or_disk(recipe, tmp_path, monkeypatch):
     usage, memory = estimates.shutil.disk_usage(tmp_path), estimates.psutil.virtual_memory()
     monkeypatch.setattr(estimates.shutil, "disk_usage", lambda _: usage._replace(free=1000))

@@ -101,8 +101,7 @@ class Display:
     def _weights(self, weights: dict[str, Any]) -> None:
         self._heading("Weights")
         trained, total = weights["trained"], weights["parameters"]
-        teacher = f" The teacher has {weights['teacher_parameters']:,}." if weights["teacher_parameters"] else ""
-        self._line(f"{trained:,} of {total:,} parameters train ({trained / total:.1%}).{teacher}")
+        self._line(f"{trained:,} of {total:,} parameters train ({trained / total:.1%}).")
         for key, title in {
             "lora": "LoRA reaches",
             "without_lora": "Linear layers without LoRA",
@@ -137,7 +136,11 @@ class Display:
             f"up to {_size(found['output_gb'])} in the run's folder, of {_size(found['disk_free_gb'])} free; "
             f"a checkpoint is {_size(found['checkpoint_gb'])}"
         )
-        for title, text in rows.items():
+        cache = found["cache"]
+        rows["Cache"] = "not used"
+        if cache["holds"]:
+            rows["Cache"] = f"{_size(cache['gb'])} for {' and '.join(cache['holds'])}; {cache['filled']:.0%} is there"
+        for title, text in [*rows.items(), *(("", reason) for reason in cache["reasons"])]:
             self._line(f"{title:<{max(map(len, rows)) + 2}}{text}")
 
     def _warnings(self, warnings: list[str]) -> None:

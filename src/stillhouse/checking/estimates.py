@@ -1,6 +1,7 @@
 """What the whole run will need, in memory, time and disk, beside what this machine has."""
 
 import logging
+import math
 import shutil
 from pathlib import Path
 from typing import Any
@@ -9,7 +10,7 @@ import psutil
 import torch
 
 from stillhouse.checking.models import size_of
-from stillhouse.checking.trial import Trial, validations
+from stillhouse.checking.trial import Load, Times, Trial
 from stillhouse.data.plan import Plan
 from stillhouse.recipe.engine import launcher_number
 from stillhouse.run.metrics import memory
@@ -21,21 +22,37 @@ TIGHT = 0.9  # of the memory that is there
 LESS_MEMORY = "Lower train.micro_batch_tokens or data.max_length, or set train.gradient_checkpointing=true."
 
 
-def estimate(parts: Parts, plan: Plan, trial: Trial, done: int) -> dict[str, Any]:
+def estimate(parts: Parts, plan: Plan, load: Load, trial: Trial, cache: dict[str, Any], done: int) -> dict[str, Any]:
     """`done` steps are in a checkpoint already. Every rank must call it."""
-    left = max(0, plan.steps - done)
-    training = trial.training_seconds * left / plan.steps
-    validating = trial.validation_seconds * validations(parts, plan, done)
+    left, validations = max(0, plan.steps - done), _validations(parts, plan, done)
+
+    def seconds(times: Times, total: float, once: float) -> float:
+        """Of `total` work, `once` is met for the first time. What does not fit in the cache is cold every time."""
+        once = min(once, total)
+        cold = once * (1 - cache["filled"]) + (total - once) * (1 - cache["fitting"])
+        return cold * times.cold + (total - cold) * times.cached
+
+    validating = seconds(trial.validation, validations, 1)
     return {
         "steps": plan.steps,
         "steps_done": done,
         "epochs": plan.epochs_at(plan.steps),
-        "validations": validations(parts, plan, done),
-        "seconds": training + validating,
+        "validations": validations,
+        "seconds": seconds(trial.pace, load.size * left / plan.steps, load.drawn_size) + validating,
         "validation_seconds": validating,
         **_memory(parts),
-        **_disk(parts, warn=left > 0 and not done),
+        **_disk(parts, warn=not done),
+        "cache": cache,
     }
+
+
+def _validations(parts: Parts, plan: Plan, done: int) -> int:
+    """How many the run has still to make."""
+    if not parts.sets.validation or done >= plan.steps:
+        return 0
+    if every := parts.recipe.train.eval_every:
+        return math.ceil(plan.steps / every) - done // every + (done == 0)
+    return math.ceil(plan.epochs_at(plan.steps)) - int(plan.epochs_at(done)) + (done == 0)
 
 
 def _memory(parts: Parts) -> dict[str, float]:

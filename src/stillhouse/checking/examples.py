@@ -29,7 +29,7 @@ def describe_examples(modality: Modality, examples: Examples, plan: Plan, count:
 
 def _describe(modality: Modality, example: Example) -> dict[str, Any]:
     batch = modality.collate([example], 0)
-    given = batch.inputs.get("decoder_input_ids", batch.inputs.get("input_ids")).flatten().numpy()
+    given = batch.inputs["decoder_input_ids" if "decoder_input_ids" in batch.inputs else "input_ids"].flatten().numpy()
     shift = 0 if isinstance(modality, Masked) else 1  # a masked position predicts its own token, any other the next
     tokens = np.append(given, example.tokens[len(given) : len(given) + shift])
     places, trained = batch.positions.numpy() + shift, np.zeros(len(tokens), bool)

@@ -10,6 +10,7 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from stillhouse.models.quantized import count_weights
 from stillhouse.training.build import Outline
 from stillhouse.training.parts import Parts
 
@@ -44,12 +45,11 @@ def _without(vocabulary: dict[str, int], numbers: list[int]) -> list[str]:
 
 
 def describe_weights(parts: Parts) -> dict[str, Any]:
-    model, teacher = parts.objective.model, parts.cache.lessons.body if parts.cache.lessons else None
+    model = parts.objective.model
     weights = dict(model.named_parameters())
     found: dict[str, Any] = {
-        "parameters": sum(map(size_of, weights.values())),
+        "parameters": count_weights(model) + sum(size_of(weight) - weight.numel() for weight in weights.values()),
         "trained": sum(size_of(weight) for weight in weights.values() if weight.requires_grad),
-        "teacher_parameters": sum(map(size_of, teacher.parameters())) if teacher else None,
     }
     adapters = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
     if not adapters:
@@ -77,9 +77,7 @@ def warn_of_idle_adapters(parts: Parts) -> None:
 
 
 def size_of(weight: Any) -> int:
-    """Whole, though ZeRO-3 empties a weight and bitsandbytes packs two numbers into a byte."""
-    if packed := getattr(weight, "quant_state", None):
-        return packed.shape.numel()
+    """Whole, though ZeRO-3 empties a weight."""
     return getattr(weight, "ds_numel", weight.numel())
 
 

@@ -6,11 +6,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from stillhouse.checking.caching import describe_cache
 from stillhouse.checking.data import describe_data
 from stillhouse.checking.estimates import estimate
 from stillhouse.checking.examples import describe_examples
 from stillhouse.checking.models import describe_vocabularies, describe_weights, warn_of_idle_adapters
-from stillhouse.checking.trial import run_trial
+from stillhouse.checking.trial import run_trial, weigh
 from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.train import load_models, read_data, resolved
@@ -46,12 +47,15 @@ def findings(recipe: RecipeLike, overrides: Overrides, examples: int) -> Iterato
         checkpoint = world.lead(lambda: newest_checkpoint(folder.checkpoints, rename=False))
         yield "weights", describe_weights(parts)
 
-        trial = run_trial(parts, plan)
+        load = weigh(parts, plan)
+        cache = describe_cache(parts, load.drawn)
+        trial = run_trial(parts, plan, load, filled=cache["filled"] == 1)
         warn_of_idle_adapters(parts)
         first = {name: value for name, value in trial.first.items() if "second" not in name}
-        made = {"first_update": finite(first), "heaviest_step": trial.heaviest, "updates": trial.updates}
+        made = {"first_update": finite(first), "heaviest_step": load.heaviest + 1, "updates": trial.updates}
         yield "trial", made | {"ranks": world.size, "device": world.device.type, "precision": recipe.engine.precision}
-        yield "estimates", estimate(parts, plan, trial, checkpoint.state["loop"]["step"] if checkpoint else 0)
+        done = checkpoint.state["loop"]["step"] if checkpoint else 0
+        yield "estimates", estimate(parts, plan, load, trial, cache, done)
         yield "warnings", list(dict.fromkeys(warnings))
 
 
