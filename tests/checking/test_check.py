@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from tokenizers import models
 from typer.testing import CliRunner
 
 import stillhouse
@@ -171,10 +172,20 @@ def test_json_is_one_object(recipe, tmp_path):
 def test_vocabularies(recipe, tmp_path):
     words = tiny.tokenizer(swap=("a", "b"), extra=["zz"])
     teacher = tiny.save(tmp_path / "teacher", tiny.causal_lm(vocab_size=264), words)
-    assert check(recipe, tmp_path / "run", teacher__name=teacher)["vocabularies"] == {
-        **{"kind": "translated", "student": 259, "teacher": 260, "shared": 259, "moved": 2},
-        **{"only_student": [], "only_teacher": ["zz"]},
-    }
+    text = printed(recipe | {"teacher.name": teacher}, tmp_path / "run")
+    assert "has 259 tokens and the teacher 260. They share 259, of which 2 have other ids" in text
+    assert "Only the teacher's: zz\n" in text and "Only the student's" not in text
+
+
+def test_unrelated_tokenizers(recipe, tmp_path):
+    """The teacher has one token for "ok", so the student's "k" begins within it."""
+    words = tiny.tokenizer(extra=["ok"])
+    words.backend_tokenizer.model = models.BPE(words.get_vocab(), [("o", "k")])
+    recipe["teacher.name"] = tiny.save(tmp_path / "teacher", tiny.causal_lm(vocab_size=260), words)
+    recipe["model.name"] = tiny.save(tmp_path / "student", tiny.causal_lm(vocab_size=260), tiny.tokenizer(extra=["zz"]))
+    replies = "".join(row["answer"] + "$" for row in tiny.sums(11))
+    share = 1 - replies.count("ok") / len(replies)
+    assert f"{share:.1%} of the trained tokens begin" in printed(recipe, tmp_path / "run")
 
 
 def test_what_lora_reaches_and_what_the_data_does_not(others, recipe, tmp_path):

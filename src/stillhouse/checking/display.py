@@ -82,17 +82,15 @@ class Display:
         if match["kind"] == "none":
             self._line("The teacher has no token head, so it teaches hidden states only.")
             return
-        self._line(
-            f"The student has {match['student']:,} tokens and the teacher {match['teacher']:,}. "
-            f"They share {match['shared']:,}."
+        sizes = f"The student has {match['student']:,} tokens and the teacher {match['teacher']:,}"
+        if match["kind"] == "aligned":
+            self._line(f"{sizes}, from unrelated tokenizers. They are compared over {match['shared']:,} outcomes.")
+            self._line(f"{match['aligned']:.1%} of the trained tokens begin where one of the teacher's does.")
+            return
+        moved = (
+            f"of which {match['moved']:,} have other ids and are translated" if match["moved"] else "with the same ids"
         )
-        self._line(
-            {
-                "same_ids": "Those have the same ids in both.",
-                "translated": f"{match['moved']:,} of those have another id in the teacher, and are translated.",
-                "aligned": "Each model reads the text in its own tokens. They are compared where their tokens line up.",
-            }[match["kind"]]
-        )
+        self._line(f"{sizes}. They share {match['shared']:,}, {moved}.")
         for side in ("student", "teacher"):
             if only := match[f"only_{side}"]:
                 more = " ..." * (match[side] - match["shared"] > len(only))

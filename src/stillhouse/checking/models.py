@@ -6,10 +6,13 @@ from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from stillhouse.data.store import Examples
+from stillhouse.modalities.text.alignment import NONE
 from stillhouse.models.quantized import count_weights
 from stillhouse.training.build import Outline
 from stillhouse.training.parts import Parts
@@ -17,7 +20,7 @@ from stillhouse.training.parts import Parts
 log = logging.getLogger(__name__)
 
 
-def describe_vocabularies(run: Outline) -> dict[str, Any] | None:
+def describe_vocabularies(run: Outline, examples: Examples) -> dict[str, Any] | None:
     """`kind` says how the teacher's predictions reach the student. None: there is no teacher."""
     match, modality = run.match, run.modality
     if match is None:
@@ -26,17 +29,26 @@ def describe_vocabularies(run: Outline) -> dict[str, Any] | None:
     if not len(match.student):
         return {"kind": "none", "student": len(ours)}
     theirs = modality.teacher_tokenizer.get_vocab()
+    sizes = {"student": len(ours), "teacher": len(theirs)}
+    if match.classes:
+        return {"kind": "aligned", **sizes, "shared": int(match.classes[0].max()) + 1, "aligned": _aligned(examples)}
     only_ours, only_theirs = _without(ours, match.student.tolist()), _without(theirs, match.teacher.tolist())
     moved = int((match.student != match.teacher).sum())
     return {
-        "kind": "aligned" if getattr(match, "aligned", False) else "translated" if moved else "same_ids",
-        "student": len(ours),
-        "teacher": len(theirs),
+        "kind": "translated" if moved else "same_ids",
+        **sizes,
         "shared": len(match.student),
         "moved": moved,
         "only_student": only_ours[:8],
         "only_teacher": only_theirs[:8],
     }
+
+
+def _aligned(examples: Examples) -> float:
+    """The share of the targets that begin where one of the teacher's tokens does."""
+    partners = (examples[number].details["teacher"]["partners"] for number in range(len(examples)))
+    lacking, total = np.array([(row.count(NONE), len(row)) for row in partners]).sum(0).tolist()
+    return 1 - lacking / total
 
 
 def _without(vocabulary: dict[str, int], numbers: list[int]) -> list[str]:

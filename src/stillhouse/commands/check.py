@@ -41,7 +41,7 @@ def findings(recipe: RecipeLike, overrides: Overrides, examples: int) -> Iterato
         run, sets, plan = read_data(recipe, world, folder, held)
         yield "data", describe_data(run.modality, sets)
         yield "examples", describe_examples(run.modality, sets.train, plan, examples)
-        yield "vocabularies", describe_vocabularies(run)
+        yield "vocabularies", describe_vocabularies(run, sets.train)
 
         parts = load_models(run, world, sets, plan, folder, held)
         checkpoint = world.lead(lambda: newest_checkpoint(folder.checkpoints, rename=False))
