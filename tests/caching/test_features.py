@@ -4,6 +4,7 @@ import pytest
 from transformers.models.whisper.modeling_whisper import WhisperEncoder, WhisperForConditionalGeneration
 
 from stillhouse.modalities.speech.encoding import SpeechEncoder
+from stillhouse.modalities.vision import answering
 from stillhouse.modalities.vision import tower as vision_tower
 from stillhouse.modalities.vision.tower import VisionTower
 from tests import tiny
@@ -93,11 +94,13 @@ def test_an_encoder_whose_output_varies_is_not_cached(speech, keys, reason, tmp_
 @pytest.mark.parametrize("family", [tiny_vision.smolvlm, tiny_vision.qwen, llava, gemma3])
 def test_each_frame_is_seen_once_while_the_connector_trains(family, tmp_path, calls, caplog):
     recipe = vision(tmp_path, family)
+    opened = calls(answering, "pictures_of")
     tiny.run(recipe | OFF, tmp_path / "plain")
-    runs = calls(VisionTower, "run")
+    runs, plain = calls(VisionTower, "run"), len(opened)
     tiny.run(recipe, tmp_path / "cached")
     assert "Caching the vision tower's output" in caplog.text
     assert sum(len(decoded) for _, _, decoded in runs) == 1 + 3  # one for the start-up test
+    assert not any(example.details.get("frames") for (example,) in opened[plain:])  # nor to generate
     assert_same_metrics(tmp_path / "cached", tmp_path / "plain")
 
 

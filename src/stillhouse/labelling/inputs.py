@@ -13,7 +13,8 @@ from stillhouse.data.indexing import renamed
 from stillhouse.data.media import Media, reference
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import NOT_DATA, _in_order
+from stillhouse.data.sources import NOT_DATA, _in_order, _split_of
+from stillhouse.errors import InputError
 from stillhouse.modalities.labeller import Labeller, Question, with_media
 
 log = logging.getLogger(__name__)
@@ -73,11 +74,23 @@ def _media_files(spec: str, labeller: Labeller) -> list[Path]:
     if not os.path.isdir(path):  # noqa: PTH112
         found = [path] if os.path.lexists(path) else list(map(Path, glob.iglob(str(path), recursive=True)))  # noqa: PTH207
     else:
-        found = [] if labeller.is_corpus(path) else list(_walk(path, set()))
+        try:
+            if labeller.is_corpus(path):
+                return []
+            found = list(_walk(path, set()))
+        except OSError as error:
+            raise InputError(f"DATA: cannot open {error.filename}: {error.strerror}. Check its rights.") from None
+        if not any(reader_for(file) or file.suffix.lower() in labeller.suffixes for file in found):
+            raise InputError(
+                f"DATA: {path} holds no manifest, and no file that ends in {', '.join(labeller.suffixes)}."
+            )
+        if len(splits := {_split_of(file.parent, path) for file in found} - {None}) > 1:
+            names = " and ".join(sorted(map(str, splits)))
+            log.warning(f"DATA: {path} has the splits {names}, which go into one file. To keep them apart, name one.")
     found = [file for file in found if not NOT_DATA.fullmatch(file.name) and not file.is_dir()]
     files = _in_order(file for file in found if file.suffix.lower() in labeller.suffixes)
     if files and (others := sorted({*found} - {*files}, key=lambda file: (not reader_for(file), file))):
-        log.info(f"DATA: {len(files):,} files are inputs. {len(others):,} others are not read, such as {others[0]}.")
+        log.info(f"DATA: {len(files):,} files are inputs. Files of other kinds are not read, such as {others[0]}.")
     return files
 
 

@@ -11,18 +11,22 @@ from transformers import LogitsProcessorList
 from stillhouse.batch import moved
 from stillhouse.data.example import Example
 from stillhouse.modalities.vision.encoding import pictures_of
-from stillhouse.modalities.vision.processing import Processor
 from stillhouse.modalities.vision.scoring import Answer
+from stillhouse.modalities.vision.tower import FEATURES, VisionTower, connected
 
 
-def answer(model: Any, processor: Processor, examples: Sequence[Example], stops: list[int], most: int) -> list[Answer]:
+def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: list[int], most: int) -> list[Answer]:
     """Each example's last reply is generated anew, from the tokens before it."""
-    tokenizer = processor.tokenizer
+    processor, tokenizer = tower.processor, tower.processor.tokenizer
     prompts = [torch.from_numpy(example.tokens[: example.details["prompt"]]).long() for example in examples]
     ids = pad_sequence(prompts, batch_first=True, padding_value=stops[0], padding_side="left")
     mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left")
-    pictures = [picture for example in examples for picture in pictures_of(example)]
-    inputs = {"input_ids": ids, "attention_mask": mask} | processor.inputs(ids, pictures)
+    known = tower.known(examples) or []
+    pictures = [] if known else [picture for example in examples for picture in pictures_of(example)]
+    inputs = {"input_ids": ids, "attention_mask": mask} | processor.inputs(ids, pictures) | tower.inputs(known)
+    inputs = moved(inputs, model.device)
+    if known:
+        inputs["mm_encoder_outputs"] = connected(model, inputs.pop(FEATURES))
     yes, no = (_openings(tokenizer, word) for word in ("yes", "no"))
     odds: list[Tensor] = []  # for each step, [batch]
     best: list[Tensor] = []  # likewise: the chosen token's log-probability
@@ -35,7 +39,7 @@ def answer(model: Any, processor: Processor, examples: Sequence[Example], stops:
     config = model.config.get_text_config()
     room = (getattr(config, "max_position_embeddings", None) or 2**31) - ids.shape[1]
     outputs = model.generate(
-        **moved(inputs, model.device),
+        **inputs,
         max_new_tokens=min(most, room),
         do_sample=False,
         num_beams=1,

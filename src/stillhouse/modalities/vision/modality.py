@@ -141,7 +141,7 @@ class VisionLanguage(Modality):
         """A document has no question, and gets no answer."""
         asked = [example for example in examples if "answer" in example.details]
         most = self.recipe.vision.max_new_tokens
-        answers = iter(answer(model, self.processor, asked, self._stops(model), most) if asked else [])
+        answers = iter(answer(model, self.tower, asked, self._stops(model), most) if asked else [])
         return [next(answers) if "answer" in example.details else None for example in examples]
 
     def score(self, examples: Sequence[Example], answers: Sequence[Answer | None]) -> dict[str, Any]:
@@ -165,7 +165,7 @@ class VisionLanguage(Modality):
                     reason = item.reason if isinstance(item, Problem) else "it asks nothing"
                     raise InputError(f"{item.file}, line {item.line}: {reason}.")
             for example in examples:
-                yield answer(model, self.processor, [example], stops, max_new_tokens)[0].text
+                yield answer(model, self.tower, [example], stops, max_new_tokens)[0].text
 
     def save(self, folder: Path, notices: set[str]) -> None:
         self.processor.save(folder)
