@@ -1,8 +1,10 @@
 import base64
+import gc
 import io
 import itertools
 import json
 import signal
+import weakref
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,6 +18,7 @@ import stillhouse
 from stillhouse import Interrupted
 from stillhouse.engines import Engine
 from stillhouse.modalities.speech.audio import read_audio
+from stillhouse.objective.root import Root
 from stillhouse.recipe.loading import load_recipe
 from stillhouse.reporting import page, speed
 from stillhouse.training import findings as finding
@@ -58,7 +61,7 @@ def test_speech_has_the_clip_and_the_teachers_own_error_rate(speech_run):
         recipe.teacher.name, recipe.data.validation, {"data.language": "en", "data.max_length": 16}
     )
     assert findings(speech_run)["models"]["teacher"]["scores"]["validation"]["cer"] == own["cer"]
-    assert shown.row("Teacher")["Word errors"] == f"{own['wer']:.1%}"
+    assert shown.row("Teacher")["Word error rate"] == f"{own['wer']:.1%}"
     clip = read_audio(base64.b64decode(shown.sources("audio")[0].partition(",")[2]), 16000)
     first = json.loads(Path(recipe.data.validation).read_text().splitlines()[0])
     original = read_audio(speech_run.parent / first["audio"], 16000)
@@ -140,6 +143,20 @@ def test_the_teacher_is_tried_once_until_it_or_the_set_changes(brief, tmp_path, 
     assert loads.count("teacher") == 3
 
 
+def test_the_models_that_trained_are_let_go_first(brief, teacher, tmp_path, monkeypatch):
+    made, alive, start = [], [], Root.__init__
+
+    def find(*_):
+        gc.collect()
+        alive.extend(model() for model in made)
+        return {}
+
+    monkeypatch.setattr(Root, "__init__", lambda *given: (made.append(weakref.ref(given[1])), start(*given))[1])
+    monkeypatch.setattr(finding.Finder, "find", find)
+    tiny.run(brief, tmp_path / "run", teacher__name=teacher, cache__enabled=False)
+    assert alive == [None, None]
+
+
 def test_a_teacher_with_other_ids_says_the_same(brief, tmp_path):
     words, model = tiny.tokenizer(swap=("2", "+")), tiny.causal_lm()
     pair = words.convert_tokens_to_ids(["2", "+"])
@@ -183,3 +200,12 @@ def test_sharded_runs_show_the_same(brief, teacher, tmp_path, engine):
     on_two_ranks(tiny.run, brief | ENGINES[engine], tmp_path / "two")
     assert outputs(tmp_path / "two") == outputs(tiny.run(brief, tmp_path / "one").output)
     assert len(outputs(tmp_path / "two")) == 3 and (tmp_path / "two" / "report.html").exists()
+
+
+def test_a_teacher_without_a_head_has_only_its_size(brief, tmp_path):
+    tiny_rna.save_mrna2vec(tmp_path / "codons.pt")
+    found = findings(
+        tiny.run(tiny_rna.recipe(tmp_path), tmp_path / "run", teacher__name=str(tmp_path / "codons.pt")).output
+    )
+    assert found["notes"] == [] and "outputs" not in found["models"]["teacher"]
+    assert Page(tmp_path / "run" / "report.html").row("Teacher")["Time per example"] == "\u2013"

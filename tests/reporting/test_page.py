@@ -10,7 +10,10 @@ from huggingface_hub import ModelCard
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.reporting.card import carry_card, write_card
 from stillhouse.reporting.privacy import scrubber, without_secrets
+from stillhouse.reporting.record import read_run
+from stillhouse.reporting.verdict import warnings
 from tests import tiny
 from tests.reporting.pages import MARKUP, TOKEN, Page, findings
 
@@ -31,15 +34,23 @@ def test_the_verdict_has_the_metrics_figures_and_names_the_set_that_got_worse(te
     for label, row in (("Student before", rows[0]), ("Student after", best)):
         assert page.row(label)["Loss"] == f"{row['loss']:.3f}"
         assert page.row(label)["Token accuracy"] == f"{row['accuracy']:.1%}"
+    assert page.row("Teacher")["Loss"] == f"{rows[0]['teacher_loss']:.3f}"
     old, new = (row["loss"] for row in rows if row["set"] != "sums" and row["step"] in (0, best["step"]))
     assert f"Training made “<b>$other$” worse: loss went from {old:.3f} to {new:.3f}." in page.text
     assert page.text.count("Training made") == 1
 
 
+@pytest.mark.parametrize(("loss", "warned"), [(1.31, True), (1.29, False)])
+def test_a_model_that_does_not_beat_a_trivial_guess_is_named(copy, loss, warned):
+    edit_metrics(copy, lambda row: row | {"baseline_loss": 1.3, "loss": loss if row["step"] else 2.0})
+    sentence = "On “validation” the model does not beat a trivial guess: its loss is 1.310, and the guess has 1.300."
+    assert warnings(read_run(copy)) == [sentence] * warned
+
+
 def test_it_has_every_curve_the_skipped_rows_and_the_recipe(text_run):
     page = Page(text_run / "report.html")
     titles = ("Cross-entropy term", "Distillation term", "TAID's t", "Learning rate", "Gradient norm", "by task")
-    assert [title for title in (*titles, "Loss on sums", "sums, task odd") if title not in page.text] == []
+    assert [title for title in (*titles, "Loss on sums", "sums: task odd") if title not in page.text] == []
     assert any(row[0].endswith("train.jsonl, line 21") and "no known layout" in row[1] for row in page.rows)
     assert ["loss.divergence", "taid"] in page.rows and ["optim.clip", "1.0"] in page.rows
 
@@ -135,10 +146,17 @@ def test_the_card_has_base_teacher_data_and_scores_and_no_local_path(text_run, v
     assert ModelCard.load(vision_run / "model" / "README.md").data.library_name == "peft"
 
 
-def test_the_card_links_to_what_is_on_the_hub(copy):
-    from stillhouse.reporting.card import write_card
-    from stillhouse.reporting.record import read_run
+def test_an_export_takes_over_our_card_and_no_other(vision_run, tmp_path):
+    (tmp_path / "theirs.md").write_text("---\nlicense: mit\n---\n# Theirs\n")
+    carry_card(tmp_path / "theirs.md", tmp_path, "gguf")
+    assert not (tmp_path / "README.md").exists()
+    carry_card(vision_run / "model" / "README.md", tmp_path, "merged")
+    card = ModelCard.load(tmp_path / "README.md")
+    assert card.data.library_name == "transformers" and "# seen\n\nA model trained" in card.text
+    assert "| Teacher | wide |" in card.text and "A LoRA adapter" not in card.text
 
+
+def test_the_card_links_to_what_is_on_the_hub(copy):
     run = read_run(copy)
     run.recipe.model.name, run.recipe.model.init, run.recipe.data.train = "owner/base", "pretrained", "owner/rows"
     write_card(run, copy / "model")

@@ -29,7 +29,7 @@ TRAINING = {
     "taid_t": "TAID's t",
     "lr": "Learning rate",
     "grad_norm": "Gradient norm, before clipping",
-    "tokens_per_second": "Tokens per second",
+    "tokens_per_second": "Training speed, tokens per second",
 }
 STYLE = {
     "svg.fonttype": "none",
@@ -67,10 +67,11 @@ class Chart:
             for step, value in self.kept:
                 axes.plot(step, value, "o", markersize=9, markerfacecolor="none", markeredgecolor=GREY)
             axes.grid(axis="y")
+            top = max(map(abs, axes.get_ylim()))
             axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-            axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 2.5, 5, 10]))
+            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], min_n_ticks=3))
             axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value, self.share)))
+            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value, top, self.share)))
             drawn = io.StringIO()
             metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
             figure.savefig(drawn, format="svg", transparent=True, metadata=metadata)
@@ -79,13 +80,13 @@ class Chart:
         return re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>|\s+(?=<)', "", svg[svg.index("<svg") :], flags=re.DOTALL)
 
 
-def _tick(value: float, share: bool) -> str:
+def _tick(value: float, top: float, share: bool) -> str:
     value = round(value, 12) + 0.0
     if share:
         return f"{100 * value:.4g}%"
-    if 0 < abs(value) < 1e-3:
+    if value and top < 0.01:
         return re.sub(r"\.?0*e-0?", "e-", f"{value:.2e}")
-    return f"{value / 1000:.4g}k" if abs(value) >= 1e4 else f"{value:.5g}"
+    return f"{value / 1000:.4g}k" if value and top >= 1e4 else f"{value:.5g}"
 
 
 def _draw(axes: Any, line: Line) -> None:
@@ -132,7 +133,7 @@ def validation_charts(runs: Sequence[Run]) -> list[Chart]:
                     chart.kept.append((run.step or 0, value))
                 if is_number(value := run.figures("teacher", name).get(key)):
                     levels[value] = Line("teacher", GREY, np.zeros(1), np.array([value]), dashed=True)
-            tasks = dict.fromkeys(task for row in rows[0] for task in row.get("tasks", {})) if len(runs) == 1 else {}
+            tasks = sorted({task for row in rows[0] for task in row.get("tasks", {})}) if len(runs) == 1 else []
             if chart.lines and len(tasks) > 1:
                 chart.lines[0].label = "all tasks"
                 for number, task in enumerate(tasks, 1):

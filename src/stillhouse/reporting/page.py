@@ -67,10 +67,10 @@ def summary(run: Run) -> str:
     else:
         text = f"{run.base} {'pretrained from random weights' if recipe.model.init == 'random' else 'fine-tuned'}"
     text += f", with LoRA of rank {recipe.lora.rank}" if recipe.lora else ""
-    text += f". {run.last_step:,} steps of {recipe.train.batch_size:,} examples"
+    text += f". {verdict.counted(run.last_step, 'step')} of {verdict.counted(recipe.train.batch_size, 'example')}"
     if seconds := [row["seconds"] for row in run.train if verdict.is_number(row.get("seconds"))]:
         time = timedelta(seconds=round(sum(seconds) / len(seconds) * run.last_step))
-        text += f", {run.train[-1].get('epoch', 0):.3g} epochs, {time} in updates"
+        text += f", to epoch {run.train[-1].get('epoch', 0):.2f}; the updates took {time}"
     return text + "."
 
 
@@ -120,7 +120,7 @@ def _settings(runs: Sequence[Run]) -> dict[str, list[tuple[str, list[str]]]]:
     parts: dict[str, list[tuple[str, list[str]]]] = {"notable": [], "rest": []}
     for key in dict.fromkeys(key for recipe in recipes for key in recipe):
         values = [recipe.get(key) for recipe in recipes]
-        differs = key != "output" and any(other.get(key) != values[0] for other in others)
+        differs = key != "output" and any((other.get(key) or None) != (values[0] or None) for other in others)
         texts = [value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for value in values]
         parts["notable" if differs else "rest"].append((key, texts if differs or key == "output" else texts[:1]))
     return parts

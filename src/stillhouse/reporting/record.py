@@ -5,7 +5,8 @@
     modality, steps   the kind of model, and the updates planned
     scores            the figures that come from generated answers; -1 where higher is better
     sets              each validation set's digest
-    samples           for each set, a list of {file, line, task, input, reference, audio, images}; media in base64
+    samples           for each set, a list of {file, line, task, input, reference, audio, images}, with media in
+                      base64, and the flags `masked` and `letters` (of a sequence)
     models            for `teacher`, `before` and `after`: parameters, bytes, first_seconds, tokens_per_second,
                       hardware, `outputs` for each set's samples, the teacher's `scores`, and a `key` of all its inputs
     notes             why something is missing

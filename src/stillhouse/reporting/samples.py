@@ -133,7 +133,7 @@ class MaskedView(View):
         puzzle = self.modality.masker(example, None)
         marks = np.where(puzzle.selected, "hidden", "")
         shown = {"input": self._spelt(puzzle.shown, marks), "reference": self._spelt(puzzle.truth, marks)}
-        return shown | ({"letters": True} if self.modality.alphabet.rna else {})
+        return shown | {"masked": True} | ({"letters": True} if self.modality.alphabet.rna else {})
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
         found = []

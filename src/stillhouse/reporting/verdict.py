@@ -15,13 +15,13 @@ class Figure:
     share: bool = True
 
     def text(self, value: float) -> str:
-        return f"{value:.1%}" if self.share else f"{value:.3f}" if abs(value) >= 0.01 else f"{value:.2g}"
+        return f"{value:.1%}" if self.share else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.2g}"
 
 
 # In the order of the columns: the task's own figures come first.
 FIGURES = {
-    "wer": Figure("Word errors", 1),
-    "cer": Figure("Character errors", 1),
+    "wer": Figure("Word error rate", 1),
+    "cer": Figure("Character error rate", 1),
     "exact_match": Figure("Exact match", -1),
     "loss": Figure("Loss", 1, share=False),
     "accuracy": Figure("Token accuracy", -1),
@@ -118,8 +118,8 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
 def cost_table(runs: Sequence[Run]) -> Table | None:
     shown = {
         "parameters": ("Parameters", count),
-        "bytes": ("Weights", lambda size: f"{size / 1e9:.2f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"),
-        "first_seconds": ("First token", lambda time: f"{time:.2f} s" if time >= 1 else f"{time * 1e3:.3g} ms"),
+        "bytes": ("Weights", lambda size: f"{size / 1e9:.2f} GB" if size >= 0.999e9 else f"{size / 1e6:.3g} MB"),
+        "first_seconds": ("First token", lambda time: f"{time:.2f} s" if time >= 0.999 else f"{time * 1e3:.3g} ms"),
         "tokens_per_second": ("Tokens per second", lambda rate: f"{rate:,.0f}" if rate >= 100 else f"{rate:.1f}"),
     }
     if not (measured := [entry for entry in entries(runs) if entry.facts]):
@@ -143,13 +143,17 @@ def count(number: int) -> str:
     return f"{number / unit:.3g}{suffix}"
 
 
+def counted(number: float, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
 def set_tables(runs: Sequence[Run]) -> list[Table]:
     tables, known = [], figures_of(runs)
     for name in dict.fromkeys(name for run in runs for name in run.validation):
         having = [run for run in runs if name in run.validation]
         models = entries(having)
         table, first = _table(name, "", models, known), having[0].figures("before", name)
-        table.remark = f"{first.get('examples', 0):,} examples"
+        table.remark = counted(first.get("examples", 0), "example")
         if len({str(run.findings.get("sets", {}).get(name, run.recipe.data.validation)) for run in having}) > 1:
             table.remark = "its rows or their tokens differ between these runs, so compare with care"
         for kind in ("tasks", "languages"):
@@ -158,7 +162,7 @@ def set_tables(runs: Sequence[Run]) -> list[Table]:
             )
             for group in groups if len(groups) > 1 else ():
                 table.parts.append(_table(name, f"{kind}.{group}.", models, known))
-                table.parts[-1].title = f"{name}, {kind[:-1]} {group}"
+                table.parts[-1].title = f"{name}: {kind[:-1]} {group}"
         tables.append(table)
     return tables
 
@@ -179,11 +183,15 @@ def _table(name: str, prefix: str, models: Sequence[Entry], known: dict[str, Fig
             Row(entry.role, entry.label, entry.name, [_cell(known[k], figures.get(k), before.get(k)) for k in keys])
         )
     first = numbers(models[-1].run, "before")
-    guesses = [next((first[start + key] for start in GUESSES if start + key in first), None) for key in keys]
+    guesses = [_guess(first, key) for key in keys]
     if any(guess is not None for guess in guesses):
         cells = [_cell(known[key], guess, None) for key, guess in zip(keys, guesses, strict=True)]
         rows.append(Row("guess", "Trivial guess", "without a model", cells))
     return Table(name, [(known[key].label, known[key].direction) for key in keys], rows)
+
+
+def _guess(figures: Figures, key: str) -> float | None:
+    return next((figures[start + key] for start in GUESSES if start + key in figures), None)
 
 
 def _cell(figure: Figure, value: float | None, before: float | None) -> Cell:
@@ -199,7 +207,7 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def warnings(run: Run) -> list[str]:
-    """A sentence for each set, or task of a set, on which the loss or one of the task's own figures got worse."""
+    """A sentence for each set or task on which the loss or a score got worse, or that needs no model to do as well."""
     known, found = figures_of([run]), []
     judged = ["loss", run.recipe.train.best_by, *run.findings.get("scores", ["wer", "cer"])]
     for name, rows in run.validation.items():
@@ -216,6 +224,19 @@ def warnings(run: Run) -> list[str]:
                     changes.append(_change(known[key], old, after[prefix + key]))
             if changes:
                 found.append(f"Training made {place} worse: {', '.join(changes)}.")
+            key = prefix + ("loss" if prefix + "baseline_loss" in before else "accuracy")
+            figure, new = known[key.removeprefix(prefix)], after.get(key)
+            guess = before.get(prefix + "baseline_loss", before.get(prefix + "majority_accuracy"))
+            if (
+                new is not None
+                and guess
+                and figure.direction * (new - guess) >= 0
+                and not (figure.share and guess == 1)
+            ):
+                found.append(
+                    f"On {place} the model does not beat a trivial guess: its {_lower(figure.label)} is "
+                    f"{figure.text(new)}, and the guess has {figure.text(guess)}."
+                )
     return found
 
 
@@ -227,11 +248,11 @@ def headline(run: Run) -> str:
         return "The run has no validation set, so nothing here shows whether the model got better."
     name, known, best_by = next(iter(run.validation)), figures_of([run]), run.recipe.train.best_by
     teacher, before, after = (run.figures(role, name) for role in ("teacher", "before", "after"))
-    wanted = [best_by] * (best_by != "loss") + list(run.findings.get("scores", ["wer"])) + ["loss"]
-    wanted.sort(key=lambda key: (key != best_by or key == "loss", key not in ("wer", "exact_match", "accuracy")))
-    key = next(
-        (key for key in wanted if key in known and is_number(before.get(key)) and is_number(after.get(key))), None
-    )
+    # Free text is seldom matched exactly, by any model: a score that is 0 for all says nothing.
+    scores = [key for key in ("wer", "exact_match", "accuracy") if key in run.findings.get("scores", ["wer"])]
+    scores = [key for key in scores if any(figures.get(key) for figures in (teacher, before, after))]
+    wanted = [best_by] * (best_by != "loss") + scores + ["loss"]
+    key = next((key for key in wanted if is_number(before.get(key)) and is_number(after.get(key))), None)
     if key is None:
         return f"The saved model, of step {run.step:,}, has not been validated."
     text = f"On “{name}”, {_change(known[key], before[key], after[key])}"
@@ -246,5 +267,8 @@ def headline(run: Run) -> str:
 
 
 def _change(figure: Figure, old: float, new: float) -> str:
-    label = figure.label[0].lower() + figure.label[1:] if figure.label[1:2].islower() else figure.label
-    return f"{label} went from {figure.text(old)} to {figure.text(new)}"
+    return f"{_lower(figure.label)} went from {figure.text(old)} to {figure.text(new)}"
+
+
+def _lower(label: str) -> str:
+    return label[0].lower() + label[1:] if label[1:2].islower() else label

@@ -26,6 +26,7 @@ OURS = (
     "model",
     "report.json",
     "report.html",
+    "tensorboard",
 )
 # Keys that may change when a run resumes: they decide how it is computed, or how long it goes on.
 FREE = (

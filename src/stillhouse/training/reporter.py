@@ -7,7 +7,7 @@ from typing import Any
 
 from stillhouse.data.sets import Sets
 from stillhouse.engines import World
-from stillhouse.errors import InputError, StillhouseError, first_line
+from stillhouse.errors import InputError, first_line
 from stillhouse.reporting.card import write_card
 from stillhouse.reporting.record import read_findings, read_run, write_findings
 from stillhouse.run.folder import RunFolder
@@ -48,7 +48,7 @@ class Reporter:
             write_findings(self.folder.path, self.findings)
         try:
             yield
-        except StillhouseError:
+        except Exception:
             self._write_page()
             raise
 
