@@ -111,7 +111,9 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
                     found[role, start, sets] = entry
             elif role == "after" and run.step is not None:
                 label = f"{student} after" if len(runs) == 1 else run.name
-                found[role, run.path] = Entry(run, role, label, f"step {run.step:,}")
+                found[role, run.path] = Entry(
+                    run, role, label, f"from {run.base}, " * (len(runs) > 1) + f"step {run.step:,}"
+                )
     return list(found.values())
 
 
