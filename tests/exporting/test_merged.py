@@ -102,6 +102,13 @@ def test_the_command_halves_the_weights_and_prints_the_effect(monkeypatch, capsy
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "new" / "out").dtype == torch.bfloat16
 
 
+def test_the_model_card_follows_and_no_longer_describes_an_adapter(reports, recipe, tmp_path):
+    tiny.run(recipe, tmp_path / "run", lora__rank=2, track__samples=0)
+    stillhouse.export(tmp_path / "run", format="merged", output=tmp_path / "out")
+    card = (tmp_path / "out" / "README.md").read_text()
+    assert "library_name: transformers" in card and "adapter merged" in card and "train.jsonl" in card
+
+
 def test_a_merge_that_loses_the_adapter_leaves_nothing(monkeypatch, run, tmp_path):
     monkeypatch.setattr(merged, "merge", lambda model: model.unload())
     with pytest.raises(StillhouseError, match="not the trained model: after merging, a logit is off"):

@@ -32,6 +32,7 @@ class CTranslate2(Merged):
     quantizations = ("float16", "bfloat16", "int8")
     modality_name = "speech"
     converts = True
+    library = "ctranslate2"
 
     def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
         if missing := [name for name in ("ctranslate2", "faster_whisper") if find_spec(name) is None]:

@@ -36,6 +36,7 @@ class Gguf(Merged):
     quantizations = ("f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
     modality_name = "text"
     converts = True
+    library = "gguf"
 
     def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
         self.programs = LlamaCpp.find(bool(quantize))
@@ -83,14 +84,14 @@ class Gguf(Merged):
         return figures
 
     def _prepare(self, stage: Path) -> str:
-        """Adds what the converter reads and transformers no longer saves. Returns the start token, if one is used."""
+        """Adds what the converter reads and transformers no longer saves. Returns the start token that is added."""
         run = run_of(self.origin.base)
         for name in filter(None, (self.origin.adapter, self.origin.base, run.model.name if run else None)):
             if not (stage / "tokenizer.model").exists() and (pieces := _sentencepiece(name)):
                 shutil.copyfile(pieces, stage / "tokenizer.model")
         # llama.cpp adds a start token, and SentencePiece's space, always or never. In training the template decides.
         ids = self._ids(text := self._render([_message("user", "a")]) if self.chat else "a")
-        starts = ids[0] == self.tokenizer.bos_token_id
+        starts = ids[0] == self.tokenizer.bos_token_id == self.tokenizer("a")["input_ids"][0]
         spaces = "".join(self.tokenizer.convert_ids_to_tokens(ids)).count("▁") > text.count(" ") + text.count("▁")
         settings = json.loads((stage / "tokenizer_config.json").read_bytes())
         added = {

@@ -1,5 +1,6 @@
 """An ordinary transformers model, with any adapter merged into it. The other formats are converted from this."""
 
+import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -31,6 +32,7 @@ class Merged:
     quantizations: tuple[str, ...] = ("bf16", "fp16")
     modality_name: str | None = None  # None: any
     converts = False
+    library = "transformers"  # in a model card's header
 
     def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
         """Refuses what it can before weights load."""
@@ -39,6 +41,7 @@ class Merged:
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Returns the comparison's figures. One fp32 model is in memory at a time."""
+        source = self.modality.student.adapter or self.modality.student.base
         stage = folder / "merged" if self.converts else folder
         model = frozen_model(self.modality, self.modality.student, torch.float32)
         self._inputs = self.examples + _built_in(self.modality)
@@ -53,6 +56,7 @@ class Merged:
         figures = self.finish(stage, folder, self._compare(stage))
         if self.converts:
             shutil.rmtree(stage)
+        self._copy_card(source, folder)
         return figures
 
     def observe(self, model: Any) -> None:
@@ -77,6 +81,16 @@ class Merged:
                 "kl": max(0.0, (ours.exp() * (ours - theirs)).sum(-1).mean().item()),
             }
         return figures
+
+    def _copy_card(self, source: str, folder: Path) -> None:
+        """Only a card of ours, whose header is known."""
+        if own_file(source, MODEL_NOTES) and (card := own_file(source, "README.md")):
+            text = Path(card).read_text(encoding="utf-8", errors="replace")
+            text = re.sub(r"(?m)^library_name: .*", f"library_name: {self.library}", text, count=1)
+            text = text.replace("A LoRA adapter trained", "A model with its LoRA adapter merged, trained", 1)
+            if self.quantize:
+                text += f"\n## Quantisation\n\nThese weights are {self.quantize}. The scores are from before that.\n"
+            (folder / "README.md").write_text(text, encoding="utf-8")
 
     def _compare(self, stage: Path) -> dict[str, Any]:
         again = self.samples.examples(self.modality) + _built_in(self.modality)

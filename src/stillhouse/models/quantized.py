@@ -49,18 +49,22 @@ def quantize(model: Any, bits: int, dtype: torch.dtype) -> None:
     The head stays as it is, as the loss reads its weight; so do tied weights and routers. Those become `dtype`.
     """
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
-    head = model.get_output_embeddings()
+    head, waiting = model.get_output_embeddings(), []
     for name, layer in model.named_modules():
         kind = {nn.Linear: QuantizedLinear, Conv1D: QuantizedConv1D}.get(type(layer))
         if kind and layer is not head and uses[id(layer.weight)] == 1 and not name.endswith((".router", ".gate")):
-            weight = layer.weight.detach()
+            waiting.append((layer, layer.weight.detach().T if kind.transposed else layer.weight.detach()))
             del layer.weight
             layer.__class__ = kind  # it stays the kind of layer that PEFT and the model's own code expect
-            layer.pack(weight.T if kind.transposed else weight, bits, dtype)
+            layer.reserve(waiting[-1][1].shape, bits, dtype)
+    if not waiting:
+        raise InputError(f"{type(model).__name__} has no linear layer to quantise. Remove the key `quantize`.")
+    # All the room is reserved first. Buffers made between the temporaries would keep those from being given back.
+    while waiting:
+        layer, weight = waiting.pop()
+        layer.pack(weight)
     if any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
         log.warning("This model's routed experts are not quantised, so little memory is saved.")
-    if not any(isinstance(layer, _Packed) for layer in model.modules()):
-        raise InputError(f"{type(model).__name__} has no linear layer to quantise. Remove the key `quantize`.")
     for weight in model.parameters():
         weight.data = weight.data.to(dtype, copy=True)  # one tensor left in place would keep the whole file mapped
 
@@ -79,23 +83,29 @@ class _Packed(nn.Module):
     scales: Tensor  # fp32, seen as int32
     bias: Any
 
-    def pack(self, weight: Tensor, bits: int, dtype: torch.dtype) -> None:
-        """`weight` is [outputs, inputs]."""
-        self.bits, self.shape, self.dtype = bits, weight.shape, dtype
+    def reserve(self, shape: torch.Size, bits: int, dtype: torch.dtype) -> None:
+        """`shape` is [outputs, inputs]."""
+        self.shape, self.bits, self.dtype, count = shape, bits, dtype, shape.numel()
+        codes = torch.empty(shape, dtype=torch.int8) if bits == 8 else torch.empty(-(-count // 2), 1, dtype=torch.uint8)
+        scales = torch.empty(shape[0] if bits == 8 else -(-count // BLOCK), dtype=torch.int32)
+        self.register_buffer("codes", codes, persistent=False)
+        self.register_buffer("scales", scales, persistent=False)
+
+    def pack(self, weight: Tensor) -> None:
         functional, weight = bitsandbytes().functional, weight.float().contiguous()
-        if bits == 4:
+        if self.bits == 4:
             codes, state = functional.quantize_4bit(weight, blocksize=BLOCK, quant_type="nf4")
             scales = state.absmax
         else:
             codes, scales, _ = functional.int8_vectorwise_quant(weight)
-        self.register_buffer("codes", codes, persistent=False)
-        self.register_buffer("scales", scales.float().view(torch.int32), persistent=False)
+        self.codes.copy_(codes)
+        self.scales.view(torch.float32).copy_(scales)
 
     def unpack(self, dtype: torch.dtype) -> Tensor:
         scales, operations = self.scales.view(torch.float32), torch.ops.bitsandbytes
         if self.bits == 8:
             return operations.int8_vectorwise_dequant(self.codes, scales).to(dtype)
-        # As one row: the CPU kernel is right only where rows end with their blocks.
+        # As one row: blocks run on from row to row, whatever the layer's width.
         return operations.dequantize_4bit(self.codes, scales, BLOCK, "nf4", (1, self.shape.numel()), dtype).view(
             self.shape
         )
