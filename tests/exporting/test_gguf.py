@@ -59,7 +59,7 @@ def test_llama_cpp_writes_the_trained_text_and_quantisation_is_measured(run, exp
     assert figures["identical"] == figures["samples"] == 5
     assert figures["difference"] < 1e-3 < figures["quantized"]["kl"] < 1
     assert 0.3 < figures["quantized"]["agreement"] < 1
-    assert sorted(path.name for path in out.iterdir()) == ["Modelfile", "export.json", "model.gguf"]
+    assert sorted(path.name for path in out.iterdir()) == ["Modelfile", "README.md", "export.json", "model.gguf"]
     file = GGUFReader(out / "model.gguf")
     assert "Q4_0" in {tensor.tensor_type.name for tensor in file.tensors}
     assert (
