@@ -1,5 +1,7 @@
 """A frozen encoder or vision tower runs once for each clip or frame, and that changes no result."""
 
+import threading
+
 import pytest
 from transformers.models.whisper.modeling_whisper import WhisperEncoder, WhisperForConditionalGeneration
 
@@ -70,6 +72,17 @@ def test_an_encoder_that_both_models_have_runs_once(twin, tmp_path, calls, caplo
     monkeypatch.setattr("stillhouse.caching.cache.why_not_frozen", lambda _: "of this test")
     tiny.run(twin | {"train.max_steps": 3}, tmp_path / "plain")
     assert_same_metrics(tmp_path / "shared", tmp_path / "plain")
+
+
+@pytest.mark.parametrize("keys", [{}, {"speech.spec_augment": 0.2}])
+def test_reading_ahead_in_another_thread_changes_nothing(speech, keys, tmp_path, monkeypatch):
+    tiny.run(speech | keys | {"cache.dir": str(tmp_path / "own")}, tmp_path / "in-turn")
+    threads, samples = set(), SpeechEncoder.samples
+    monkeypatch.setattr(SpeechEncoder, "samples", lambda *given: threads.add(threading.get_ident()) or samples(*given))
+    monkeypatch.setattr("stillhouse.training.parts.READS_AHEAD", ["cpu"])
+    tiny.run(speech | keys, tmp_path / "ahead")
+    tiny.assert_same_run(tmp_path / "ahead", tmp_path / "in-turn")
+    assert len(threads) == 2
 
 
 def test_sharded_ranks_agree_on_a_cached_encoder(twin, tmp_path):

@@ -64,7 +64,15 @@ class Cache:
             if loss.on_policy:
                 self.reasons.append("The teacher is not cached on the student's own samples, which are new each time.")
         student = modality.student
-        packing = digest([student.config.model_type, student.attention, self.world.device.type])
+        packing = digest(
+            [
+                modality.tested,
+                student.config.model_type,
+                student.attention,
+                self.recipe.data.max_length,
+                self.world.device.type,
+            ]
+        )
         self.lessons = Lessons(modality, self.world, loaded, shelf, packing)
         return self.lessons
 

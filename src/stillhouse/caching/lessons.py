@@ -23,7 +23,7 @@ class Lessons:
     def __init__(
         self, modality: Modality, world: World, load: Callable[[], Teacher], shelf: Shelf | None, packing: str
     ) -> None:
-        """`packing` names the entry that says whether this teacher and student keep packed documents apart."""
+        """`packing` names the entry with the outcome of the modality's tests on both models."""
         self.modality, self.world, self.load, self.shelf, self.packing = modality, world, load, shelf, packing
         self.shares_tower = False  # it takes the student's features for its own
         self.body: Teacher | None = None
@@ -33,7 +33,8 @@ class Lessons:
             scale, cap = head["finish"].tolist()
             weight, bias = (moved(head.get(name), world.device) for name in ("weight", "bias"))
             self.head, self.widths = Head(weight, bias, scale, cap or None), head["widths"].tolist()
-            modality.packs &= bool(verdict["packs"])
+            for name, passed in zip(modality.tested, verdict["passed"].tolist(), strict=True):
+                setattr(modality, name, getattr(modality, name) and passed)
         else:
             self.body = load()
             self.widths = self.body.widths()
@@ -51,7 +52,9 @@ class Lessons:
             entry = {"weight": head.weight, "widths": torch.tensor(self.widths, dtype=torch.long)}
             entry["finish"] = torch.tensor([head.scale, head.cap or 0], dtype=torch.float64)
             entries = {"head": entry | ({} if head.bias is None else {"bias": head.bias})}
-            entries[self.packing] = {"packs": torch.tensor([self.modality.packs])}
+            entries[self.packing] = {
+                "passed": torch.tensor([getattr(self.modality, name) for name in self.modality.tested]).bool()
+            }
             for key, value in entries.items():
                 if not self.shelf.has(key):
                     self.shelf.put({key: value})

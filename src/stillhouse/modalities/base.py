@@ -51,6 +51,7 @@ class Modality(ABC):
     tokenizer: Any
     teacher_tokenizer: Any
     packs = False  # a pass costs the sum of its examples' sizes, not their number times the largest
+    tested: ClassVar[tuple[str, ...]] = ()  # attributes that `load` or `check` may turn off; cached with a teacher
     # Why a teacher's rows cannot be cached. None promises that its inputs follow from an example's tokens and details
     # and the tower's settings, and that batches have `extents`.
     varies: ClassVar[str | None] = "this modality does not say that an example's inputs are fixed"

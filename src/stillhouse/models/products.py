@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 SMALLEST = 2**23  # multiplications; below this, setting up oneDNN's kernel costs more than it saves
+BLOCK = 2048  # rows
 
 
 @cache
@@ -37,6 +38,16 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
         return torch.ops.mkldnn._linear_pointwise(rows, dense, bias, "none", [], "")
     return nn.functional.linear(rows, weight, bias)
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`. oneDNN cannot add in place, so it takes a block at a time, which stays in the cache."""
+    if not _suits(left, right.T):
+        total.addmm_(left, right)
+        return
+    weight = right.T.contiguous()
+    for part, rows in zip(total.split(BLOCK), left.split(BLOCK), strict=True):
+        part += product(rows, weight)
 
 
 def speed_up(model: nn.Module) -> None:

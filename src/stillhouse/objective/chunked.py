@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.models.head import Head
-from stillhouse.models.products import product
+from stillhouse.models.products import add_product, product
 
 # Logits per matrix product, and per run of the element-wise loss, which keeps about ten such tensors alive.
 # On a CPU the small runs stay in its cache.
@@ -89,7 +89,7 @@ class _ChunkedLoss(torch.autograd.Function):
                 if grad_weight is not None and dtype == torch.bfloat16:
                     grad_weight += products.T @ rows
                 elif grad_weight is not None:  # in fp16 this sum could overflow, and no loss scale would reach it
-                    grad_weight.addmm_(products.T.to(exact), rows.to(exact))
+                    add_product(grad_weight, products.T.to(exact), rows.to(exact))
                 if grad_bias is not None:
                     grad_bias += products.sum(0, dtype=exact)
                 del products, taught, part, target, total, values  # or two chunks would be alive at once

@@ -5,7 +5,7 @@ Each takes `log_q` and `log_p` as [rows, vocab] and returns [rows]. To add one, 
 
 import math
 from abc import ABC, abstractmethod
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -101,7 +101,8 @@ class Taid(Divergence, name="taid"):
         self.state = {"t": settings.taid.start, "momentum": 0.0, "previous": None}
 
     def __call__(self, log_q: Tensor, log_p: Tensor) -> Tensor:
-        target = torch.lerp(log_q.detach(), log_p, self.state["t"] or 0.0).softmax(-1)
+        t = cast(float, self.state["t"])  # plain arithmetic on it, or each new value would be compiled anew
+        target = ((1 - t) * log_q.detach() + t * log_p).softmax(-1)
         return -(target * log_q).sum(-1)
 
     def advance(self, mean: float, progress: float) -> dict[str, float]:

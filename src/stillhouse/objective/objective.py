@@ -5,13 +5,14 @@
 A forward pass sees a part of the update. It divides by the whole update's counts and reports sums, never means.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from stillhouse.batch import Batch
+from stillhouse.batch import FACTORS, Batch
 from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows, chunked_loss
 from stillhouse.objective.divergences import Divergence, kl
@@ -42,6 +43,7 @@ class Objective(Root):
         self.settings, self.divergence, self.tasks = settings, divergence, tasks
         self.outcomes = [Outcomes(match, side) for side in (STUDENT, TEACHER)] if match and len(match.student) else []
         self.aligned = bool(match and match.aligned)
+        self.row_terms: Callable[..., Tensor] = self._row_terms  # `fused` may replace it
         self.register_buffer("table", match and match.table.clamp(min=0), persistent=False)
         projections = list(map(nn.Linear, self.widths(), teacher_widths or []))
         self.projections = nn.ModuleList(projections)
@@ -77,21 +79,25 @@ class Objective(Root):
         return loss, sums
 
     def _train_rows(self, batch: Batch, top: Top | None, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
+        per_row = {name: getattr(batch, name)[rows] for name in ("targets", *FACTORS)}
+        return self.row_terms(logits, teacher, top and (top.columns[rows], top.log_p[rows]), per_row)
+
+    def _row_terms(self, logits: Tensor, teacher: Tensor | None, top: Any, rows: dict[str, Tensor]) -> Tensor:
         settings, temperature = self.settings, self.settings.temperature
         log_q = logits.log_softmax(-1)
-        ce = -log_q.gather(-1, batch.targets[rows, None])[:, 0] * batch.given[rows]
+        ce = -log_q.gather(-1, rows["targets"][:, None])[:, 0] * rows["given"]
         # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
         focused = ce * (-torch.expm1(-ce)).clamp(min=1e-12) ** settings.focal if settings.focal else ce
-        loss, terms = settings.ce * batch.class_weights[rows] * focused, {"ce": ce}
+        loss, terms = settings.ce * rows["class_weights"] * focused, {"ce": ce}
         if top or teacher is not None:
             ours = self.outcomes[STUDENT](logits, temperature, log_q)
             if top:
-                distill = self.divergence(pooled(ours, top.columns[rows]), top.log_p[rows])
+                distill = self.divergence(pooled(ours, top[0]), top[1])
             elif teacher is not None:
                 distill = self.divergence(ours, self.outcomes[TEACHER](teacher, temperature))
-            terms["distill"] = distill = distill * batch.taught[rows]
+            terms["distill"] = distill = distill * rows["taught"]
             loss = (loss if settings.ce else 0.0) + (settings.distill or 0.0) * temperature**2 * distill
-        return _columns(batch.weights[rows] * loss, terms)
+        return _columns(rows["weights"] * loss, terms)
 
     def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""

@@ -27,6 +27,7 @@ from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows
 from stillhouse.objective.divergences import Divergence, make_divergence
+from stillhouse.objective.fused import fused
 from stillhouse.objective.objective import Objective
 from stillhouse.objective.teacher import HeadlessTeacher, Teacher
 from stillhouse.recipe.schema import Recipe
@@ -116,6 +117,8 @@ def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
         model = frozen_model(modality, origin, engine.load_dtype(recipe, False))
     widths = cache.lessons.widths if cache.lessons else None
     objective = Objective(model, recipe.loss, run.divergence, sets.tasks, run.match, widths)
+    if recipe.engine.compile is True or (recipe.engine.compile and world.device.type == "cuda"):
+        objective.row_terms = fused(objective.row_terms)
     cache.see_student(model)
     if training:
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)

@@ -12,7 +12,6 @@ from stillhouse.errors import Interrupted, StillhouseError
 from stillhouse.run.signals import StopRequest, stop_requests
 from stillhouse.terminal import progress
 from stillhouse.training.keeper import Keeper
-from stillhouse.training.on_policy import with_samples
 from stillhouse.training.parts import Parts, seed_torch
 from stillhouse.training.schedule import learning_rate
 from stillhouse.training.state import State
@@ -48,9 +47,7 @@ def run_loop(parts: Parts, plan: Plan, keeper: Keeper) -> State:
 def update(parts: Parts, plan: Plan, state: State) -> dict[str, Any] | None:
     """One optimizer update and its figures, or None if it was skipped."""
     recipe, world, began = parts.recipe, parts.world, time.perf_counter()
-    examples = [parts.sets.train[number] for number in plan[state.position]]
-    examples = with_samples(parts, examples, state.position)
-    batches = parts.feed.batches(examples, epoch=int(plan.epochs_at(state.position)))
+    size, batches = parts.batches(plan, state.position)
 
     # Counted over all passes and ranks before any forward pass: a mean of the passes' means would be wrong.
     counts = world.sum(torch.stack([batch.counts for batch in batches]).sum(0))
@@ -80,7 +77,7 @@ def update(parts: Parts, plan: Plan, state: State) -> dict[str, Any] | None:
         "epoch": plan.epochs_at(state.position),
         "skipped": state.skipped,
         "seconds": seconds,
-        "tokens_per_second": sum(example.size for example in examples) / seconds,
+        "tokens_per_second": size / seconds,
     }
 
 

@@ -10,12 +10,18 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache
+from stillhouse.data.plan import Plan
 from stillhouse.data.sets import Sets
 from stillhouse.engines import Engine, World
 from stillhouse.modalities import Modality
 from stillhouse.objective.objective import Objective
 from stillhouse.recipe.schema import Recipe
+from stillhouse.training.ahead import Ahead
 from stillhouse.training.feed import Feed
+from stillhouse.training.on_policy import with_samples
+
+# On a CPU, a second thread would only take cores from the products.
+READS_AHEAD = ("cuda", "mps")
 
 
 @dataclass
@@ -29,6 +35,30 @@ class Parts:
     objective: Objective
     engine: Engine
 
+    def __post_init__(self) -> None:
+        self._ahead = Ahead(self._collated)
+
+    def batches(self, plan: Plan, position: int) -> tuple[int, list[Batch]]:
+        """An update's size in tokens, over all ranks, and this rank's passes."""
+
+        def draw(place: int) -> tuple[list[int], int, int]:
+            return [int(number) for number in plan[place]], int(plan.epochs_at(place)), place
+
+        early = self.world.device.type in READS_AHEAD and not self.recipe.loss.on_policy and position + 1 < plan.steps
+        return self._ahead(draw(position), draw(position + 1) if early else None)
+
+    def _collated(self, drawn: tuple[list[int], int, int]) -> tuple[int, list[Batch]]:
+        numbers, epoch, position = drawn
+        examples = [self.sets.train[number] for number in numbers]
+        if self.recipe.loss.on_policy:
+            with self.evaluating():
+                examples = with_samples(self.modality, self.engine, self.objective.model, examples, position)
+        batches = self.feed.batches(examples, epoch)
+        if self.world.device.type in READS_AHEAD:
+            for batch in batches:
+                self.cache.prepare(batch, training=True)
+        return sum(example.size for example in examples), batches
+
     def learn(self, batch: Batch, counts: Tensor, last: bool) -> Tensor:
         """Adds the batch's gradient, and returns its sums."""
         return self.engine.accumulate(self.objective.loss, *self.cache.complete(batch, True), counts, last=last)
@@ -39,6 +69,7 @@ class Parts:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
+        self._ahead.pause()
         training = self.objective.training
         self.objective.eval()
         try:

@@ -3,7 +3,9 @@ import pytest
 import torch
 
 from stillhouse.data.example import Example
+from stillhouse.modalities.text import attention as back_end
 from stillhouse.modalities.text.attention import NAME
+from stillhouse.modalities.text.modality import Text
 from stillhouse.modalities.text.packing import packed, padded
 from tests import tiny
 
@@ -30,6 +32,72 @@ def test_a_packed_document_has_the_loss_that_it_has_alone(kind, changes, attenti
     for first in (document(9, 1), document(20, 2), document(2, 3)):
         torch.testing.assert_close(losses(model, packed([first, second])), alone)
         torch.testing.assert_close(losses(model, padded([first, second], 2)), alone)
+
+
+def chats():
+    """Prompts that share 6, 3 and none of the first's tokens. The third would run on from the short second."""
+    first = document(14, 0)
+    shapes = [(14, 14, 9), (7, 5, 6), (12, 6, 8), (11, 3, 8), (9, 0, 4)]  # length, common tokens, first target
+    return [
+        Example(np.where(np.arange(n) < common, first.tokens[:n], seed + 3), np.arange(n) >= start, "", 0, 0)
+        for seed, (n, common, start) in enumerate(shapes)
+    ]
+
+
+def loss_and_gradients(model, batch):
+    batch = batch.to(model.device)
+    logits = model(**batch.inputs).logits.flatten(0, 1)[batch.positions].float()
+    loss = torch.nn.functional.cross_entropy(logits, batch.targets)
+    return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+
+def plain_varlen(query, key, value, offsets, _, __, ___, scale, window_size, enable_gqa):
+    """What torch documents for `varlen_attn`."""
+    assert window_size == (-1, 0) and offsets.dtype == torch.int32
+    parts = zip(*(one.transpose(0, 1).split(offsets.diff().tolist(), 1) for one in (query, key, value)), strict=True)
+    attend = torch.nn.functional.scaled_dot_product_attention
+    return torch.cat([attend(*one, is_causal=True, scale=scale, enable_gqa=enable_gqa) for one in parts], 1).transpose(
+        0, 1
+    )
+
+
+@pytest.mark.parametrize("varlen", [False, True])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_shared_opening_is_computed_once_with_the_same_loss_and_gradient(kind, varlen, monkeypatch):
+    model, batch = tiny.causal_lm(kind), packed(chats(), share=True)
+    expected = loss_and_gradients(model, padded(chats(), 2))
+    model.set_attn_implementation(NAME)
+    if varlen:
+        monkeypatch.setattr(back_end, "_flash_dtype", lambda *_: torch.float32)
+        monkeypatch.setattr(back_end, "varlen_attn", plain_varlen)
+    assert batch.inputs["input_ids"].shape[1] == packed(chats()).inputs["input_ids"].shape[1] - (5 + 5 + 3)
+    torch.testing.assert_close(loss_and_gradients(model, batch), expected)
+
+
+@gpu
+def test_variable_length_flash_attention_gives_the_padded_loss_and_gradient():
+    model = tiny.causal_lm(hidden_size=128).cuda()
+    expected = loss_and_gradients(model, padded(chats(), 2))
+    model.set_attn_implementation(NAME)
+    with torch.autocast("cuda", torch.float16):
+        torch.testing.assert_close(
+            loss_and_gradients(model, packed(chats(), share=True)), expected, atol=0.02, rtol=0.02
+        )
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "shares"),
+    [("llama", {}, True), ("mistral", {"sliding_window": 4}, False), ("lfm2", {"full_attn_idxs": [1]}, False)],
+)
+def test_openings_are_shared_only_where_that_changes_nothing(recipe, tmp_path, monkeypatch, kind, changes, shares):
+    recipe["model.name"], seen, collate = tiny.save(tmp_path / kind, tiny.causal_lm(kind, **changes)), [], Text.collate
+    monkeypatch.setattr(
+        Text, "collate", lambda self, *given: seen.append(self.packs and self.shares) or collate(self, *given)
+    )
+    tiny.run(recipe, tmp_path / "together")
+    assert seen[-1] == shares
+    tiny.run(recipe, tmp_path / "alone", train__micro_batch_size=1)
+    assert tiny.curve(tmp_path / "together") == pytest.approx(tiny.curve(tmp_path / "alone"), rel=1e-4)
 
 
 @gpu

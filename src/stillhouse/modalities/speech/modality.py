@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -134,8 +135,8 @@ class Speech(Modality):
         if origin.attention is None and self.recipe.engine.precision == "bf16":
             attend_by_head(model)
         if origin is self.student:
-            self._student = model
-            model.generation_config = self._settings(model.generation_config)
+            self._student = weakref.proxy(model)  # the report loads its own models once this one is let go
+            model.generation_config = self._generates_by = self._settings(model.generation_config)
         return model
 
     def _settings(self, loaded: Any) -> Any:
@@ -237,7 +238,7 @@ class Speech(Modality):
     def save(self, folder: Path, notices: set[str]) -> None:
         WhisperProcessor(self.extractor, self.tokenizer).save_pretrained(folder)
         self.extractor.save_pretrained(folder)  # preprocessor_config.json, which other runtimes read
-        self._student.generation_config.save_pretrained(folder)  # an adapter would have none
+        self._generates_by.save_pretrained(folder)  # an adapter would have none
         if self.spellings is not None:
             (folder / "normalizer.json").write_text(json.dumps(self.spellings), encoding="utf-8")
 

@@ -20,7 +20,7 @@ from stillhouse.data.sets import Sets
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
 from stillhouse.modalities.text.alignment import Aligner, add_teacher, as_teachers
-from stillhouse.modalities.text.attention import attend_by_document
+from stillhouse.modalities.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.modalities.text.generation import generate, positions, sampler
 from stillhouse.modalities.text.packing import packed, padded
@@ -38,6 +38,7 @@ class Text(Modality):
     peft_task = "CAUSAL_LM"
     kept_keys = ("data.tasks.*.prompt",)
     packs = True
+    tested = ("packs", "shares")
     varies = None
     fields = (
         *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
@@ -54,6 +55,8 @@ class Text(Modality):
         self.aligner: Aligner | None = None
         if teacher and not related(self.tokenizer, self.teacher_tokenizer):
             self._align(teacher)
+        # Whether a prompt's opening is computed once for a whole pack.
+        self.shares = not self.aligner
         self._has_chats = False
         self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
 
@@ -92,6 +95,7 @@ class Text(Modality):
         model = super().load(origin, dtype)
         if origin.attention is None:
             attend_by_document(model)
+        self.shares &= model.config._attn_implementation == NAME and sees_whole(model.config, self.encoder.max_length)
         if origin is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self.stops(model, chat=True)
         return model
@@ -110,7 +114,8 @@ class Text(Modality):
         self._has_chats = any("chat" in sets.train[int(number)].details for number in noted)
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
-        batch = packed(examples) if self.packs else padded(examples, self.tokenizer.eos_token_id)
+        share = self.shares and not (self.recipe.loss.hidden or self.recipe.loss.balance)  # those need every position
+        batch = packed(examples, share) if self.packs else padded(examples, self.tokenizer.eos_token_id)
         if self.aligner:
             theirs = list(map(as_teachers, examples))
             add_teacher(batch, packed(theirs) if self.packs else padded(theirs, 0), examples)
@@ -128,6 +133,11 @@ class Text(Modality):
             # Equal shapes round alike, so a leak shows finely. Against the padded pass only a gross difference does.
             if leak > 1e-4 * scale or (second[rows:] - own[:rows]).abs().max() > 0.1 * scale:
                 self.packs = False
+        prompted = [replace(one, supervised=np.arange(len(tokens)) >= rows) for one in (short, short)]
+        if self.packs and self.shares and rows > 1:  # layers other than attention would miss the shared tokens
+            for ours, plain in zip(read(packed(prompted, share=True)), read(packed(prompted)), strict=True):
+                tolerance = 1e-4 if self.recipe.engine.precision == "fp32" else 2e-2
+                self.shares &= bool((ours - plain).abs().max() <= tolerance * plain.abs().max())
         if not self.packs:
             log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
 

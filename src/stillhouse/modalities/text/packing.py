@@ -1,6 +1,7 @@
 """Examples to one forward pass, packed end to end or padded. The shift by one token happens here, and only here."""
 
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -11,14 +12,25 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 
 
-def packed(examples: Sequence[Example]) -> Batch:
-    """One row. transformers isolates documents whose positions restart, but only with no cache and no mask."""
+def packed(examples: Sequence[Example], share: bool = False) -> Batch:
+    """One row. transformers isolates documents whose positions restart, but only with no cache and no mask.
+
+    With `share`, what a prompt has in common with the first example's is left out (see attention.py). `real` then
+    counts the examples' positions, but does not point at them.
+    """
     tokens = _inputs(examples)
-    inputs = {
-        "input_ids": torch.cat(tokens)[None],
-        "position_ids": torch.cat([torch.arange(len(row)) for row in tokens])[None],
-    }
-    return _batch(examples, inputs, np.cumsum([0, *map(len, tokens[:-1])]).tolist())
+    skips = [0, *(_shared(examples[0], *pair) if share else 0 for pair in pairwise(examples))]
+    kept = [row[skip:] for row, skip in zip(tokens, skips, strict=True)]
+    positions = [torch.arange(skip, len(row)) for row, skip in zip(tokens, skips, strict=True)]
+    inputs = {"input_ids": torch.cat(kept)[None], "position_ids": torch.cat(positions)[None]}
+    return _batch(examples, inputs, (np.cumsum([0, *map(len, kept[:-1])]) - skips).tolist())
+
+
+def _shared(first: Example, before: Example, example: Example) -> int:
+    """How many of the example's leading tokens are the first's too, and predict no target."""
+    most = min(int(example.supervised.argmax()), len(first.tokens)) - 1
+    count = int(np.append(first.tokens[:most] != example.tokens[:most], True).argmax())
+    return count - (count == len(before.tokens) - 1)  # positions that ran on would join the two documents
 
 
 def padded(examples: Sequence[Example], pad: int) -> Batch:

@@ -1,0 +1,29 @@
+"""Reads and collates the next update in another thread, while the device works on this one."""
+
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from typing import Any, Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Ahead(Generic[T]):
+    """`make` must be a pure function of its argument, so that it does not matter when it runs, or whether in vain."""
+
+    def __init__(self, make: Callable[[Any], T]) -> None:
+        self.make, self._thread = make, ThreadPoolExecutor(1, "stillhouse-ahead")
+        self._pending: tuple[Any, Future[T]] | None = None
+
+    def __call__(self, wanted: Any, following: Any | None) -> T:
+        """An error surfaces when its result is wanted, as it would have without the thread."""
+        self.pause()
+        pending, self._pending = self._pending, None
+        made = pending[1].result() if pending and pending[0] == wanted else self.make(wanted)
+        if following is not None:
+            self._pending = following, self._thread.submit(self.make, following)
+        return made
+
+    def pause(self) -> None:
+        """Before the caller itself uses a tokenizer or a processor, which are not safe in two threads."""
+        if self._pending:
+            wait([self._pending[1]])
