@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 
 import pytest
@@ -113,6 +114,12 @@ def test_a_merge_that_loses_the_adapter_leaves_nothing(monkeypatch, run, tmp_pat
     monkeypatch.setattr(merged, "merge", lambda model: model.unload())
     with pytest.raises(StillhouseError, match="not the trained model: after merging, a logit is off"):
         stillhouse.export(run, format="merged", output=tmp_path / "out")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_sigterm_leaves_nothing(monkeypatch, capsys, run, tmp_path):
+    monkeypatch.setattr(merged.Merged, "finish", lambda *_: signal.raise_signal(signal.SIGTERM))
+    assert command(monkeypatch, capsys, "export", run, "--format", "merged", "--output", tmp_path / "out")[0] == 143
     assert list(tmp_path.iterdir()) == []
 
 

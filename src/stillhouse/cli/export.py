@@ -1,6 +1,8 @@
 """The `export` command."""
 
 import json
+import signal
+import sys
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
@@ -27,7 +29,12 @@ def export(
     """Write a model for another runtime, load it there, and compare it with the trained one."""
     from stillhouse.commands.export import export
 
-    figures = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
+    # As an exception, SIGTERM too stops llama-server and removes what was half written.
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        figures = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     print(json.dumps(figures) if as_json else "\n".join(_lines(figures)))
 
 
