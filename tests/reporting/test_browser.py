@@ -31,7 +31,7 @@ def test_reports_raise_no_error_fetch_nothing_and_show_their_media(
             page.goto(file.as_uri())
             sizes = page.evaluate(MEDIA)
             assert len(sizes) == media and all(size > 0 for size in sizes)
-            assert page.locator("svg").first.bounding_box()["height"] > 100
+            assert page.locator("svg").last.bounding_box()["height"] > 100
             assert page.evaluate("document.documentElement.scrollWidth") == 400
     assert complaints == []
     assert [url for url in requests if not url.startswith("data:")] == [file.as_uri() for file in files]

@@ -58,6 +58,10 @@ class Chart:
     kept: list[tuple[int, float]] = field(default_factory=list)  # the points of the saved models
 
     @property
+    def points(self) -> int:
+        return max(len(line.steps) for line in self.lines)
+
+    @property
     def svg(self) -> str:
         with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": self.title}]):
             figure = Figure(figsize=(3.6, 2.0))

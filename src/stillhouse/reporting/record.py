@@ -11,7 +11,7 @@
                       hardware, `outputs` for each set's samples, the teacher's `scores`, and a `key` of all its inputs
     notes             why something is missing
 
-A text is a list of [characters, mark]. The mark is "", "hidden", "right" or "wrong".
+A text is a list of [characters, mark]. The mark is "", "role", "hidden", "right" or "wrong".
 """
 
 import json

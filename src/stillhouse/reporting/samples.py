@@ -3,6 +3,7 @@
 import base64
 import difflib
 import io
+import re
 from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from typing import Any
@@ -27,6 +28,7 @@ Spans = list[list[str]]
 
 CHARACTERS, SEQUENCE_TOKENS = 2000, 400  # the most that are shown of a text, and of a masked sequence
 REPLY_TOKENS, OPENING_TOKENS = 128, 48  # what a text model writes, and what it is given of a document
+ROLE = re.compile(r"^(system|user|assistant|model|tool)$", re.MULTILINE)  # what is left of a turn's header
 IMAGES, IMAGE_SIDE, AUDIO_BITS = 8, 448, 32_000
 
 
@@ -72,7 +74,10 @@ class TextView(View):
     def shown(self, example: Example) -> dict[str, Any]:
         start = _start(example)
         reference = self._text(example.tokens[start : start + (REPLY_TOKENS if _is_document(example) else 10**6)])
-        return {"input": self._text(example.tokens[:start], end=True), "reference": reference}
+        asked = self._text(example.tokens[:start], end=True)
+        if example.details.get("chat"):
+            asked = [[part, "role" * (n % 2)] for n, part in enumerate(ROLE.split(asked[0][0]))]
+        return {"input": asked, "reference": reference}
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
         stops = self.modality.stops(model, any(example.details.get("chat") for example in examples))
