@@ -11,14 +11,15 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.commands.surroundings import command
+from stillhouse.commands.use import recipe_for
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.modalities import Modality
 from stillhouse.models.head import Tap
-from stillhouse.models.loading import PRESETS, load_model, located
+from stillhouse.models.loading import load_model
 from stillhouse.models.mapped import stored_dtype
-from stillhouse.recipe.loading import Overrides, flatten, load_recipe
+from stillhouse.recipe.loading import Overrides, flatten
 from stillhouse.recipe.schema import Recipe
 from stillhouse.run.files import replacing, writing
 from stillhouse.shrinking.examples import WRITERS, drawn, written
@@ -58,7 +59,7 @@ def shrink(
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"--output: {output} exists already. Name a new folder, or remove that one.")
     with command(), torch.no_grad():
-        recipe, kept = _recipe(model, data, overrides)
+        recipe = _recipe(model, data, overrides)
         with join_world(recipe) as world:
             if world.size > 1:
                 raise InputError("shrink runs in one process. Start it without a launcher.")
@@ -93,11 +94,8 @@ def shrink(
                 found |= {"parameters": student.num_parameters(), "teacher_parameters": before}
                 if trial:
                     found["forward_kl"] = torch.cat(list(map(divergence, trial.reference, expected))).mean().item()
-                notes = {"teacher": origin.adapter or origin.base, "part": shape.part} | found
                 with replacing(folder) as aside:
-                    _save(student, stored, modality, aside)
-                    notes = {"version": MODEL_NOTES_VERSION, "settings": kept, "shrunk": notes}
-                    (aside / MODEL_NOTES).write_text(json.dumps(notes), encoding="utf-8")
+                    _save(student, stored, modality, {"part": shape.part} | found, aside)
                     if trial:
                         teacher.cpu()
                         _check_saved(stack, modality, aside, dtype, trial.batches[0], expected[0])
@@ -105,23 +103,18 @@ def shrink(
     return found
 
 
-def _recipe(model: str | Path, data: str | Path | None, overrides: Overrides) -> tuple[Recipe, dict[str, Any]]:
-    """With the settings that were saved with the teacher, which the student takes over."""
-    if str(model) in PRESETS and not Path(model).is_dir():
-        raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
-    name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
-    kept = saved_settings(name, [key for kind in Modality.known for key in kind.kept_keys])
-    recipe = load_recipe(kept | {"model.name": name}, overrides)
+def _recipe(model: str | Path, data: str | Path | None, overrides: Overrides) -> Recipe:
+    recipe = recipe_for(model, {}, overrides)
     for key, value in flatten(recipe.model_dump(exclude_unset=True)).items():
         if value is not None and key.endswith((".train", ".validation", ".mix")):
             raise InputError(f"{key} does not apply to shrink. Name the data with --data.")
         if value is not None and key not in READ and not key.startswith(READ_SECTIONS):
             raise InputError(f"{key} does not apply to shrink. Remove it.")
     recipe.data.train = str(data) if data else None
-    return recipe, kept
+    return recipe
 
 
-def _save(student: Any, dtype: torch.dtype, modality: Modality, folder: Path) -> None:
+def _save(student: Any, dtype: torch.dtype, modality: Modality, facts: dict[str, Any], folder: Path) -> None:
     folder.mkdir()
     modality.save(folder, set())  # first: it may write the teacher's generation settings
     for weight in student.parameters():
@@ -130,6 +123,9 @@ def _save(student: Any, dtype: torch.dtype, modality: Modality, folder: Path) ->
     for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
         part.dtype = dtype
     student.save_pretrained(folder)
+    teacher = modality.student.adapter or modality.student.base
+    notes = {"version": MODEL_NOTES_VERSION, "settings": saved_settings(teacher, modality.kept_keys)}
+    (folder / MODEL_NOTES).write_text(json.dumps(notes | {"shrunk": {"teacher": teacher} | facts}), encoding="utf-8")
 
 
 def _check_saved(

@@ -14,7 +14,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError, first_line
 
-WIDTH_SETTINGS = ("intermediate_size", "n_inner", "ffn_dim", "ffn_hidden_size", "hidden_dim")
+WIDTH_SETTINGS = ("n_inner", "ffn_dim", "ffn_hidden_size", "intermediate_size", "hidden_dim")
 LAYER_NUMBERS = ("mlp_only_layers", "cross_attention_layers", "full_attn_idxs", "attn_layer_indices")
 
 
@@ -37,7 +37,7 @@ class Shape:
         keys = [f"{part}_ffn_dim"] if part else WIDTH_SETTINGS
         self.width_key = next((key for key in keys if key in own.to_dict()), None)
         # GPT-2 and its kin leave the setting empty for the usual four times.
-        self.width = self.width_key and (getattr(own, self.width_key) or 4 * own.hidden_size)
+        self.width: Any = self.width_key and (getattr(own, self.width_key) or 4 * own.hidden_size)
 
     def check(self, layers: int | None, width: int | None) -> None:
         what = f"the model's {self.part}" if self.part else "the model"
