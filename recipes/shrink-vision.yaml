@@ -1,0 +1,22 @@
+# The whole way for images: SmolVLM-256M-Instruct with 20 of its 30 language layers learns to describe road scenes.
+#   stillhouse label HuggingFaceTB/SmolVLM-256M-Instruct data/camvid/images --output data/labelled/camvid.jsonl \
+#       --prompt "Describe this road scene in one sentence."
+#   stillhouse shrink HuggingFaceTB/SmolVLM-256M-Instruct --layers 20 --data data/labelled/camvid.jsonl \
+#       --output runs/shrunk/vision
+#   stillhouse train recipes/shrink-vision.yaml
+# The held-out rows are model-labelled, and neighbours of training frames: they measure likeness to the teacher.
+output: runs/shrink-vision
+model:
+  name: runs/shrunk/vision
+teacher:
+  name: HuggingFaceTB/SmolVLM-256M-Instruct
+data:
+  train: data/labelled/camvid.jsonl
+loss:
+  ce: 0
+train:
+  batch_size: 4
+  epochs: 2
+  best_by: forward_kl
+optim:
+  lr: 3e-4
