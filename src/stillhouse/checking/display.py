@@ -122,8 +122,9 @@ class Display:
 
     def _estimates(self, found: dict[str, Any]) -> None:
         self._heading("Estimates")
-        resumed = f"; {found['steps_done']:,} are done, and train goes on from there" if found["steps_done"] else ""
-        rows = {"Steps": f"{found['steps']:,}, or {found['epochs']:.3g} epochs{resumed}"}
+        rows = {"Steps": f"{found['steps']:,} (epochs: {round(found['epochs'], 3):g})"}
+        if done := found["steps_done"]:
+            rows["Steps"] += f"; train resumes at step {done:,}" if done < found["steps"] else "; the run has finished"
         for prefix, title in (("", "Memory"), ("device_", "GPU memory")):
             if peak := found.get(f"{prefix}peak_memory_gb"):
                 rows[title] = f"{_size(peak)} per rank at the peak, of {_size(found[f'{prefix}memory_available_gb'])}"
@@ -137,7 +138,9 @@ class Display:
         cache = found["cache"]
         rows["Cache"] = "not used"
         if cache["holds"]:
-            rows["Cache"] = f"{_size(cache['gb'])} for {' and '.join(cache['holds'])}; {cache['filled']:.0%} is there"
+            rows["Cache"] = (
+                f"{_size(cache['gb'])} for {' and '.join(cache['holds'])}; {int(100 * cache['filled'])}% is there"
+            )
         for title, text in [*rows.items(), *(("", reason) for reason in cache["reasons"])]:
             self._line(f"{title:<{max(map(len, rows)) + 2}}{text}")
 
@@ -219,7 +222,9 @@ def _short(file: str) -> str:
 
 
 def _size(gigabytes: float) -> str:
-    return f"{gigabytes:,.1f} GB" if gigabytes >= 1 else f"{gigabytes * 1e3:.3g} MB"
+    if gigabytes >= 1:
+        return f"{gigabytes:,.1f} GB"
+    return f"{gigabytes * 1e3:.0f} MB" if gigabytes >= 0.01 else f"{gigabytes * 1e6:,.0f} kB"
 
 
 def _duration(seconds: float) -> str:
