@@ -77,6 +77,8 @@ def write_rows(path, rows, modality):
             writer = csv.DictWriter(file, rows[0])
             writer.writeheader()
             writer.writerows(rows)
+    elif path.suffix == ".json":
+        path.write_text(json.dumps(rows))
     else:
         assert path.suffix == ".jsonl", f"tests/stand_ins.py cannot make up {path} yet"
         tiny.write_rows(path, rows)
