@@ -24,4 +24,4 @@ lint: install
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[benchmark]'
-	$(BIN)/python benchmarks/distil_vs_trl.py $(DATA)
+	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data $(DATA))

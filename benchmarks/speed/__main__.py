@@ -1,0 +1,118 @@
+"""Speed and peak memory beside TRL and plain transformers and PEFT loops.
+
+    python -m benchmarks.speed --data data    # pretrained models, and the data of docs/text-results.md and others
+    python -m benchmarks.speed                # random weights of the same shapes, and made-up rows: needs no network
+
+Each contender runs in its own process, on the same batches, with fused AdamW and no gradient checkpointing.
+"""
+
+import argparse
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+SUITES = ("distil", "finetune", "whisper", "vision", "scale")
+PLAIN_PRODUCTS = {"STILLHOUSE_ONEDNN": "0"}
+
+
+def contenders(suite: str, machine: dict[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+    """Name, function and settings. Ours comes first, as the others follow its order of rows."""
+    ours, half = "ours.train", {"precision": "bf16"}
+    if suite == "scale":
+        return [(f"{rows:,} rows", "ours.scale", {"rows": rows}) for rows in (3_000, 30_000)]
+    if suite in ("whisper", "vision"):
+        found = [("stillhouse", ours, {})]
+        found += [("stillhouse, without oneDNN", ours, {"env": PLAIN_PRODUCTS, "cache": "plain"})] * machine["onednn"]
+        return [*found, ("Plain loop", f"plain.{suite}", {"peer": True})]
+    trl, liger, name = f"trl_peers.{suite}", f"plain.liger_{suite}", {"distil": "GKD", "finetune": "SFT"}[suite]
+    # On a CPU, one row to a pass is TRL's fastest: it has no padding, and its logits are smallest.
+    lean, how = ({}, "") if machine["cuda"] else ({"micro": 1}, ", a row to a pass")
+
+    def us(label: str, settings: dict[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
+        teachers = [", live teacher", ", cached teacher"] if suite == "distil" else [""]
+        return [(f"stillhouse{teacher}{label}", ours, settings | {"cache": label}) for teacher in teachers]
+
+    found = us("", {}) + us(", without oneDNN", {"env": PLAIN_PRODUCTS}) * machine["onednn"]
+    found += [(f"TRL {name}Trainer", trl, {"peer": True})] + [(f"TRL{how}", trl, lean)] * bool(lean)
+    found += [("TRL, padding-free", trl, {"padding_free": True})] * (suite == "finetune")
+    if machine["bf16"]:
+        found += [*us(", bf16", half), (f"TRL{how}, bf16", trl, lean | half)]
+    if machine["cuda"] and find_spec("liger_kernel"):
+        found += [("Plain loop, Liger's loss, bf16", liger, half if machine["bf16"] else {})]
+    return found
+
+
+def in_a_process(function: str, settings: dict[str, Any]) -> dict[str, Any]:
+    command = [sys.executable, "-m", __package__, "--work", function, json.dumps(settings)]
+    subprocess.run(command, env=os.environ | settings.get("env", {}), stdout=sys.stderr, check=True)
+    return json.loads(Path(settings["folder"], "figures.json").read_text())
+
+
+def work(function: str, settings: dict[str, Any]) -> None:
+    import torch
+
+    module, _, name = function.partition(".")
+    run = getattr(import_module(f"{__package__}.{module}"), name)
+    began = time.perf_counter()
+    figures = run(settings) | {"whole": time.perf_counter() - began}
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    figures["peak"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
+    Path(settings["folder"], "figures.json").write_text(json.dumps(figures))
+
+
+def show(suite: str, results: dict[str, dict[str, Any]], machine: dict[str, Any]) -> None:
+    """Text leaves out the first step; speech and vision the first epoch, which the whole runs include."""
+    peer = next((one for one in results.values() if one.get("peer")), next(iter(results.values())))
+    media = suite in ("whisper", "vision")
+    start = len(peer["seconds"]) // 3 if media else 1
+    columns = ["Seconds a step", "Speed", "Of peak", "Memory, GB", "Ratio", "First loss", "Last loss"]
+    columns += ["Three epochs, s", "With loading, s"] * media
+    print(f"\n| {suite} | {' | '.join(columns)} |\n" + "|---" * (len(columns) + 1) + "|")
+    for name, one in results.items():
+        seconds = one["seconds"][start:]
+        needed = one["products"]["cached" if media or "cached" in name else "live"][start:]
+        share = sum(needed) / sum(seconds) / machine["peak_of"][one.get("precision", "fp32")]
+        cells = [f"{sum(seconds) / len(seconds):.2f}", f"{sum(peer['seconds'][start:]) / sum(seconds):.2f}x"]
+        cells += [f"{share:.0%}", f"{one['peak'] / 1e9:.1f}", f"{one['peak'] / peer['peak']:.2f}"]
+        cells += [f"{one['losses'][0]:.4f}", f"{one['losses'][-1]:.4f}"]
+        cells += [f"{sum(one['seconds']):.1f}", f"{one['whole']:.1f}"] * media
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--data", type=Path, help="a folder with gsm8k/, librispeech/ and bdd100k/")
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=SUITES)
+    parser.add_argument("--steps", type=int, default=4, help="in an epoch of text; speech and vision have half")
+    parser.add_argument("--work", nargs=2, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.work:
+        return work(options.work[0], json.loads(options.work[1]))
+    if options.steps < 2:
+        parser.error("--steps must be at least 2, as the first is left out")
+    with tempfile.TemporaryDirectory() as temporary:
+        machine = in_a_process("products.machine", {"folder": temporary})
+        peaks = ", ".join(f"{value / 1e9:,.0f} GFLOP/s in {name}" for name, value in machine["peak_of"].items())
+        print(f"{machine['name']}: matrix products peak at {peaks}")
+        for suite in options.suites:
+            (folder := Path(temporary, suite)).mkdir()
+            common = {"folder": str(folder), "suite": suite, "steps": options.steps}
+            common |= in_a_process("workloads.prepare", common | {"data": options.data and str(options.data.resolve())})
+            results, products = {}, None
+            for name, function, settings in contenders(suite, machine):
+                figures = in_a_process(function, common | settings)
+                products = figures.get("products", products)
+                results[name] = settings | figures | {"products": products}
+            show(suite, results, machine)
+
+
+if __name__ == "__main__":
+    main()
