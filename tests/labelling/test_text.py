@@ -119,6 +119,7 @@ def test_nothing_is_mixed_or_overwritten(taught, student, prompts, tmp_path):
         (taught, prompts, {"max_new_tokens": 9}, "--max-new-tokens: 512, now 9"),
         (taught, prompts, {"prompt": "Be brief."}, "--prompt"),
         (taught, prompts, {"overrides": ["data.max_length=50"]}, "data.max_length"),
+        (taught, prompts, {"overrides": ["optim.lr=1"]}, "optim.lr does not apply"),
         (taught, other, {}, "begun with other data"),
         (taught, tmp_path / "*.jsonl", {}, "among the files of DATA"),
         (taught, prompts, {"output": other}, "exists, and has no journal"),
@@ -128,6 +129,7 @@ def test_nothing_is_mixed_or_overwritten(taught, student, prompts, tmp_path):
     ]:
         with pytest.raises(InputError, match=message):
             stillhouse.label(model, data, **{"output": output} | options)
+    assert not list(tmp_path.glob(".*"))
     with FileLock(tmp_path / ".labels.jsonl.lock"), pytest.raises(InputError, match="another process"):
         stillhouse.label(taught, prompts, output=output)
     assert output.read_bytes() == before
@@ -140,3 +142,5 @@ def test_the_command(taught, prompts, tmp_path):
     words = ["label", taught, prompts, "--output", tmp_path / "labels.jsonl", "train.batch_size=2", "--json"]
     done = CliRunner().invoke(app, [*map(str, words), "--max-new-tokens", "22"])
     assert json.loads(done.stdout)["rejected"] == {"repetition": 1, "cut_off": 1}
+    shown = CliRunner().invoke(app, ["eval", str(taught), str(tmp_path / "labels.jsonl")]).stdout
+    assert "samples:\n  reference: one two\n  reply: one two\n" in shown

@@ -66,7 +66,11 @@ def _show(figures: dict[str, Any], as_json: bool) -> None:
         return
     for name, value in flatten(figures).items():
         for item in value if isinstance(value, list) else [value]:
-            print(f"{name}: {item:.4f}" if isinstance(item, float) else f"{name}: {item}")
+            if isinstance(item, dict):  # a sample, or one of the worst clips
+                fields = [f"{field}: {text}".replace("\n", "\n    ") for field, text in item.items()]
+                print(f"{name}:", *fields, sep="\n  ")
+            else:
+                print(f"{name}: {item:.4f}" if isinstance(item, float) else f"{name}: {item}")
 
 
 @app.command()

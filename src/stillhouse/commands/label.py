@@ -6,6 +6,7 @@ import logging
 import math
 import os
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ from stillhouse.labelling.journal import Journal
 from stillhouse.labelling.output import Filters, Output
 from stillhouse.modalities.labeller import Labeller, Question, labeller_for
 from stillhouse.models.loading import weights_digest
-from stillhouse.recipe.loading import Overrides, flatten
+from stillhouse.recipe.loading import Overrides, flatten, load_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.terminal import progress
 from stillhouse.training.build import frozen_model, outline
@@ -31,6 +32,12 @@ from stillhouse.training.build import frozen_model, outline
 log = logging.getLogger(__name__)
 
 SORTED_BATCHES = 16  # the batches that are read ahead, so that questions of like size go together
+READ = (
+    *("model.name", "model.adapter", "model.attention", "model.quantize", "model.trust_remote_code", "model.config.*"),
+    *("engine.device", "engine.precision", "train.batch_size", "data.columns.*", "data.task", "data.tasks.*.prompt"),
+    *("data.language", "data.max_length", "data.max_unusable", "speech.task", "speech.normalizer"),
+    *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),
+)
 # Keys that change no answer, or only by rounding. They may differ when the work resumes.
 FREE = ("model.name", "model.attention", "model.trust_", "engine.", "train.", "data.max_unusable", "speech.normalizer")
 
@@ -86,9 +93,11 @@ def label(
 
 def _recipe(model: str | Path, overrides: Overrides) -> Recipe:
     recipe = recipe_for(model, {}, overrides)
-    if recipe.teacher or recipe.lora or recipe.model.init == "random":
-        raise InputError("MODEL labels as it is. Remove the teacher, lora and model.init keys.")
-    if recipe.engine.world_size() > 1 or recipe.engine.kind != "ddp":
+    given = flatten(load_recipe({"model.name": recipe.model.name}, overrides).model_dump(exclude_unset=True))
+    for key, value in given.items():
+        if value is not None and not any(fnmatchcase(key, pattern) for pattern in READ):
+            raise InputError(f"{key} does not apply to label. Remove it; `stillhouse label --help` lists the flags.")
+    if recipe.engine.world_size() > 1:
         raise InputError("label runs in one process. For several GPUs, give each a part of DATA and its own --output.")
     return recipe
 

@@ -6,7 +6,7 @@ Its lines hold first `version`, `settings` and `model`; then `key` and `labels`,
 import json
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -48,6 +48,9 @@ class Journal:
             self.check_output()
             yield
         finally:
+            if lock.is_locked:
+                with suppress(OSError):  # Windows cannot delete an open file, and filelock does it there
+                    Path(lock.lock_file).unlink()
             lock.release()
 
     def check_output(self) -> None:

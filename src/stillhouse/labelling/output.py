@@ -85,7 +85,7 @@ class Output:
             key, question = item
             if key not in self.journal.places:
                 raise InputError(f"DATA: {question.record.file} changed while it was labelled. Run the command again.")
-            labels, compared = self.journal.labels(key), {}
+            labels, compared = self.journal.labels(key), Fields()
             if question.reference and not all(label.problem for label in labels):
                 errors, words = labeller.errors(question, labels)
                 self._errors, self._words = self._errors + errors, self._words + words

@@ -78,8 +78,8 @@ class Labeller(ABC):
 
     def errors(self, question: Question, labels: Sequence[Label]) -> tuple[int, int]:
         """The word errors against the question's reference, and the words in that."""
-        texts = question.reference or "", " ".join(label.text for label in labels)
-        found = jiwer.process_words(*(" ".join(words(text)) for text in texts))
+        said = [word for label in labels for word in words(label.text)]
+        found = jiwer.process_words(" ".join(words(question.reference or "")), " ".join(said))
         wrong = found.substitutions + found.deletions
         return wrong + found.insertions, wrong + found.hits
 

@@ -54,8 +54,8 @@ class SpeechLabeller(Labeller):
         else:
             language = speech.language if speech.prompts.multilingual else "en"
         speech.prompts(language or next(iter(speech.prompts.languages)), goal)  # an English-only model cannot translate
-        asked = {"audio": audio, "language": language, "goal": goal, "segment": list(encoding._segment(fields))}
-        asked["may_be_cut"] = "offset" not in fields
+        asked: Fields = {"audio": audio, "language": language, "goal": goal}
+        asked |= {"segment": list(encoding._segment(fields)), "may_be_cut": "offset" not in fields}
         text = filled(fields, ("translation",) if goal == "translate" and "translation" in fields else TEXT)
         used = {*AUDIO, *TEXT, *SEGMENT, *(["translation"] if goal == "translate" else [])}
         rest = {name: value for name, value in fields.items() if name not in used}

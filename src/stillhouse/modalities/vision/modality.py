@@ -53,6 +53,7 @@ class VisionLanguage(Modality):
     )
     scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
     varies = None
+    tower: VisionTower
 
     def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
         super().__init__(recipe, student, teacher)
