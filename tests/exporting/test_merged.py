@@ -107,7 +107,7 @@ def test_the_model_card_follows_and_no_longer_describes_an_adapter(reports, reci
     tiny.run(recipe, tmp_path / "run", lora__rank=2, track__samples=0)
     stillhouse.export(tmp_path / "run", format="merged", output=tmp_path / "out")
     card = (tmp_path / "out" / "README.md").read_text()
-    assert "library_name: transformers" in card and "adapter merged" in card and "train.jsonl" in card
+    assert "library_name: transformers" in card and "A LoRA adapter" not in card and "train.jsonl" in card
 
 
 def test_a_merge_that_loses_the_adapter_leaves_nothing(monkeypatch, run, tmp_path):
@@ -115,6 +115,11 @@ def test_a_merge_that_loses_the_adapter_leaves_nothing(monkeypatch, run, tmp_pat
     with pytest.raises(StillhouseError, match="not the trained model: after merging, a logit is off"):
         stillhouse.export(run, format="merged", output=tmp_path / "out")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_no_export_goes_where_the_run_would_replace_it(run):
+    with pytest.raises(InputError, match="next save replaces"):
+        stillhouse.export(run, format="merged", output=run / "model" / "out")
 
 
 def test_sigterm_leaves_nothing(monkeypatch, capsys, run, tmp_path):

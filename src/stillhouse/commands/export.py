@@ -19,7 +19,7 @@ from stillhouse.run.files import replacing
 from stillhouse.training.build import outline
 
 VERSION = 1  # of export.json
-FORMATS: dict[str, type[Merged]] = {"merged": Merged, "gguf": Gguf, "ctranslate2": CTranslate2}
+FORMATS: dict[str, type[Merged]] = {kind.name: kind for kind in (Merged, Gguf, CTranslate2)}
 # The keys that decide how the model loads and how its samples are read.
 KEYS = ("model.trust_remote_code", "model.attention", "data.", "speech.", "vision.", "masked.")
 
@@ -48,6 +48,8 @@ def export(
         if odd := [key for key in given if not key.startswith(KEYS) and given[key] != "unread"]:
             raise InputError(f"{odd[0]} does not apply to export. Remove it.")
         trained = run_of(recipe.model.name)
+        if trained and Path(output).expanduser().resolve().is_relative_to(recipe.model.name):
+            raise InputError(f"--output: the run's next save replaces {recipe.model.name}. Choose a folder outside it.")
         if trained and data is None:
             recipe.data.columns = recipe.data.columns or trained.data.columns
         samples = samples_of(trained) if data is None else Samples(str(data), recipe.data.task or "", given=True)

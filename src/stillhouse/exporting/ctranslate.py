@@ -29,10 +29,10 @@ GREEDY = {"beam_size": 1, "temperature": 0.0, "without_timestamps": True, "no_sp
 
 
 class CTranslate2(Merged):
+    name = "ctranslate2"
     quantizations = ("float16", "bfloat16", "int8")
     modality_name = "speech"
     converts = True
-    library = "ctranslate2"
 
     def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
         if missing := [name for name in ("ctranslate2", "faster_whisper") if find_spec(name) is None]:

@@ -33,10 +33,10 @@ CHATS = (("user",), ("system", "user"), ("user", "assistant", "user"))
 
 
 class Gguf(Merged):
+    name = "gguf"
     quantizations = ("f16", "bf16", "q8_0", "q6_k", "q5_k_m", "q5_0", "q4_k_m", "q4_k_s", "q4_0", "q3_k_m", "q2_k")
     modality_name = "text"
     converts = True
-    library = "gguf"
 
     def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
         self.programs = LlamaCpp.find(bool(quantize))

@@ -1,6 +1,5 @@
 """An ordinary transformers model, with any adapter merged into it. The other formats are converted from this."""
 
-import re
 import shutil
 from collections import Counter
 from pathlib import Path
@@ -18,6 +17,7 @@ from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.samples import TEXTS, Samples
 from stillhouse.modalities import Modality
 from stillhouse.models.head import Tap
+from stillhouse.reporting.card import carry_card
 from stillhouse.training.build import frozen_model, outline
 from stillhouse.training.notes import MODEL_NOTES
 
@@ -29,10 +29,10 @@ TOLERANCE = 1e-3  # of the largest logit; merging only changes the order of fp32
 class Merged:
     """A format. `observe` sees the trained model; `finish` gets the merged one, once that has been found the same."""
 
+    name = "merged"
     quantizations: tuple[str, ...] = ("bf16", "fp16")
     modality_name: str | None = None  # None: any
     converts = False
-    library = "transformers"  # in a model card's header
 
     def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
         """Refuses what it can before weights load."""
@@ -56,7 +56,8 @@ class Merged:
         figures = self.finish(stage, folder, self._compare(stage))
         if self.converts:
             shutil.rmtree(stage)
-        self._copy_card(source, folder)
+        if card := own_file(source, "README.md"):
+            carry_card(Path(card), folder, self.name)
         return figures
 
     def observe(self, model: Any) -> None:
@@ -81,16 +82,6 @@ class Merged:
                 "kl": max(0.0, (ours.exp() * (ours - theirs)).sum(-1).mean().item()),
             }
         return figures
-
-    def _copy_card(self, source: str, folder: Path) -> None:
-        """Only a card of ours, whose header is known."""
-        if own_file(source, MODEL_NOTES) and (card := own_file(source, "README.md")):
-            text = Path(card).read_text(encoding="utf-8", errors="replace")
-            text = re.sub(r"(?m)^library_name: .*", f"library_name: {self.library}", text, count=1)
-            text = text.replace("A LoRA adapter trained", "A model with its LoRA adapter merged, trained", 1)
-            if self.quantize:
-                text += f"\n## Quantisation\n\nThese weights are {self.quantize}. The scores are from before that.\n"
-            (folder / "README.md").write_text(text, encoding="utf-8")
 
     def _compare(self, stage: Path) -> dict[str, Any]:
         again = self.samples.examples(self.modality) + _built_in(self.modality)

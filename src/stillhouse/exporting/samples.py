@@ -37,6 +37,7 @@ class Samples:
     spec: str | None
     task: str = ""
     given: bool = False  # by the user, not found in the run's recipe
+    _read_before: bool = False
 
     def examples(self, modality: Modality) -> list[Example]:
         """As this modality's processor encodes them."""
@@ -56,7 +57,8 @@ class Samples:
         if self.spec is None:
             raise InputError("This model is in no run's folder, so its data is not known.")
         data, ids = modality.recipe.data, modality.student.config.get_text_config(decoder=True).vocab_size
-        source = _Beginning(modality.open(self.spec, "--data" if self.given else "the run's data", "validation"))
+        whole = modality.open(self.spec, "--data" if self.given else "the run's data", "validation")
+        source, self._read_before = _Beginning(whole, " again, as the export reads them" * self._read_before), True
         with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as folder:
             indexer = Indexer(modality, np.ones(ids, bool), data.columns, Path(folder))
             store = indexer.index(source, Labels(data, self.task))
@@ -87,10 +89,11 @@ def samples_of(run: Recipe | None) -> Samples:
 @dataclass
 class _Beginning:
     whole: Source
+    remark: str
 
     @property
     def name(self) -> str:
-        return f"the first rows of {self.whole.name}"
+        return f"the first rows of {self.whole.name}{self.remark}"
 
     def fingerprint(self) -> str:
         return ""  # its index is not kept
