@@ -19,6 +19,7 @@ import psutil
 import torch
 from transformers.utils import cached_file
 
+from stillhouse.caching.store import digest
 from stillhouse.data.example import Example
 from stillhouse.data.sets import Sets
 from stillhouse.data.store import Examples
@@ -27,6 +28,7 @@ from stillhouse.engines.single import DTYPES
 from stillhouse.errors import StillhouseError, first_line
 from stillhouse.modalities import Modality
 from stillhouse.models.loading import Origin, find_model, weights_digest
+from stillhouse.models.quantized import count_weights
 from stillhouse.recipe.schema import Model
 from stillhouse.reporting.record import TRAINING_ROWS, VERSION
 from stillhouse.reporting.samples import choose, view_of
@@ -46,7 +48,7 @@ NAMES = {"after": "trained model", "before": "model before training", "teacher":
 
 def plain_facts(run: Outline, sets: Sets, steps: int) -> dict[str, Any]:
     """Those that are known before the first step."""
-    digests = {name: _digest(_content(examples)) for name, examples in sets.validation.items()}
+    digests = {name: digest(_content(examples)) for name, examples in sets.validation.items()}
     return {"modality": run.modality.name, "steps": steps, "scores": run.modality.scores, "sets": digests}
 
 
@@ -164,12 +166,10 @@ class Finder:
             weight.data = weight.data.to(self.dtype)
         model.to(self.device)
         packed = [layer for layer in model.modules() if hasattr(layer, "codes")]  # quantised: its weight is in buffers
-        shapes = [one.shape for one in (*model.parameters(), *packed)]
+        held = [*model.parameters(), *(buffer for layer in packed for buffer in layer.buffers())]
         found = {
-            "parameters": sum(shape.numel() for shape in shapes),
-            "bytes": sum(
-                tensor.nbytes for tensor in (*model.parameters(), *(b for one in packed for b in one.buffers()))
-            ),
+            "parameters": count_weights(model),
+            "bytes": sum(tensor.nbytes for tensor in held),
             "adapter": bool(origin.adapter),
             "hardware": hardware(self.device, self.recipe.engine.precision),
         }
@@ -206,7 +206,7 @@ class Finder:
         sets = {
             name: [_content(rows), [store.folder.name for store in rows.stores]] for name, rows in self.shown.items()
         }
-        return _digest([VERSION, model, settings, sets, hardware(self.device, recipe.engine.precision)])
+        return digest([VERSION, model, settings, sets, hardware(self.device, recipe.engine.precision)])
 
 
 def _content(examples: Examples) -> list[Any]:
@@ -214,7 +214,3 @@ def _content(examples: Examples) -> list[Any]:
         [store.facts["digest"] for store in examples.stores],
         hashlib.blake2b(examples.numbers.tobytes()).hexdigest(),
     ]
-
-
-def _digest(content: Any) -> str:
-    return hashlib.blake2b(json.dumps(content, sort_keys=True).encode(), digest_size=16).hexdigest()
