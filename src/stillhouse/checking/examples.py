@@ -1,4 +1,4 @@
-"""Examples as the model meets them. The trained tokens are read from a collated batch, which is what the loss sees."""
+"""Examples as the model meets them. The trained tokens are those of a collated batch, which is what the loss sees."""
 
 import os
 import re
@@ -29,11 +29,10 @@ def describe_examples(modality: Modality, examples: Examples, plan: Plan, count:
 
 def _describe(modality: Modality, example: Example) -> dict[str, Any]:
     batch = modality.collate([example], 0)
-    given = batch.inputs["decoder_input_ids" if "decoder_input_ids" in batch.inputs else "input_ids"].flatten().numpy()
-    shift = 0 if isinstance(modality, Masked) else 1  # a masked position predicts its own token, any other the next
-    tokens = np.append(given, example.tokens[len(given) : len(given) + shift])
-    places, trained = batch.positions.numpy() + shift, np.zeros(len(tokens), bool)
-    tokens[places], trained[places] = batch.targets.numpy(), True
+    tokens, trained = example.tokens, example.supervised
+    if not np.array_equal(batch.targets, tokens[trained]):  # targets drawn for this epoch, each in its own position
+        tokens = batch.inputs["input_ids"].flatten().index_put((batch.positions,), batch.targets).numpy()
+        trained = np.isin(np.arange(len(tokens)), batch.positions)
     media = [example.details["audio"]] if "audio" in example.details else example.details.get("media", [])
     return {
         "file": example.file,
@@ -41,7 +40,7 @@ def _describe(modality: Modality, example: Example) -> dict[str, Any]:
         "task": example.task,
         "media": [stored.get("path", "embedded in the row") for stored in media],
         "tokens": len(tokens),
-        "trained_tokens": len(places),
+        "trained_tokens": len(batch.targets),
         "spans": _spans(modality, tokens.tolist(), trained),
     }
 

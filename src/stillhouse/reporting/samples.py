@@ -45,7 +45,7 @@ def choose(examples: Examples, count: int) -> list[Example]:
 
 
 class View:
-    """For any modality: the likeliest token at each supervised position. Its subclasses generate instead."""
+    """For any modality: its own answer if that is a text, else the likeliest token at each supervised position."""
 
     def __init__(self, modality: Any) -> None:
         self.modality, self.tokenizer = modality, modality.tokenizer
@@ -59,7 +59,11 @@ class View:
         return {"input": self._text(example.tokens[~example.supervised], end=True), "reference": self._text(targets)}
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
-        return [self._text(self._guesses(model, example)) for example in examples]
+        answers = self.modality.generate(model, examples) if self.modality.scores else [None] * len(examples)
+        return [
+            _clipped(answer) if isinstance(answer, str) else self._text(self._guesses(model, example))
+            for example, answer in zip(examples, answers, strict=True)
+        ]
 
     def _guesses(self, model: Any, example: Example) -> list[int]:
         batch, tap = self.modality.collate([example], None).to(model.device), Tap(model)
@@ -130,7 +134,7 @@ class VisionView(View):
         """One at a time: each may have many frames."""
         answers = [self.modality.generate(model, [example])[0] for example in examples]
         pairs = zip(examples, answers, strict=True)
-        return [_clipped(answer.text) if answer else View.outputs(self, model, [one])[0] for one, answer in pairs]
+        return [_clipped(answer.text) if answer else self._text(self._guesses(model, one)) for one, answer in pairs]
 
 
 class MaskedView(View):
