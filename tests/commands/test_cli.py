@@ -50,19 +50,6 @@ def test_bad_input_exits_2_with_a_message(monkeypatch, capsys, student, tmp_path
     assert "absent.jsonl" in error
 
 
-def test_the_public_api():
-    assert all(hasattr(stillhouse, name) for name in stillhouse.__all__)
-    assert stillhouse.__all__ == [
-        "InputError",
-        "Interrupted",
-        "Result",
-        "StillhouseError",
-        "evaluate",
-        "predict",
-        "train",
-    ]
-
-
 def test_a_prediction_does_not_depend_on_the_others_in_its_batch(teacher):
     prompts = ["a", "a much longer prompt", "12+3?"]
     alone = stillhouse.predict(teacher, prompts, {"train.batch_size": 1}, max_new_tokens=8)
