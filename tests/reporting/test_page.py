@@ -10,7 +10,7 @@ from huggingface_hub import ModelCard
 
 import stillhouse
 from stillhouse import InputError
-from stillhouse.reporting.card import write_card
+from stillhouse.reporting.card import carry_card, write_card
 from stillhouse.reporting.privacy import scrubber, without_secrets
 from stillhouse.reporting.record import read_run
 from stillhouse.reporting.verdict import warnings
@@ -144,6 +144,16 @@ def test_the_card_has_base_teacher_data_and_scores_and_no_local_path(text_run, v
         assert part in card.text
     assert "“\\<b\\>$other$” worse" in card.text and str(text_run.parents[1]) not in card.content
     assert ModelCard.load(vision_run / "model" / "README.md").data.library_name == "peft"
+
+
+def test_an_export_takes_over_our_card_and_no_other(vision_run, tmp_path):
+    (tmp_path / "theirs.md").write_text("---\nlicense: mit\n---\n# Theirs\n")
+    carry_card(tmp_path / "theirs.md", tmp_path, "gguf")
+    assert not (tmp_path / "README.md").exists()
+    carry_card(vision_run / "model" / "README.md", tmp_path, "merged")
+    card = ModelCard.load(tmp_path / "README.md")
+    assert card.data.library_name == "transformers" and "# seen\n\nA model trained" in card.text
+    assert "| Teacher | wide |" in card.text and "A LoRA adapter" not in card.text
 
 
 def test_the_card_links_to_what_is_on_the_hub(copy):

@@ -16,6 +16,7 @@ PIPELINES = {
     "vision": "image-text-to-text",
     "masked": "fill-mask",
 }
+BY_US = " trained with stillhouse."
 DATA = re.compile(r"data\.(train|mix|validation(\..+)?|tasks\.[^.]+\.(train|validation))")
 SETTINGS = (
     *("lora.rank", "lora.alpha", "loss.ce", "loss.distill", "loss.hidden", "train.batch_size", "train.seed"),
@@ -51,7 +52,7 @@ def write_card(run: Run, folder: Path) -> None:
         "tags": ["stillhouse", *["lora"] * adapter, *["distillation"] * bool(recipe.teacher)],
     }
     lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False) + "---", ""]
-    lines += [f"# {_plain(run.name)}", "", f"{'A LoRA adapter' if adapter else 'A model'} trained with stillhouse.", ""]
+    lines += [f"# {_plain(run.name)}", "", f"{'A LoRA adapter' if adapter else 'A model'}{BY_US}", ""]
     lines += _markdown([["Fact or key", "Value"], *map(list, facts.items())])
     lines += ["## Scores", ""]
     if not run.validation:
@@ -67,6 +68,16 @@ def write_card(run: Run, folder: Path) -> None:
     lines += ["## Licence", "", "The licences of the base model, of any teacher and of the data may apply.", ""]
     with replacing(folder / "README.md") as aside:
         aside.write_text(scrubber()("\n".join(lines)), encoding="utf-8", errors="replace")
+
+
+def carry_card(card: Path, folder: Path, format: str) -> None:
+    """Gives an export the card of the model that it was made from, if a run wrote that card."""
+    found = re.fullmatch(rf"---\n(.*?)---\n(.*?)^[^\n]*{BY_US}(.*)", card.read_text("utf-8", "replace"), re.S | re.M)
+    if found:
+        library = "transformers" if format == "merged" else format
+        header = re.sub(r"(?<=^library_name: ).*", library, found[1], flags=re.M)
+        origin = f"A model{BY_US} This is its `{format}` export; the scores are those before export or quantisation."
+        (folder / "README.md").write_text(f"---\n{header}---\n{found[2]}{origin}{found[3]}", encoding="utf-8")
 
 
 def _data_label(key: str) -> str:
