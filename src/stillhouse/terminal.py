@@ -9,6 +9,8 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from stillhouse.credentials import scrubber
+
 console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("stillhouse")
 
@@ -18,7 +20,8 @@ LINE_EVERY = 30  # seconds between progress lines, where there is no terminal to
 class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         warns = record.levelno >= logging.WARNING
-        console.print(("Warning: " if warns else "") + record.getMessage(), style="yellow" if warns else None)
+        message = scrubber()(record.getMessage())
+        console.print(("Warning: " if warns else "") + message, style="yellow" if warns else None)
 
 
 def show_notices() -> None:

@@ -18,11 +18,22 @@ def file(tmp_path):
 
 def test_a_path_is_found_from_the_manifest_however_it_is_spelt(file):
     manifest = str(file.parents[1] / "rows.csv")
-    for cell in ("clips/é.bin", " .\\clips\\e\u0301.bin ", f"file://{file}", {"bytes": None, "path": str(file)}):
+    for cell in (
+        "clips/é.bin",
+        " .\\clips\\e\u0301.bin ",
+        f"file://{file}",
+        file.as_uri(),
+        {"bytes": None, "path": str(file)},
+    ):
         assert find(cell, manifest) == file
     assert find("é.bin", manifest, ["clips"]) == file
     with pytest.raises(UnusableRow, match="missing"):
         find("é.bin", manifest)
+
+
+def test_an_address_is_named_without_its_login_and_query():
+    with pytest.raises(UnusableRow, match=r"^https://example.invalid/a.wav is an address"):
+        find("https://me:pw@example.invalid/a.wav?s=made-up", "rows.csv")
 
 
 def test_a_reference_survives_a_move_and_changes_with_the_content(file, tmp_path):

@@ -1,9 +1,12 @@
 """Files as people save them give the rows of a clean file, or a message with the place and the cause."""
 
 import csv
+import datetime
+import decimal
 import gzip
 import io
 import json
+import textwrap
 import tracemalloc
 from unittest import mock
 
@@ -13,8 +16,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stillhouse.data.readers import json_rows, plain_text, reader_for, rows
-from stillhouse.data.records import Problem, Record
+from stillhouse import decoding
+from stillhouse.data.readers import fasta, json_rows, plain_text, reader_for, rows
+from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.errors import InputError
 
 ROWS = [
@@ -99,6 +103,7 @@ def test_every_form_gives_the_same_rows(read, name, saving):
         ("a.csv", "text\nRed; green\nBlue; black\n", [{"text": "Red; green"}, {"text": "Blue; black"}]),
         ("a.tsv", "text\nHello, world\nGood, night\n", [{"text": "Hello, world"}, {"text": "Good, night"}]),
         ("a.csv", 'My corpus\n\ntext\n"a, b"\n', [{"text": "a, b"}]),
+        ("a.csv", "My corpus\n\ntext\nOne\nTwo; three\n", [{"text": "One"}, {"text": "Two; three"}]),
         ("a.csv", ",text\n0,a\n1,b\n", [{"text": "a"}, {"text": "b"}]),
         ("a.csv", "a,b,,\n1,2,,\n,,,\n3,\n", [{"a": "1", "b": "2"}, {"a": "3", "b": ""}]),
         ("a.csv", "a;b\n1,5;2,5\n", [{"a": "1,5", "b": "2,5"}]),
@@ -147,7 +152,7 @@ def test_a_bad_first_json_row_is_listed_and_the_rest_are_read(read, row, reason)
     assert fields(good) == ROWS
 
 
-@pytest.mark.parametrize("row", ["1,2,3", "1", "a,b"])
+@pytest.mark.parametrize("row", ["1,2,3", "1", "a,b", "```"])
 def test_a_csv_row_that_does_not_fit_is_listed(read, row):
     assert [type(found) for found in read("a.csv", f"a,b\nx,y\n{row}\nx,y\n")] == [Record, Problem, Record]
 
@@ -166,6 +171,8 @@ def test_a_csv_row_that_does_not_fit_is_listed(read, row):
         ("a.csv", "1,2\n3,4\n", "a.csv:1: found no header"),
         ("a.csv", "a,b;c\n1,2;3\n", "a.csv:1: .*sep="),
         ("a.csv", b"PK\x03\x04\x00", "Excel"),
+        ("a.txt", "{\\rtf1\\ansi Hello}", "a.txt:1: .*rich text"),
+        ("a.jsonl.gz", b"\x28\xb5\x2f\xfd\x04", "zstd"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.txt", "é\nok\n".encode() + b"caf\xe9\n", "a.txt:3: .*UTF-8"),
         ("a.txt", b"ok\n" + "Привет".encode("cp1251"), "a.txt:2: .*code page"),
@@ -184,17 +191,66 @@ def test_a_broken_file_is_refused_with_its_place_and_cause(read, name, content, 
         read(name, content)
 
 
-@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"a": "'), ("a.json", '[{"a": "'), ("a.csv", 'a,b\n1,"')])
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [
+        ("a.jsonl", '{"a": "'),
+        ("a.jsonl.gz", '{"a": "'),
+        ("a.json", '[{"a": "'),
+        ("a.csv", 'a,b\n1,"'),
+        ("a.fa", ">a\n"),
+    ],
+)
 def test_an_endless_row_is_refused_in_bounded_memory(tmp_path, monkeypatch, name, start):
     monkeypatch.setattr(rows, "MAX_ROW_SIZE", 100_000)
-    path = tmp_path / name
-    path.write_text(start + "x" * 20_000_000)
+    monkeypatch.setattr(fasta, "MAX_ROW_SIZE", 100_000)
+    path, content = tmp_path / name, start.encode() + b"x" * 20_000_000
+    path.write_bytes(gzip.compress(content, 1) if name.endswith(".gz") else content)
     tracemalloc.start()
     with pytest.raises(InputError, match="over the limit"):
         list(reader_for(path)(path))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 10_000_000
+
+
+def test_gzip_that_unpacks_without_end_is_refused_before_its_end(tmp_path, monkeypatch):
+    monkeypatch.setattr(decoding, "GZIP_ALLOWANCE", 2_000_000)
+    path = tmp_path / "a.txt.gz"
+    path.write_bytes(gzip.compress(b"x" * 4_000_000) * 50 + b"were this reached, the gzip data would be damaged")
+    for use in (decoding.digest, lambda path: list(plain_text.read(path))):
+        with pytest.raises(InputError, match=r"a.txt.gz: it unpacks to over 500 times"):
+            use(path)
+    path.write_bytes(gzip.compress(text := as_jsonl(ROWS).encode() * 30_000))
+    assert sum(len(piece.fields["text"].encode()) for piece in plain_text.read(path)) == len(text)
+
+
+def test_a_huge_parquet_row_is_refused_before_it_is_decoded(tmp_path, monkeypatch):
+    monkeypatch.setattr(rows, "MAX_ROW_SIZE", 1000)
+    monkeypatch.setattr(pq.ParquetFile, "iter_batches", None)
+    pq.write_table(pa.table({"text": ["x" * 100_000]}), path := tmp_path / "a.parquet", compression="zstd")
+    with pytest.raises(InputError, match=r"a.parquet:1: this row is over the limit"):
+        list(reader_for(path)(path))
+
+
+def test_typed_columns_are_read_as_they_were_written(tmp_path):
+    table = {"a": pa.array([0.1, None], pa.float32()), "b": [decimal.Decimal("2.50"), None]}
+    pq.write_table(pa.table(table | {"c": [datetime.date(2026, 1, 2), None]}), path := tmp_path / "a.parquet", 1)
+    assert fields(reader_for(path)(path)) == [{"a": 0.1, "b": "2.50", "c": "2026-01-02"}, dict.fromkeys("abc")]
+
+
+def test_what_may_be_misread_is_kept_and_warned_of_once(read, caplog):
+    for _ in range(2):
+        assert fields(read("sheet.csv", "a,b\né,#NAME?\n2,#N/A\n".encode("cp1252")))[0] == {"a": "é", "b": "#NAME?"}
+    assert caplog.text.count("sheet.csv:2 is not UTF-8") == caplog.text.count("a spreadsheet's error") == 1
+
+
+@pytest.mark.parametrize(
+    "cell", ["['a' 'b']", "[{1, 2}]", "[print()]", "[" * 200 + "]" * 200, '[{"a": 1, "a": 2}]', "['"]
+)
+def test_a_cell_that_spells_no_plain_list_is_a_reason(cell):
+    with pytest.raises(UnusableRow):
+        json_rows.parse_cell(cell, "messages")
 
 
 @pytest.mark.parametrize("form", ["parquet", "stream", "file"])
@@ -250,3 +306,39 @@ def test_text_pieces_join_to_the_file(read, text, size):
         assert not piece.continues or part.endswith("\n") or "\n" not in part
         joined += part
     assert joined == text
+
+
+@seeded
+@given(texts.filter(str.strip), st.integers(2, 20))
+def test_a_text_in_a_row_is_cut_as_its_file_is(read, text, size):
+    with mock.patch.object(plain_text, "PIECE_SIZE", size):
+        assert list(plain_text.pieces(text)) == [piece.fields["text"] for piece in read("a.txt", text)]
+
+
+@seeded
+@given(st.lists(values.filter(lambda value: "inf" not in repr(value)), max_size=3), st.sampled_from([json.dumps, repr]))
+def test_a_cell_spells_a_list_in_json_or_python(value, spelt):
+    assert json_rows.parse_cell(spelt(value), "cell") == value
+
+
+@seeded
+@given(st.lists(st.text("ACGU", min_size=1), min_size=1, max_size=4), st.integers(1, 9), st.sampled_from(list(SAVINGS)))
+def test_fasta_round_trip(read, sequences, width, saving):
+    text = "".join(f">r{n} é\n{textwrap.fill(sequence, width)}\n" for n, sequence in enumerate(sequences))
+    expected = [{"id": f"r{n}", "description": "é", "sequence": sequence} for n, sequence in enumerate(sequences)]
+    assert fields(read("a.fa", SAVINGS[saving](text))) == expected
+
+
+@settings(seeded, max_examples=300)
+@given(st.sampled_from([*FORMS, "a.fa", "a.txt"]), st.sampled_from(list(SAVINGS)), st.data())
+def test_a_damaged_file_gives_rows_or_a_message_with_its_name(read, name, saving, data):
+    content = SAVINGS[saving](FORMS.get(name, ">a\nACGU\n>b é\nGG\n"))
+    content = content.encode() if isinstance(content, str) else content
+    start = data.draw(st.integers(0, len(content)))
+    put = data.draw(st.binary(max_size=3) | texts.map(str.encode))
+    try:
+        found = read(name, content[:start] + put + content[data.draw(st.integers(start, len(content))) :])
+    except InputError as error:
+        assert name in str(error)
+    else:
+        assert [row.line for row in found] == sorted(row.line for row in found)

@@ -90,6 +90,7 @@ def test_splits_are_picked(spec, names):
         (["d/a.jsonl"], "d/*.csv", "train", "no data file matches"),
         (["a.xlsx"], "a.xlsx", "train", "no known format"),
         ([], "", "train", "empty"),
+        ([], "https://example.invalid/a.jsonl", "train", "is an address"),
     ],
 )
 def test_what_cannot_be_resolved_fails_on_opening(names, spec, split, message):

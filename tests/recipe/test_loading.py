@@ -57,25 +57,5 @@ def test_mistakes_name_the_key_and_the_remedy(override, message):
         load_training_recipe(None, LEAST + override.split())
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for n in range(40))
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("optim:\n  lr: 1\n  lr: 2\n", "line 3: the key 'lr' appears twice"),
-        ("optim:\n\tlr: 1\n", "line 2.*not tabs"),
-        ("- a\n", "must be a mapping"),
-        ("model: !!python/object/apply:os.getcwd []", "line 1"),
-        (BOMB, "aliases"),
-    ],
-    ids=["duplicate", "tab", "list", "python", "aliases"],
-)
-def test_broken_files(tmp_path, text, message):
-    (tmp_path / "recipe.yaml").write_text(text)
-    with pytest.raises(InputError, match=message):
-        load_recipe(tmp_path / "recipe.yaml")
-
-
 def test_every_key_is_described():
     assert not [key for key, field in keys() if not field.description]

@@ -13,9 +13,10 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import Source
+from stillhouse.data.sources import ADDRESS, Source
 from stillhouse.errors import InputError
 
 Media = Path | bytes
@@ -61,8 +62,9 @@ def find(cell: Any, manifest: str, subfolders: Sequence[str] = ()) -> Media:
         return cell
     if not isinstance(cell, str) or not cell.strip():
         raise UnusableRow("the cell that should name a file is empty, or is not a path")
-    if re.match(r"\s*(?!file:)\w{2,}://", cell):
-        raise UnusableRow(f"{cell} is an address; download it, and name the file")
+    if ADDRESS.match(cell) and not cell.lstrip().startswith("file:"):
+        public = re.sub(r"(?<=//)[^/]*@|[?#].*", "", cell.strip())  # a login or a query may hold a key
+        raise UnusableRow(f"{public} is an address; download it, and name the file")
     if (path := _existing(cell, manifest, subfolders)) is None:
         raise UnusableRow(f"the file is missing (paths are relative to the manifest): {cell}")
     return path
@@ -94,6 +96,7 @@ def fetch(stored: dict[str, str], manifest: str) -> Media:
 def _existing(name: str, manifest: str, subfolders: Sequence[str]) -> Path | None:
     """The name as it is written, else as Windows, macOS or a stray space may have changed it."""
     plain = name.strip().removeprefix("file://").replace("\\", "/")
+    plain = unquote(plain) if name.lstrip().startswith("file://") else plain
     spellings = dict.fromkeys([name, plain, unicodedata.normalize("NFC", plain), unicodedata.normalize("NFD", plain)])
     folder = Path(manifest).absolute().parent
     # Unlike pathlib's, these two functions take any string: too long, with a NUL, or with an unknown ~user.

@@ -1,5 +1,6 @@
 """What a reader yields: a row as it stands in its file, or the reason why it cannot be used."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,3 +31,9 @@ class Problem:
 
 class UnusableRow(Exception):
     """Raised while one row is converted, with the reason. The row is listed and the others go on."""
+
+
+def task_name(value: Any, tasks: Collection[str]) -> str:
+    """A row's `task` as the recipe spells it, whatever its case; or as it is, if the recipe has no such task."""
+    name = "" if value is None else str(value).strip()
+    return name if name in tasks else next((task for task in tasks if task.lower() == name.lower()), name)

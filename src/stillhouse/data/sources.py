@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Protocol
 
 from stillhouse.data.readers import READERS, Reader, hub, reader_for
-from stillhouse.data.readers.decoding import digest
 from stillhouse.data.records import Problem, Record
+from stillhouse.decoding import digest
 from stillhouse.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
@@ -24,6 +24,7 @@ SPLIT_WORDS = {
     "validation": {"validation", "valid", "val", "dev", "eval"},
     "test": {"test", "testing"},
 }
+ADDRESS = re.compile(r"\s*\w{2,}://")
 NOT_DATA = re.compile(
     r"\..*|~\$.*|__MACOSX|dataset_infos?\.json|(readme([._-].*)?|licen[cs]e(-.*)?|copying|notice|changelog)\.(txt|md)",
     re.IGNORECASE,
@@ -61,6 +62,8 @@ def open_source(spec: str, key: str, split: str = "train") -> Source:
     """Finds the data without reading it. Errors name the recipe's `key`; `split` picks among a folder's files."""
     if match := _hub_spec(spec):
         return hub.HubSource(match, key, split)
+    if ADDRESS.match(spec):
+        raise InputError(f"{key} is an address. Download the file and name it, or name a hub data set as owner/name.")
     if not spec.strip():
         raise InputError(f"{key} is empty. Name a file, a folder, a glob or a hub data set.")
     try:
@@ -78,8 +81,8 @@ def open_source(spec: str, key: str, split: str = "train") -> Source:
 
 
 def is_local(spec: str) -> bool:
-    """True unless the spec names a hub data set."""
-    return _hub_spec(spec) is None
+    """True unless the spec names a hub data set or an address."""
+    return _hub_spec(spec) is None and not ADDRESS.match(spec)
 
 
 def _hub_spec(spec: str) -> re.Match[str] | None:

@@ -13,7 +13,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from stillhouse.data.readers.decoding import digest
+from stillhouse.decoding import digest
 from stillhouse.errors import InputError
 from stillhouse.modalities.labeller import Label
 from stillhouse.run.files import writing

@@ -3,9 +3,12 @@
 import difflib
 import json
 import logging
+import os
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
+from stillhouse.decoding import read_settings
 from stillhouse.errors import InputError
 from stillhouse.recipe.loading import flatten, load_training_recipe
 from stillhouse.recipe.schema import Recipe
@@ -68,7 +71,7 @@ def read_config(given: str | dict[str, Any] | None) -> dict[str, Any]:
     if not isinstance(given, str):
         return given or {}
     try:
-        content = json.loads(Path(given).expanduser().read_bytes())
+        content = json.loads(read_settings(Path(os.path.expanduser(given))), object_pairs_hook=_unrepeated)  # noqa: PTH111
     except OSError as error:
         raise InputError(f"engine.deepspeed_config: cannot read {given}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
@@ -76,6 +79,12 @@ def read_config(given: str | dict[str, Any] | None) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise InputError(f"engine.deepspeed_config: {given} must hold one JSON object. Name a DeepSpeed file.")
     return content
+
+
+def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if repeated := [name for name, count in Counter(name for name, _ in pairs).items() if count > 1]:
+        raise ValueError(f"the key '{repeated[0]}' appears twice")
+    return dict(pairs)
 
 
 def merge_deepspeed(recipe: Recipe, passes: int | None = None) -> Recipe:
@@ -97,7 +106,7 @@ def merge_deepspeed(recipe: Recipe, passes: int | None = None) -> Recipe:
     found: dict[str, Any] = {}
     origins: dict[str, str] = {}
     for name, key, value in _claims(theirs, ours, recipe.engine.world_size(), place):
-        if (ours | found).get(key, value) != value:
+        if key in ours | found and (ours | found)[key] != value:
             raise InputError(
                 f"{place}: {name} makes {key} {value}, but {origins.get(key, 'the recipe')} makes it "
                 f'{(ours | found)[key]}. Remove one, or write "auto" in the JSON.'

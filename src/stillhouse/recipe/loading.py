@@ -7,62 +7,39 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
-import yaml
 from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
-from stillhouse.errors import InputError, first_line
+from stillhouse.credentials import SECRET_NAME, scrubber
+from stillhouse.errors import InputError
+from stillhouse.recipe import syntax
 from stillhouse.recipe.schema import Recipe
-
-MAX_ALIASES = 100
-MAX_VALUES = 100_000
 
 RecipeLike = Recipe | Mapping[str, Any] | str | Path | None
 Overrides = Mapping[str, Any] | Sequence[str]
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.2 scalars (`1e-4` is a number; `no`, `010` and dates are not converted), and no duplicate keys."""
-
-    yaml_implicit_resolvers: dict[str | None, list[Any]] = {}
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key '{key.value}' appears twice", problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-
-for _tag, _pattern in {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"[-+]?(0|[1-9][0-9_]*)",
-    "float": r"[-+]?((\.[0-9]+|[0-9]+\.[0-9]*)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
-    "merge": r"<<",
-}.items():
-    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(f"^(?:{_pattern})$"), None)
-
-
 def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     """A checked recipe from a YAML file or a mapping, and overrides as `{"optim.lr": 1e-4}` or `["optim.lr=1e-4"]`."""
     tree: dict[str, Any] = {}
+    places: dict[str, str] = {}
     if isinstance(recipe, Recipe):
         recipe = recipe.model_dump(exclude_unset=True)
     elif isinstance(recipe, str | Path):
-        recipe = _read(Path(recipe))
+        recipe, places = _read(Path(recipe))
     for key, value in (recipe or {}).items():
         _assign(tree, str(key), value)
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
         _assign(tree, key, value)
+        places = {name: place for name, place in places.items() if not f"{name}.".startswith(f"{key}.")}
     tree.setdefault("model", {})
+    _refuse_credentials(tree, places)
     try:
         return Recipe.model_validate(tree)
     except ValidationError as error:
         # A value that fits no member of a union is reported once for each member: keep the first.
         found = {_key(detail["loc"]): _explain(detail) for detail in reversed(error.errors())}
-        raise InputError("\n".join(reversed(found.values()))) from None
+        raise InputError("\n".join(places.get(key, "") + found[key] for key in reversed(found))) from None
 
 
 def load_training_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
@@ -97,35 +74,46 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def dump_recipe(recipe: Recipe) -> str:
-    dumper = type("Dumper", (yaml.SafeDumper,), {})  # also quotes what `_Loader` would read as a number
-    for tag, pattern in _Loader.yaml_implicit_resolvers[None]:
-        dumper.add_implicit_resolver(tag, pattern, None)  # type: ignore[attr-defined]
-    return yaml.dump(recipe.model_dump(mode="json"), Dumper=dumper, sort_keys=False, allow_unicode=True)
+    return syntax.dump(recipe.model_dump(mode="json"))
 
 
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        content = path.expanduser().read_bytes()
-        if sum(isinstance(event, yaml.AliasEvent) for event in yaml.parse(content, _Loader)) > MAX_ALIASES:
-            raise InputError(f"{path}: more than {MAX_ALIASES} YAML aliases. Write the values out.")
-        tree = yaml.load(content, _Loader)
-    except OSError as error:
-        raise InputError(f"Cannot read the recipe {path}: {error.strerror}. Overrides are key=value.") from None
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        hint = " Indent with spaces, not tabs." if "\\t" in str(error.problem) else ""
-        raise InputError(f"{path}{line}: {error.problem}.{hint}") from None
-    except (yaml.YAMLError, RecursionError) as error:
-        raise InputError(f"{path} is not a YAML recipe ({first_line(error)}). Save it as UTF-8 text.") from None
-    if not isinstance(tree, dict | None):
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's sections, however it mixes dotted and nested keys, and each key's place for messages."""
+    content, lines = syntax.read_file(path)
+    if not isinstance(content, dict | None):
         raise InputError(f"{path} is not a recipe: it must be a mapping of keys, such as `model:` and `data:`.")
-    pending: list[Any] = [tree]
-    for _ in range(MAX_VALUES):
-        if not pending:
-            return tree or {}
-        value = pending.pop()
-        pending.extend(value.values() if isinstance(value, dict) else value if isinstance(value, list) else ())
-    raise InputError(f"{path} expands to more than {MAX_VALUES:,} values. Check its YAML aliases.")
+    places = {key: f"{path}, line {line}: " for key, line in lines.items()}
+
+    def join(ours: dict[str, Any], theirs: dict[str, Any], prefix: str, place: str) -> None:
+        for name, value in theirs.items():
+            if name not in ours:
+                ours[name] = copy.deepcopy(value)
+            elif isinstance(value, dict) and isinstance(ours[name], dict):
+                join(ours[name], value, f"{prefix}{name}.", place)
+            else:
+                raise InputError(f"{place}the key '{prefix}{name}' appears twice, dotted and nested. Remove one.")
+
+    tree: dict[str, Any] = {}
+    for key, value in (content or {}).items():
+        if key.count(".") > syntax.MAX_NESTING:
+            raise InputError(f"{path}: a key is nested more than {syntax.MAX_NESTING} levels deep.")
+        branch: dict[str, Any] = {}
+        if value is not None or key not in Recipe.model_fields:  # a section whose keys are all commented out
+            _assign(branch, key, value)
+        join(tree, branch, "", places.get(key, f"{path}: "))
+    return tree, places
+
+
+def _refuse_credentials(tree: dict[str, Any], places: dict[str, str]) -> None:
+    """A recipe is saved, compared and passed on, so the one safe place for a credential is outside it."""
+    scrub = scrubber()
+    for key, value in flatten(tree).items():
+        named = key.startswith("engine.deepspeed_config.") and SECRET_NAME.search(key) and value
+        if named or scrub(text := f"{key} {value}") != text:
+            raise InputError(
+                f"{places.get(key, '')}{scrub(key)} holds a token, key or login, which would be saved with the run. "
+                "Remove it, and use `hf auth login` or the environment: HF_TOKEN, WANDB_API_KEY, COMET_API_KEY."
+            )
 
 
 def _split(override: str) -> tuple[str, Any]:
@@ -136,10 +124,7 @@ def _split(override: str) -> tuple[str, Any]:
     structured = text.startswith(("[", "{", '"', "'")) and text.endswith(("]", "}", '"', "'"))
     if not structured and not re.fullmatch(r"[\w.+~-]*", text):
         return key, text  # a path or a sentence, whose `#` or `: ` is not YAML
-    try:
-        return key, yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise InputError(f"{key}: cannot read '{text}' ({first_line(error)}). Check its brackets.") from None
+    return key, syntax.read_value(text, key)
 
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
@@ -172,7 +157,8 @@ def _explain(detail: Mapping[str, Any]) -> str:
     if detail["type"] == "missing":
         return f"{key} is required. Add it to the recipe, or pass {key}=..."
     if detail["type"] == "model_type":
-        example = next((name for name, _ in keys() if name.startswith(f"{key}.")), key)
+        starred = re.sub(r"^(data\.(tasks|curriculum))\.[^.]+", r"\1.*", key)
+        example = next((key + name[len(starred) :] for name, _ in keys() if name.startswith(f"{starred}.")), key)
         return f"{key} is a section, not a value. Set a key in it, such as {example}."
     if detail["type"] == "value_error":
         return f"{key or 'Recipe'}: {detail['ctx']['error']}."

@@ -1,6 +1,8 @@
 import json
 import os
 import shutil
+import struct
+import tracemalloc
 
 import numpy as np
 import pyarrow as pa
@@ -66,6 +68,41 @@ def test_limits_of_30_seconds_and_448_tokens(tmp_path):
     assert (cut.line, cut.cut) == (3, True)
     assert len(full.tokens) == 448
     assert "449 tokens" in over.reason
+
+
+def wav_header(rate, size):
+    return struct.pack(
+        "<4sI4s4sIHHIIHH4sI", b"RIFF", size + 36, b"WAVE", b"fmt ", 16, 1, 1, rate, 2 * rate, 2, 16, b"data", size
+    )
+
+
+@pytest.mark.parametrize(("rate", "reason"), [(16000, "longer than"), (1, "under the limit")])
+def test_hours_of_audio_are_refused_in_bounded_memory(speech, tmp_path, rate, reason):
+    with (tmp_path / "hours.wav").open("wb") as file:
+        file.write(wav_header(rate, 2**28))
+        file.truncate(44 + 2**28)
+    tracemalloc.start()
+    (problem,) = encode(speech, tmp_path, {"audio": "hours.wav", "text": "a"})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert reason in problem.reason and peak < 5_000_000
+
+
+@pytest.mark.parametrize("missing", [None, "", float("nan")])
+def test_a_missing_value_means_the_same_in_every_format(speech, tmp_path, missing):
+    rows = [{"offset": missing, "duration": 0.2}, {"offset": missing, "start": 0.4}, {"start": missing, "end": 0.2}]
+    examples = encode(speech, tmp_path, *(row | {"text": missing, "sentence": 2.5} for row in rows))
+    assert [(one.details["offset"], one.details["samples"]) for one in examples] == [(0, 3200), (0.4, 1600), (0, 3200)]
+    assert texts(examples) == ["2.5"] * 3
+
+
+@pytest.mark.parametrize("line", ["{0}|{1}", "{0}|{1}|{1} too", "{0}|{1}|anna", "\ufeff{0}|anna|{1}", "{0}||{1}"])
+def test_a_speakers_name_is_not_taken_for_the_transcript(speech, tmp_path, line):
+    said = ["a b", "c d", "e f"]
+    for number in range(3):
+        write(tmp_path / "wavs" / f"{number}.wav")
+    (tmp_path / "metadata.csv").write_text("\n".join(line.format(*row) for row in enumerate(said)), "utf-8")
+    assert texts(read(speech, tmp_path)) == said
 
 
 def test_bad_rows_are_listed_before_the_first_step(recipe, tmp_path):

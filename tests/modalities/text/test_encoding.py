@@ -1,5 +1,6 @@
 import json
 from itertools import groupby
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -7,8 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stillhouse.data.example import Example
+from stillhouse.data.readers import plain_text
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import open_source
+from stillhouse.modalities.text import encoding
 from stillhouse.modalities.text.encoding import TextEncoder
 from stillhouse.recipe.schema import Data
 from tests import tiny
@@ -61,6 +64,28 @@ def test_any_chat_is_the_templates_own_text_with_its_replies_as_targets(texts):
     assert targets([example]) == [text + END for text in texts[1::2]]
 
 
+TEMPLATES = [tiny.CHATML, None, PROMPTS_WITH_THINK, NO_END_TOKEN, INSTRUCT]
+TOKENIZERS = list(map(tiny.tokenizer, TEMPLATES))
+said = st.text("ab é猫{", min_size=1, max_size=5).map(str.strip).filter(bool)
+
+
+@settings(max_examples=50, derandomize=True, deadline=None, database=None)
+@given(
+    st.lists(st.tuples(said, said, st.booleans()), max_size=3), said, st.sampled_from(TOKENIZERS), st.integers(8, 200)
+)
+def test_under_any_template_and_limit_only_weighted_replies_are_targets(earlier, last, words, limit):
+    turns = [*earlier, (last, last, True)]
+    row = chat(*(text for turn in turns for text in turn[:2]))
+    for message, (*_, weighted) in zip(row["messages"][1::2], turns, strict=True):
+        message["weight"] = int(weighted)
+    whole = encode(row, words=words)
+    assert targets(whole) == [reply + END for _, reply, weighted in turns if weighted]
+    items = encode(row, words=words, limit=limit)
+    kept = [place for item in items if isinstance(item, Example) for place in np.flatnonzero(item.supervised)]
+    assert kept == [place for one in whole for place in np.flatnonzero(one.supervised[:limit])]
+    assert isinstance(items[-1], Problem) == (len(whole[-1].tokens) > limit)
+
+
 def test_a_template_that_rewrites_earlier_turns_gives_an_example_per_reply():
     examples = encode(chat("ok", "ok", "more", "no"), words=tiny.tokenizer(THINKS_ON_THE_LAST))
     assert targets(examples) == ["<think></think>ok" + END, "<think></think>no" + END]
@@ -87,6 +112,10 @@ def test_exactly_one_start_token(template, row):
         {"prompt": "A\n\nB", "completion": "7"},
         {"prompt": chat("A\n\nB")["messages"], "completion": [{"role": "assistant", "content": "7"}]},
         {"question": "A\n\nB", "answer": 7},
+        {"messages": repr(chat("A\n\nB", "7")["messages"])},
+        {"messages": "", "question": "A\n\nB", "answer": "7"},
+        {"prompt": json.dumps(chat("A\n\nB")["messages"]), "completion": "[{'content': '7', 'role': 'assistant'}]"},
+        {"prompt": [{"Role": "User", "Content": "A\n\nB"}], "completion": "7"},
     ],
 )
 def test_every_layout_gives_the_same_example(row):
@@ -140,6 +169,8 @@ def test_a_system_message_is_kept_when_the_template_refuses_it():
         ({"query": "a", "reply": "b"}, "(query, reply)"),
         ({"question": "a", "answer": float("nan")}, "'answer' is empty"),
         ({"question": "a", "answer": None, "text": "b"}, "'answer' is empty"),
+        ({"question": " ", "answer": "b"}, "prompt is empty"),
+        ({"messages": ""}, "'messages' is empty"),
         ({"text": " "}, "empty"),
         ({"input_ids": [1, "2"]}, "not a list of token ids"),
         ({"input_ids": [4, 5, 6], "labels": [5, 6, -100]}, "labels"),
@@ -149,6 +180,21 @@ def test_unusable_rows_are_named(row, reason):
     (problem,) = encode(row, limit=16)
     assert (problem.line, problem.cut) == (1, False)
     assert reason in problem.reason
+
+
+def test_a_task_is_known_in_any_case():
+    (example,) = encode({"question": "", "answer": "b", "task": " SUMS"}, tasks={"sums": {"prompt": "Add."}})
+    assert example.task == "sums" and "Add." in WORDS.decode(example.tokens)
+
+
+def test_the_tokenizer_is_never_given_a_huge_row_whole(monkeypatch):
+    monkeypatch.setattr(encoding, "MAX_CHAT_SIZE", 1000)
+    monkeypatch.setattr(plain_text, "PIECE_SIZE", 100)
+    words, text = mock.Mock(wraps=WORDS, is_fast=True, eos_token_id=2, bos_token_id=0), "word " * 400
+    assert "".join(targets(encode({"text": text}, words=words))) == text[1:] + END
+    assert max(len(call.args[0]) for call in words.call_args_list) <= 100
+    (problem,) = encode(chat("a", text), limit=30)
+    assert "over a chat's limit of 1,000" in problem.reason
 
 
 def test_a_cut_reply_is_listed_and_gets_no_end_token():
@@ -183,7 +229,7 @@ def test_real_tool_chats_read_the_same_in_both_layouts():
     assert read("openai_val*") == read("sharegpt_val*")
 
 
-@pytest.mark.parametrize("mask", [{"labels": [-100, -100, 6, 7]}, {"completion_mask": [0, 0, 1, 1]}])
+@pytest.mark.parametrize("mask", [{"labels": [-100, -100, 6, 7]}, {"completion_mask": "[0, 0, 1, 1]"}])
 def test_tokenised_rows_keep_their_own_targets(mask):
     (example,) = encode({"input_ids": [4, 5, 6, 7]} | mask)
     assert example.tokens[example.supervised].tolist() == [6, 7]

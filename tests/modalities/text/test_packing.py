@@ -1,6 +1,8 @@
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from stillhouse.data.example import Example
 from stillhouse.modalities.text import attention as back_end
@@ -72,6 +74,35 @@ def test_a_shared_opening_is_computed_once_with_the_same_loss_and_gradient(kind,
         monkeypatch.setattr(back_end, "varlen_attn", plain_varlen)
     assert batch.inputs["input_ids"].shape[1] == packed(chats()).inputs["input_ids"].shape[1] - (5 + 5 + 3)
     torch.testing.assert_close(loss_and_gradients(model, batch), expected)
+
+
+@st.composite
+def examples(draw):
+    """Of two tokens only, so that openings often agree, by any length."""
+    tokens = draw(st.lists(st.sampled_from([3, 3, 3, 4]), min_size=2, max_size=9))
+    supervised = np.array(draw(st.lists(st.booleans(), min_size=len(tokens), max_size=len(tokens))))
+    first = draw(st.integers(1, len(tokens) - 1))
+    supervised[:first], supervised[first] = False, True
+    return Example(np.array(tokens), supervised, "", 0, 0)
+
+
+@pytest.fixture(scope="module")
+def plain_and_packing():
+    models = tiny.causal_lm(), tiny.causal_lm()
+    models[1].set_attn_implementation(NAME)
+    return models
+
+
+@settings(max_examples=60, derandomize=True, deadline=None, database=None)
+@given(st.lists(examples(), min_size=1, max_size=4))
+def test_however_examples_are_joined_each_target_has_the_logits_that_it_has_alone(plain_and_packing, rows):
+    plain, packing = plain_and_packing
+    with torch.no_grad():
+        alone = [plain(torch.from_numpy(row.tokens[None, :-1])).logits[0, row.supervised[1:]] for row in rows]
+        for batch in (packed(rows), packed(rows, share=True), padded(rows, 2)):
+            assert batch.targets.tolist() == [token for row in rows for token in row.tokens[row.supervised]]
+            assert batch.owners.bincount().tolist() == [row.supervised.sum() for row in rows]
+            torch.testing.assert_close(packing(**batch.inputs).logits.flatten(0, 1)[batch.positions], torch.cat(alone))
 
 
 @gpu

@@ -190,10 +190,10 @@ def test_a_tasks_prompt_comes_between_the_images_and_the_question(smol, folder):
     assert "User:#Be brief.\n\nWhat?<" in text(vision, prompted)
     assert "User:#What?<" in text(vision, plain)
     assert "belong to no task" in vision.notices()[0]
-    encode(vision, folder, QA | {"task": "A"})
+    encode(vision, folder, QA | {"task": "b"}, QA | {"task": "A"})
     blind, stranger = vision.notices()
     assert "has an image or a video" in blind
-    assert "The task 'A' of 1 rows is not one of data.tasks" in stranger
+    assert "The task 'b' of 1 rows is not one of data.tasks" in stranger
 
 
 def test_rows_about_one_video_share_a_group(vision, folder):

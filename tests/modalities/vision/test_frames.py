@@ -1,8 +1,12 @@
+import struct
+import zlib
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from stillhouse.data.records import UnusableRow
+from stillhouse.modalities.vision import frames
 from stillhouse.modalities.vision.frames import Frame, Video, decode, load, thinned
 from tests.modalities.vision.tiny_vision import counting_video, noise, number_of
 
@@ -55,6 +59,25 @@ def test_a_palettes_transparent_colour_is_white(tmp_path):
 def test_the_pixel_budget_shrinks_and_never_enlarges(tmp_path):
     noise(tmp_path / "a.png", size=(400, 100))
     assert [load([Frame(tmp_path / "a.png")], pixels)[0].size for pixels in (10**4, 10**6)] == [(200, 50), (400, 100)]
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+@pytest.mark.parametrize(
+    ("size", "reason"), [((16320, 12240), "cannot be decoded"), ((20000, 20000), "limit"), ((60000, 60000), "limit")]
+)
+def test_the_header_alone_refuses_too_many_pixels_but_not_a_phones(size, reason):
+    chunks = [b"IHDR" + struct.pack(">IIBBBBB", *size, 1, 0, 0, 0, 0), b"IDAT"]
+    packed = (struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) for chunk in chunks)
+    with pytest.raises(UnusableRow, match=reason) as refusal:
+        picture_of(b"\x89PNG\r\n\x1a\n" + b"".join(packed))
+    assert ("pixels" in str(refusal.value)) == (reason == "limit")
+
+
+def test_a_videos_frames_have_the_same_limit(tmp_path, monkeypatch):
+    monkeypatch.setattr(frames, "MAX_PIXELS", 2000)
+    counting_video(tmp_path / "a.mp4", frames=2)
+    with pytest.raises(UnusableRow, match="64 x 32 is over the limit"):
+        Video.open(tmp_path / "a.mp4")
 
 
 def test_broken_media_is_a_reason_not_a_crash(tmp_path):

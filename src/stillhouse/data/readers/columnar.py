@@ -9,18 +9,30 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stillhouse.data.readers import rows
-from stillhouse.data.readers.decoding import CHUNK
 from stillhouse.data.records import Record, UnusableRow
+from stillhouse.decoding import CHUNK
 from stillhouse.errors import InputError, first_line
 
 # Rows may hold whole images or recordings, so batches are small.
 BATCH_ROWS = 128
+ROW_REMEDY = "Split long documents, and keep large media in files."
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
     with _open(path, "Parquet") as file:
-        batches = pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False).iter_batches(BATCH_ROWS, use_threads=False)
-        yield from read_batches(str(path), batches)
+        yield from read_batches(str(path), _groups(path, pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)))
+
+
+def _groups(path: Path, table: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
+    """The footer gives each row group's unpacked size, so huge rows show before they are decoded."""
+    first = 1
+    for number in range(table.num_row_groups):
+        group = table.metadata.row_group(number)
+        if (mean := group.total_byte_size // max(1, group.num_rows)) > rows.MAX_ROW_SIZE:
+            raise rows.too_large(path, first, f"It may be any of the {group.num_rows:,} from here. {ROW_REMEDY}")
+        size = min(BATCH_ROWS, rows.MAX_ROW_SIZE // max(1, mean))
+        yield from table.iter_batches(size, row_groups=[number], use_threads=False) if group.num_rows else ()
+        first += group.num_rows
 
 
 def read_arrow(path: Path) -> Iterator[Record]:
@@ -41,15 +53,26 @@ def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Ite
         except UnusableRow as reason:
             raise InputError(f"{file}: {reason}. Rename one of the columns.") from reason
         batch.validate(full=True)  # Damaged offsets would otherwise be followed outside the buffer.
+        batch = _as_written(batch)
         step = BATCH_ROWS if batch.nbytes <= rows.MAX_ROW_SIZE else 1
         nested = [field.name for field in batch.schema if "struct<" in str(field.type)]
         for start in range(0, batch.num_rows, step):
             part = batch.slice(start, step)
             if part.nbytes > rows.MAX_ROW_SIZE:
-                raise rows.too_large(file, number + 1, "Split long documents, and keep large media in files.")
+                raise rows.too_large(file, number + 1, ROW_REMEDY)
             for fields in part.to_pylist():
                 number += 1
                 yield Record(file, number, fields | {name: _without_nulls(fields[name]) for name in nested})
+
+
+def _as_written(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
+    """Cells as a CSV export shows them. Widened as it is, a 32-bit 0.1 would be the answer 0.10000000149011612."""
+    for number, field in enumerate(batch.schema):
+        if pa.types.is_float32(field.type):
+            batch = batch.set_column(number, field.name, batch[number].cast(pa.string()).cast(pa.float64()))
+        elif pa.types.is_decimal(field.type) or pa.types.is_date(field.type):
+            batch = batch.set_column(number, field.name, batch[number].cast(pa.string()))
+    return batch
 
 
 def _without_nulls(value: Any) -> Any:

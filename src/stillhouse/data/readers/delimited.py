@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from stillhouse.data.readers import rows
-from stillhouse.data.readers.decoding import open_text
 from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.decoding import open_text, warn_once
 from stillhouse.errors import InputError
 
 DELIMITERS = ",\t;|"
@@ -19,6 +19,8 @@ DECLARED = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 IDENTIFIER = re.compile(r"[^\W\d][\w.-]*")
 # Up to four words that are neither a sentence nor a label such as "Source:".
 NAME = re.compile(r"[^\W\d][\w./-]*( [\w./()#%-]+){0,3}(?<!\.)")
+# Excel takes a text that begins with - or = for a formula, and saves one of these in its place.
+SHEET_ERRORS = frozenset(("#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#N/A", "#ERROR!"))
 
 
 class _Row(NamedTuple):
@@ -55,10 +57,15 @@ def read(path: Path) -> Iterator[Record | Problem]:
         sample = [header, *_sample(path, file, delimiter, header.line + 1)]
         spaces = [any(cell.startswith(" ") for cell in row.cells[1:]) for row in sample]
         spaced = spaces[0] and sum(spaces) * 2 > len(spaces)
+        told = ""
         for row in _rows(path, file, delimiter, header.line + 1, quoted=quoted, spaced=spaced):
             if row.cells == header.cells:
                 yield Problem(str(path), row.line, "the row repeats the header")
+            elif row.cells == ["```"]:
+                yield Problem(str(path), row.line, "the row is a code fence")
             elif row.fits(header):
+                if not told and (told := next(iter(SHEET_ERRORS.intersection(row.cells)), "")):
+                    warn_once(f"{path}:{row.line} holds {told}, a spreadsheet's error, which is read as text.")
                 yield Record(str(path), row.line, {n: cell for n, cell in zip(names, row.cells, strict=False) if n})
             else:
                 cause = f"the row has {len(row.cells)} cells, which do not match the header on line {header.line}"
@@ -145,8 +152,8 @@ def _header(sample: list[_Row]) -> _Row | None:
         if len(row.filled) < 2 or sum(other.fits(row) for other in below) * 3 < len(below):
             continue
         # Under a lone name such as `text`, "Hello, world" is a row of one column.
-        under_name = index > 0 and len(sample[0].cells) == 1 and sample[0].is_all(IDENTIFIER)
-        if under_name and (not below or row.cells[1].startswith(" ")):
+        under_name = any(len(above.cells) == 1 and above.is_all(IDENTIFIER) for above in sample[:index])
+        if (index and not below) or (under_name and row.cells[1].startswith(" ")):
             continue
         if row.is_all(IDENTIFIER):
             return row

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stillhouse.data.readers.decoding import open_text
 from stillhouse.data.readers.rows import MAX_ROW_SIZE, too_large
 from stillhouse.data.records import Problem, Record
+from stillhouse.decoding import open_text
 from stillhouse.errors import InputError
 
 SUFFIXES = (".fasta", ".fa", ".fas", ".fsa", ".fna", ".ffn", ".frn", ".faa", ".afa", ".mfa")

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.data.readers import columnar
-from stillhouse.data.readers.decoding import digest
 from stillhouse.data.records import Problem, Record
+from stillhouse.decoding import digest
 from stillhouse.errors import InputError, first_line
 
 SPEC = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^@:]+))?(@(?P<split>[^@/]+))?", re.ASCII)

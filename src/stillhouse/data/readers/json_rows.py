@@ -1,14 +1,18 @@
 """JSON rows: one object a line, an array of objects, or indented objects in a row. The content tells which."""
 
+import ast
+import io
 import json
 import re
+import tokenize
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
 from stillhouse.data.readers import rows
-from stillhouse.data.readers.decoding import CHUNK, open_text
 from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.decoding import CHUNK, open_text
 from stillhouse.errors import InputError
 
 # Files joined with `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
@@ -19,6 +23,7 @@ SURROGATE = re.compile("[\ud800-\udfff]")
 # Read by line, such a file would give those inner objects that happen to fit on one line as its rows.
 COMMENT_FIRST = re.compile(r"((//|/\*|#|```).*\n\s*)+(\[|\{ *\n)")
 TOO_DEEP = f"the row is nested more than {rows.MAX_NESTING} levels deep"
+MAX_PYTHON_CELL = 1_000_000  # Python's parser takes hundreds of bytes for each character
 ROW_REMEDY = "Write one object a line, or a bare array of objects, and split long documents."
 
 
@@ -30,6 +35,28 @@ def read(path: Path) -> Iterator[Record | Problem]:
             raise InputError(f"{path}:1: a comment or a code fence comes before the JSON. Remove it.")
         by_line = not head.startswith("[") and not _starts_indented(head)
         yield from _read_lines(path, file) if by_line else _Stream(path, file).read()
+
+
+def parse_cell(text: str, name: str) -> Any:
+    """The list or object that a cell spells: in JSON or, as pandas writes it to CSV, in Python. Raises UnusableRow."""
+    parser, text = _Parser(Path()), text.strip()
+    try:
+        try:
+            value = parser.decoder.decode(text)
+        except ValueError:
+            if len(text) > MAX_PYTHON_CELL or _joins_strings(text):
+                raise
+            value = json.loads(json.dumps(ast.literal_eval(text)))
+    except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError, tokenize.TokenError):
+        raise UnusableRow(f"'{name}' is text that is not valid JSON") from None
+    return parser.fields({"cell": value}, text)["cell"]
+
+
+def _joins_strings(text: str) -> bool:
+    """NumPy prints ['a' 'b'], which Python would read as ['ab']."""
+    tokens = tokenize.generate_tokens(io.StringIO(text).readline)
+    kinds = [token.type for token in tokens if token.type != tokenize.NL]
+    return (tokenize.STRING, tokenize.STRING) in pairwise(kinds)
 
 
 def _starts_indented(head: str) -> bool:
@@ -52,7 +79,7 @@ class _Parser:
         self.repeated = None
         value, end = self.decoder.raw_decode(text, start)
         try:
-            return Record(self.file, line, self._fields(value, text[start:end])), end
+            return Record(self.file, line, self.fields(value, text[start:end])), end
         except UnusableRow as reason:
             return Problem(self.file, line, str(reason)), end
 
@@ -64,7 +91,7 @@ class _Parser:
             value[name] = item
         return value
 
-    def _fields(self, value: Any, text: str) -> dict[str, Any]:
+    def fields(self, value: Any, text: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise UnusableRow(f'the row is not a JSON object such as {{"text": ...}}: it begins {text[:20]!r}')
         if self.repeated is not None:
@@ -92,9 +119,7 @@ def _cause(error: ValueError | RecursionError) -> str:
 
 def _read_lines(path: Path, file: TextIO) -> Iterator[Record | Problem]:
     parser = _Parser(path)
-    for line, text in enumerate(iter(lambda: file.readline(rows.MAX_ROW_SIZE + 1), ""), 1):
-        if len(text) > rows.MAX_ROW_SIZE:
-            raise rows.too_large(path, line, ROW_REMEDY)
+    for line, text in rows.lines(path, file, ROW_REMEDY):
         # Two objects share a line where a file without a last line end was joined to another.
         text, end, found = text.rstrip(BLANK + ","), 0, []
         try:

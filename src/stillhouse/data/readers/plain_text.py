@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stillhouse.data.readers.decoding import open_text
 from stillhouse.data.records import Problem, Record
+from stillhouse.decoding import open_text
 
 PIECE_SIZE = 1 << 20
 
@@ -16,9 +16,23 @@ def read(path: Path) -> Iterator[Record | Problem]:
             yield Problem(str(path), 1, "the file is empty")
             return
         while len(text) > PIECE_SIZE:
-            # A corpus on one line, such as text8, is cut before a space, which tokenizers join to the next word.
-            end = text.rfind("\n", 0, PIECE_SIZE) + 1 or max(text.rfind(" "), 0) or PIECE_SIZE
+            end = _piece_end(text)
             yield Record(str(path), line, {"text": text[:end]}, continues=True)
             line += text.count("\n", 0, end)
             text = text[end:] + file.read(end)
         yield Record(str(path), line, {"text": text})
+
+
+def pieces(text: str) -> Iterator[str]:
+    """A text that is in memory, cut where its file would be."""
+    start = 0
+    while len(text) - start > PIECE_SIZE:
+        end = start + _piece_end(text[start : start + PIECE_SIZE + 1])
+        yield text[start:end]
+        start = end
+    yield text[start:]
+
+
+def _piece_end(text: str) -> int:
+    """A corpus on one line, such as text8, is cut before a space, which tokenizers join to the next word."""
+    return text.rfind("\n", 0, PIECE_SIZE) + 1 or max(text.rfind(" "), 0) or PIECE_SIZE

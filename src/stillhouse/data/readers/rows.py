@@ -1,7 +1,8 @@
 """What holds for a row in every format: its limits, and how its fields are named."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import TextIO
 
 from stillhouse.data.records import UnusableRow
 from stillhouse.errors import InputError
@@ -21,6 +22,14 @@ def field_names(names: Iterable[str]) -> list[str]:
             raise UnusableRow(f"the field {name!r} appears twice (case and outer spaces are ignored)")
         seen.add(name)
     return cleaned
+
+
+def lines(path: Path, file: TextIO, remedy: str) -> Iterator[tuple[int, str]]:
+    """Numbered from 1. No more than the limit of a line is ever held."""
+    for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_SIZE + 1), ""), 1):
+        if len(line) > MAX_ROW_SIZE:
+            raise too_large(path, number, remedy)
+        yield number, line
 
 
 def too_large(file: Path | str, line: int, remedy: str) -> InputError:

@@ -13,6 +13,7 @@ from stillhouse.data.records import UnusableRow
 
 # Not playlists: they would make FFmpeg open other files and addresses.
 CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,au,caf,asf,amr,nistsphere,wv,avi"
+MIN_RATE = 1000  # telephones have 8,000. At a damaged header's 1, one packet would be resampled to hours
 RUN_UP = 1.0  # seconds decoded before a segment, since lossy codecs need earlier frames
 PAUSE = 0.3  # seconds; longer than the closure of a stop consonant
 
@@ -70,7 +71,9 @@ def _frames(opened: Any) -> Iterator[av.AudioFrame]:
 
 def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
     # Joined MP3 files can change rate midway. FFmpeg's own downmix would make stereo 3 dB louder than mono.
-    for _, alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+    for (*_, stored), alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
+        if stored < MIN_RATE:
+            raise UnusableRow(f"the audio has {stored} samples a second, under the limit of {MIN_RATE:,}")
         resampler = av.AudioResampler(format="flt", rate=rate)
         for frame in chain(alike, [None]):
             for done in resampler.resample(frame):

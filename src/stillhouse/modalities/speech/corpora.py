@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
 
-from stillhouse.data.readers import Reader, reader_for
-from stillhouse.data.readers.decoding import open_text
+from stillhouse.data.readers import Reader, reader_for, rows
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import NOT_DATA, FileSource, Source, _pick_split, open_source
+from stillhouse.decoding import open_text
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 CHAPTER = ".trans.txt"
@@ -47,7 +47,7 @@ def _transcripts(folder: Path, key: str, split: str) -> list[Path]:
 def _own_reader(path: Path) -> Reader | None:
     if path.name.endswith(CHAPTER):
         return _read_chapter
-    if path.suffix == ".csv" and (path.parent / "wavs").is_dir():
+    if path.suffix.lower() == ".csv" and (path.parent / "wavs").is_dir():
         names = (line.partition("|")[0].strip() for _, line in islice(_lines(path), 20))
         if any(os.path.isfile(path.parent / "wavs" / f"{name}.wav") for name in names):  # noqa: PTH113
             return _read_ljspeech
@@ -65,12 +65,24 @@ def _read_chapter(path: Path) -> Iterator[Record | Problem]:
 
 def _read_ljspeech(path: Path) -> Iterator[Record | Problem]:
     """`name|text|text with numbers spelt out`, without a header. Whisper writes as the first text does."""
+    column = 1 + _names_speakers([_cells(line) for _, line in islice(_lines(path), 100)])
     for number, line in _lines(path):
-        name, text, *_ = f"{line}|".split("|")
+        name, text = _cells(line)[0], _cells(line)[column]
         fields = {"audio": f"wavs/{name.strip()}.wav", "text": text}
         yield Record(str(path), number, fields | {"language": "en" if LJSPEECH.match(name) else ""})
 
 
+def _cells(line: str) -> list[str]:
+    return f"{line}||".split("|")[:3]
+
+
+def _names_speakers(sample: list[list[str]]) -> bool:
+    """Piper's `name|speaker|text` borrows the layout: its second column is one word, and varies less than its third."""
+    second, third = ({cells[column].strip() for cells in sample} for column in (1, 2))
+    return all(re.fullmatch(r"[\w.-]*", cell) for cell in second) and len(third - {""}) > len(second)
+
+
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with open_text(path) as file:
-        yield from ((number, line.strip()) for number, line in enumerate(file, 1) if line.strip())
+        lines = rows.lines(path, file, "Give each recording a line of its own.")
+        yield from ((number, text) for number, line in lines if (text := line.lstrip("\ufeff").strip()))

@@ -18,13 +18,14 @@ from stillhouse.modalities.speech.audio import read_audio
 from stillhouse.modalities.speech.prompts import TASKS, Prompts, has_spaces
 from stillhouse.recipe.schema import Recipe
 
-VERSION = 2
+VERSION = 3
 # In order of preference: a hub row has `audio` with the bytes, and `path` from its maker's disk.
 AUDIO = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "path", "file", "filename", "wav")
 TEXT = ("text", "sentence", "raw_transcription", "transcription", "transcript", "raw_text", "normalized_text")
 LANGUAGE = ("language", "locale", "lang", "source_lang")
 GOALS = {"transcription": "transcribe", "asr": "transcribe", "translation": "translate", "ast": "translate"}
 SUBFOLDERS = ("clips",)  # Common Voice's
+MAX_TRANSCRIPT_SIZE = 100_000  # far over any model's tokens; it spares the tokenizer a row of many megabytes
 CODEC_PADDING = 0.15  # seconds that AAC or MP3 may add to a clip that filled the window
 
 ASSUMED_ENGLISH = "Some rows name no language, so they count as English. Set data.language, or give rows a `language`."
@@ -87,9 +88,11 @@ class SpeechEncoder:
         goal = self._goal(fields, task)
         cell = _field(fields, AUDIO, "audio")
         text = _field(fields, ("translation",) if goal == "translate" and "translation" in fields else TEXT, "text")
-        if type(text) not in (str, int):
+        if type(text) not in (str, int, float, bool):
             raise UnusableRow(f"the transcript is a {type(text).__name__}, not text")
-        text = " ".join(str(text).split())
+        if len(text := text if isinstance(text, str) else json.dumps(text)) > MAX_TRANSCRIPT_SIZE:
+            raise UnusableRow(f"the transcript has {len(text):,} characters; split the clip")
+        text = " ".join(text.split())
         text = text.lower() if self.speech.lowercase and text.isupper() else text
         language = self._language(fields, text, goal, task)
         tokens = self._tokens(text, language, goal)
@@ -181,9 +184,8 @@ class SpeechEncoder:
 
 def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:
     for name in names:
-        value = fields.get(name)
-        if value.strip() if isinstance(value, str) else value is not None:
-            return value
+        if _is_filled(fields.get(name)):
+            return fields[name]
     if present := [name for name in names if name in fields]:
         raise UnusableRow(f"the field `{present[0]}` is empty")
     raise UnusableRow(
@@ -191,12 +193,17 @@ def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:
     )
 
 
+def _is_filled(value: Any) -> bool:
+    """A missing value is null in JSON, blank in CSV, and NaN from pandas."""
+    return bool(value.strip()) if isinstance(value, str) else value is not None and value == value
+
+
 def _segment(fields: dict[str, Any]) -> tuple[float, float | None]:
     """The start and length, from `offset` or `start`, and `duration` or `end`. A duration alone describes the file."""
-    start = fields.get("offset", fields.get("start"))
-    if start is None:
+    filled = {name: fields[name] for name in ("offset", "start", "duration", "end") if _is_filled(fields.get(name))}
+    if not fields.keys() & {"offset", "start"}:
         return 0.0, None
-    given = start, fields.get("duration"), fields.get("end")
+    given = filled.get("offset", filled.get("start")), filled.get("duration"), filled.get("end")
     try:
         offset, seconds, end = (float(value or 0) for value in given)
         seconds = seconds or (end and (end - offset or math.nan))

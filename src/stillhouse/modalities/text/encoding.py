@@ -9,13 +9,16 @@ from typing import Any
 import numpy as np
 
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.readers.plain_text import pieces
+from stillhouse.data.records import Problem, Record, UnusableRow, task_name
 from stillhouse.errors import InputError
 from stillhouse.modalities.text.chat import ChatTemplate, Transcript, plain_template
-from stillhouse.modalities.text.formats import Chat, as_text, read_chat, read_ids
+from stillhouse.modalities.text.formats import TURNS, Chat, as_text, read_chat, read_ids
 from stillhouse.recipe.schema import Data
 
-REVISION = 2  # raise it when the same records would give other examples
+REVISION = 3  # raise it when the same records would give other examples
+# A tokenizer takes over 100 bytes for each character, and a chat, unlike a document, must be given to it whole.
+MAX_CHAT_SIZE = 4_000_000
 PLAIN_TEMPLATE = "The model has no chat template, so a plain one is used."
 
 
@@ -56,7 +59,7 @@ class TextEncoder:
         self._chats = 0
         for record in records:
             fields = record.fields
-            own = str(fields.get("task", "")).strip()
+            own = task_name(fields.get("task"), self.data.tasks)
             labels = {
                 "task": task or (own if own in self.data.tasks else ""),
                 "difficulty": str(fields.get("difficulty") or "").strip().lower() if self.data.curriculum else "",
@@ -88,6 +91,8 @@ class TextEncoder:
 
     def _document(self, fields: dict[str, Any], starts: bool, ends: bool) -> list[int]:
         if "text" not in fields:
+            if turns := next((name for name in TURNS if name in fields), None):
+                raise UnusableRow(f"'{turns}' is empty")
             filled = [name for name, value in fields.items() if value is not None]
             raise UnusableRow(
                 f"its fields ({', '.join(filled[:8])}) are no known layout; name them with data.columns, such as "
@@ -96,7 +101,8 @@ class TextEncoder:
         text = as_text(fields["text"], "text")
         if starts and ends and not text.strip():
             raise UnusableRow("its text is empty")
-        tokens = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        encoded = (self.tokenizer(piece, add_special_tokens=False, verbose=False) for piece in pieces(text))
+        tokens = [token for piece in encoded for token in piece["input_ids"]]
         if starts and tokens[:1] != self.start:
             tokens = self.start + tokens
         if ends and tokens[-1:] != [self.tokenizer.eos_token_id]:
@@ -112,6 +118,10 @@ class TextEncoder:
         task = self.data.tasks.get(labels["task"])
         if task and task.prompt:
             opening["content"] = f"{task.prompt}\n\n{opening['content']}".strip()
+        if opening["role"] == "user" and not any(
+            m["content"].strip() for m in chat.messages if m["role"] != "assistant"
+        ):
+            raise UnusableRow("its prompt is empty")  # in a CSV file, that is how a missing one looks
         transcripts = self.template.transcripts(chat)
         if self.data.mode == "pretrain":  # the last one holds every turn
             transcripts = transcripts[-1:]
@@ -153,6 +163,8 @@ class TextEncoder:
 
     def tokenize(self, transcript: Transcript) -> tuple[np.ndarray, np.ndarray]:
         """The tokens, and which of them overlap a reply. The template alone adds special tokens, as in generation."""
+        if len(transcript.text) > (most := max(MAX_CHAT_SIZE, 20 * self.max_length)):
+            raise UnusableRow(f"it has {len(transcript.text):,} characters, over a chat's limit of {most:,}")
         encoded = self.tokenizer(transcript.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         starts, ends = np.array(encoded["offset_mapping"]).T
         supervised = np.any([(ends > start) & (starts < end) for start, end in transcript.replies], axis=0)

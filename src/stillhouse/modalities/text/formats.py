@@ -1,12 +1,14 @@
 """Recognises the layouts of fine-tuning rows by their fields, and reads each as OpenAI-style messages."""
 
 import json
+import re
 from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
 import numpy as np
 
+from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import UnusableRow
 
 ROLES = {
@@ -15,6 +17,7 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
+TURNS = ("messages", "conversations", "conversation")
 PAIRS = [
     ("instruction", "output"),
     ("instruction", "response"),
@@ -25,6 +28,9 @@ PAIRS = [
     *product(("instruction", "prompt", "question"), ("output", "completion", "answer", "response")),
     ("input", "output"),
 ]
+TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
+SPELT_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
+SPELT_ROLE = re.compile(r"""["']role["']\s*:\s*["'](system|user|assistant)["']""", re.IGNORECASE)
 Message = dict[str, Any]
 
 
@@ -40,7 +46,7 @@ def read_chat(fields: dict[str, Any]) -> Chat | None:
     """The row as a chat, or None if it has the fields of none."""
     named = fields.keys()
     fields = {name: value for name, value in fields.items() if value is not None and value == value}  # NaN is missing
-    if turns := next((name for name in ("messages", "conversations", "conversation") if name in fields), None):
+    if turns := next((name for name in TURNS if fields.get(name, "") != ""), None):
         messages = _messages(fields[turns], turns)
     elif pair := next((pair for pair in PAIRS if pair[0] in fields and pair[1] in fields), None):
         messages = _exchange(fields, *pair)
@@ -59,7 +65,8 @@ def read_chat(fields: dict[str, Any]) -> Chat | None:
 
 def read_ids(fields: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """A tokenised row's ids without padding, and which of them are targets."""
-    if not isinstance(fields["input_ids"], list) or not all(
+    fields = {name: _parsed(fields[name], name) for name in TOKEN_FIELDS if fields.get(name) not in (None, "")}
+    if not isinstance(fields.get("input_ids"), list) or not all(
         type(token) is int and 0 <= token < 2**31 for token in fields["input_ids"]
     ):
         raise UnusableRow("'input_ids' is not a list of token ids")
@@ -102,9 +109,9 @@ def as_text(value: Any, name: str) -> str:
 
 
 def _exchange(fields: dict[str, Any], ask: str, reply: str) -> list[Message]:
-    if isinstance(fields[ask], list) and any(isinstance(turn, dict) and "role" in turn for turn in fields[ask]):
+    if _is_turns(fields[ask]):
         context = [message | {"weight": 0} for message in _messages(fields[ask], ask)]
-        if isinstance(fields[reply], list):
+        if isinstance(fields[reply], list) or _is_turns(fields[reply]):
             return context + _messages(fields[reply], reply)
         return [*context, {"role": "assistant", "content": as_text(fields[reply], reply)}]
     extras = [name for name in ("input", "context") if name != ask and fields.get(name, "") != ""]
@@ -161,7 +168,12 @@ def _list(value: Any, name: str) -> list[Any]:
 
 
 def _parsed(value: Any, name: str) -> Any:
-    try:
-        return json.loads(value) if isinstance(value, str) else value
-    except (ValueError, RecursionError):
-        raise UnusableRow(f"'{name}' is text that is not valid JSON") from None
+    return parse_cell(value, name) if isinstance(value, str) else value
+
+
+def _is_turns(value: Any) -> bool:
+    """A list of messages, or a CSV cell that spells one."""
+    if isinstance(value, str):
+        return bool(SPELT_TURNS.match(value) and SPELT_ROLE.search(value))
+    keys = (key for turn in value if isinstance(turn, dict) for key in turn) if isinstance(value, list) else ()
+    return any(key.strip().lower() in ("role", "from") for key in keys)

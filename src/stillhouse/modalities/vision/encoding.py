@@ -16,7 +16,7 @@ from PIL import Image
 
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import fetch, reference
-from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.records import Problem, Record, UnusableRow, task_name
 from stillhouse.errors import InputError
 from stillhouse.modalities.text.chat import Transcript
 from stillhouse.modalities.text.encoding import TextEncoder
@@ -27,7 +27,7 @@ from stillhouse.modalities.vision.rows import IMAGES, QUESTIONS, SLOT, TURNS, VI
 from stillhouse.modalities.vision.scoring import UNDEFINED
 from stillhouse.recipe.schema import Recipe
 
-REVISION = 3  # raise it when the same records would give other examples
+REVISION = 4  # raise it when the same records would give other examples
 SHRINKS = (1, 2, 4)  # a row that is too long has its pixels divided by these, before it loses frames
 _UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
 
@@ -85,7 +85,7 @@ class VisionEncoder:
 
     def _row(self, record: Record, task: str) -> Iterator[Example | Problem]:
         fields, tasks = record.fields, self.recipe.data.tasks
-        task = task or str("" if fields.get("task") is None else fields["task"]).strip()
+        task = task or task_name(fields.get("task"), tasks)
         prompt = tasks[task].prompt if task in tasks else None
         row = self.reader.read(fields, record.file, bool(prompt))
         opening = next((message for message in row.chat.messages if message["role"] == "user"), row.chat.messages[0])

@@ -27,6 +27,7 @@ IMAGE_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "PPM", "JP
 # These containers give each frame a true time, and seek to it. In others, frames are counted from the start.
 SEEKABLE = {"mp4", "matroska"}
 SEEK_SECONDS = 3  # over a shorter gap, decoding on is faster than going back to a key frame
+MAX_PIXELS = 250_000_000  # phones take 200 million, which Pillow's own limit refuses; decoded, these are 1 GB
 LOCAL_ONLY = {"protocol_whitelist": "file"}  # a playlist is a video to FFmpeg, and can name network addresses
 
 
@@ -105,14 +106,25 @@ def decode(frames: Sequence[Frame]) -> Iterator[Image.Image]:
 
 def _image(media: Media) -> Image.Image:
     Image.init()
+    Image.MAX_IMAGE_PIXELS = Image.MAX_IMAGE_PIXELS and max(Image.MAX_IMAGE_PIXELS, MAX_PIXELS)
     try:
         with _opened(media) as file:
             picture = Image.open(file, formats=[name for name in IMAGE_FORMATS if name in Image.OPEN])
-            return _rgb(ImageOps.exif_transpose(picture))
+            _check_size(picture.size, media)
+            picture.load()
+            ImageOps.exif_transpose(picture, in_place=True)
+            return _rgb(picture)
+    except Image.DecompressionBombError:
+        raise UnusableRow(f"the image is over the limit of {MAX_PIXELS:,} pixels: {_name(media)}") from None
     except UnidentifiedImageError:
         raise UnusableRow(f"it is not an image in a known format, such as JPEG or PNG: {_name(media)}") from None
-    except (OSError, ValueError, SyntaxError, EOFError, Image.DecompressionBombError) as error:
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise UnusableRow(f"the image cannot be decoded ({first_line(error)}): {_name(media)}") from None
+
+
+def _check_size(size: Size, media: Media) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
+        raise UnusableRow(f"{size[0]} x {size[1]} is over the limit of {MAX_PIXELS:,} pixels: {_name(media)}")
 
 
 def _rgb(picture: Image.Image) -> Image.Image:
@@ -153,6 +165,8 @@ def _video(media: Media) -> Iterator[tuple[Any, Any]]:
         with _opened(media) as file, av.open(file, "r", options=LOCAL_ONLY, metadata_errors="ignore") as it:
             if not it.streams.video:
                 raise UnusableRow(f"the file holds no video: {_name(media)}")
+            if codec := it.streams.video[0].codec_context:
+                _check_size((codec.width, codec.height), media)
             yield it, it.streams.video[0]
     except (av.FFmpegError, OSError) as error:
         raise UnusableRow(f"the video cannot be decoded ({error.strerror}): {_name(media)}") from None

@@ -2,7 +2,6 @@
 
 import base64
 import binascii
-import json
 import math
 import re
 from collections.abc import Collection, Iterator
@@ -11,6 +10,7 @@ from itertools import compress
 from typing import Any
 
 from stillhouse.data.media import Media, find
+from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.modalities.text.formats import PAIRS, Chat, as_text, read_chat
@@ -43,7 +43,7 @@ class Row:
 
 @dataclass(frozen=True)
 class ListCells:
-    """A source whose cells that spell a list in JSON, as in a CSV file, are lists."""
+    """A source whose cells that spell a list, as in a CSV file, are lists."""
 
     rows: Source
     fields: Collection[str]
@@ -252,6 +252,6 @@ def _mask(fields: dict[str, Any], count: int) -> list[bool]:
 def _as_list(cell: Any) -> Any:
     """A cell that only looks like a list stays as it is: a file's name may start with a bracket."""
     try:
-        return json.loads(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-    except (ValueError, RecursionError):
+        return parse_cell(cell, "") if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
+    except UnusableRow:
         return cell

@@ -9,6 +9,7 @@ import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from typing import IO, TextIO, cast
 
@@ -17,6 +18,9 @@ from stillhouse.errors import InputError, first_line
 logger = logging.getLogger(__name__)
 
 CHUNK = 1 << 20
+MAX_SETTINGS_SIZE = 1_000_000
+# Text packs 3 to 10 times, and one line repeated about 300 times. gzip's own bound is near 1,030.
+MAX_GZIP_RATIO, GZIP_ALLOWANCE = 500, 256_000_000
 # UTF-32's little-endian mark begins with UTF-16's, so it comes first.
 MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",
@@ -27,6 +31,10 @@ MARKS = {
 }
 NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
+    b"\x28\xb5\x2f\xfd": "packed with zstd. Unpack it, or use gzip",
+    b"\xfd7zXZ\0": "packed with xz. Unpack it, or use gzip",
+    b"{\\rtf1": "rich text (RTF). Save it as plain text",
     b"PAR1\x15": "a Parquet file. Give it the suffix .parquet",
     b"version https://git-lfs": "a Git LFS pointer, not the data. Run `git lfs pull`",
 }
@@ -51,7 +59,7 @@ def digest(path: Path) -> str:
     """Of the unpacked content, because a gzip header holds a time."""
     content = hashlib.sha256()
     with open_bytes(path) as file:
-        while chunk := file.read(CHUNK):
+        while chunk := _chunk(path, file):
             content.update(chunk)
     return content.hexdigest()
 
@@ -64,6 +72,32 @@ def open_text(path: Path) -> Iterator[TextIO]:
         file.seek(0)
         with io.TextIOWrapper(file, encoding) as text:
             yield text
+
+
+def read_settings(path: Path) -> str:
+    """The whole text of a small file, which may be a pipe. Raises OSError."""
+    with path.open("rb") as file:
+        content = io.BytesIO(file.read(MAX_SETTINGS_SIZE + 1))
+    if len(content.getvalue()) > MAX_SETTINGS_SIZE:
+        raise InputError(f"{path}: settings are limited to {MAX_SETTINGS_SIZE / 1e6:g} MB. Name data in data.train.")
+    encoding = _encoding(path, content)
+    content.seek(0)
+    return io.TextIOWrapper(content, encoding).read()
+
+
+@cache
+def warn_once(message: str) -> None:
+    """A file is read several times in one command."""
+    logger.warning(message)
+
+
+def _chunk(path: Path, file: IO[bytes]) -> bytes:
+    packed = getattr(file, "fileobj", None)
+    if packed and file.tell() > max(GZIP_ALLOWANCE, MAX_GZIP_RATIO * packed.tell()):
+        raise InputError(
+            f"{path}: it unpacks to over {MAX_GZIP_RATIO} times its size, unlike text. If it is data, unpack it."
+        )
+    return file.read(CHUNK)
 
 
 def _encoding(path: Path, file: IO[bytes]) -> str:
@@ -79,8 +113,8 @@ def _encoding(path: Path, file: IO[bytes]) -> str:
     line = _first_bad_line(path, file, encoding)
     if line is None:
         return encoding
-    if encoding == "utf-8" and _is_western(file) and _first_bad_line(path, file, "cp1252") is None:
-        logger.warning("%s:%d is not UTF-8, so the file is read as Windows-1252 (Western European).", path, line)
+    if encoding == "utf-8" and _is_western(path, file) and _first_bad_line(path, file, "cp1252") is None:
+        warn_once(f"{path}:{line} is not UTF-8, so the file is read as Windows-1252 (Western European).")
         return "cp1252"
     raise InputError(
         f"{path}:{line}: this is not valid {encoding.removesuffix('-sig').upper()}. The file is damaged, mixes "
@@ -94,7 +128,7 @@ def _first_bad_line(path: Path, file: IO[bytes], encoding: str) -> int | None:
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
     while True:
-        chunk = file.read(CHUNK)
+        chunk = _chunk(path, file)
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeDecodeError as error:
@@ -108,11 +142,11 @@ def _first_bad_line(path: Path, file: IO[bytes], encoding: str) -> int | None:
         line += text.count("\n")
 
 
-def _is_western(file: IO[bytes]) -> bool:
+def _is_western(path: Path, file: IO[bytes]) -> bool:
     """Whether a file that is not UTF-8 is cp1252, rather than damaged UTF-8 or another code page."""
     file.seek(0)
     stray = valid = 0
-    while chunk := file.read(CHUNK):
+    while chunk := _chunk(path, file):
         if NOT_WESTERN.search(chunk):
             return False
         text = chunk.decode("utf-8", "ignore")
