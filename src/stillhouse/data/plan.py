@@ -4,6 +4,7 @@ import bisect
 import logging
 import math
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -69,6 +70,7 @@ class Plan:
         """The numbers of the examples at this position. An epoch's last update may be short."""
         epoch, within = self._locate(position)
         if self._cached is None or self._cached[0] != epoch:
+            self._cached = None  # or two epochs' orders would be in memory
             self._cached = epoch, self._order(epoch)
         return self._cached[1][within * self.batch_size : (within + 1) * self.batch_size]
 
@@ -91,24 +93,29 @@ class Plan:
         """Each pool is read as shuffled passes laid end to end, so no row repeats before all have been drawn."""
         stage = bisect.bisect_right(self._stage_ends, epoch)
         age = epoch - (self._stage_ends[stage - 1] if stage else 0)
-        draws, places = [], []
+        draws = []
         for number, pool in enumerate(self._stages[stage]):
             first, offset = divmod(age * pool.quota, len(pool.members))
             laps = range(first, first + math.ceil((offset + pool.quota) / len(pool.members)))
             passes = [np.random.default_rng([self.seed, stage, number, lap]).permutation(pool.members) for lap in laps]
-            draws.append(np.concatenate(passes)[offset : offset + pool.quota])
-            places.append((np.arange(pool.quota) + 0.5) / pool.quota)  # spread evenly: each update has the mixture
-        return np.concatenate(draws)[np.argsort(np.concatenate(places), kind="stable")]
+            draws.append((np.concatenate(passes) if passes[1:] else passes[0])[offset : offset + pool.quota])
+        if len(draws) == 1:
+            return draws[0]
+        places = np.concatenate([(np.arange(len(one)) + 0.5) / len(one) for one in draws])
+        return np.concatenate(draws)[places.argsort(kind="stable")]  # spread evenly: each update has the mixture
 
 
 def _pools(tasks: dict[str, np.ndarray], shares: dict[str, float]) -> list[_Pool]:
     """Rows of tasks without a share are drawn once per epoch, and the tasks with one are drawn to match."""
-    members = {name: np.flatnonzero(mask) for name, mask in tasks.items() if mask.any()}
-    shares = {name: share for name, share in shares.items() if name in members}
-    free = [rows for name, rows in members.items() if name not in shares]
-    pools = [_Pool(np.sort(np.concatenate(free)), sum(map(len, free)))] if free else []
-    if free:
-        total = pools[0].quota / (1 - sum(shares.values()))
+    masks = {name: mask for name, mask in tasks.items() if mask.any()}
+    shares = {name: share for name, share in shares.items() if name in masks}
+    if free := [mask for name, mask in masks.items() if name not in shares]:
+        rows = _members(reduce(np.logical_or, free))
+        pools, total = [_Pool(rows, len(rows))], len(rows) / (1 - sum(shares.values()))
     else:
-        total = sum(map(len, members.values())) / sum(shares.values())
-    return pools + [_Pool(members[name], max(1, round(total * share))) for name, share in shares.items()]
+        pools, total = [], sum(int(mask.sum()) for mask in masks.values()) / sum(shares.values())
+    return pools + [_Pool(_members(masks[name]), max(1, round(total * share))) for name, share in shares.items()]
+
+
+def _members(mask: np.ndarray) -> np.ndarray:
+    return np.arange(len(mask), dtype=np.int32 if len(mask) < 2**31 else np.int64)[mask]

@@ -45,15 +45,8 @@ class Sets:
     def hold_out(self, share: float) -> None:
         """Moves whole groups from training to validation, in the order of their hashes."""
         if share:
-            groups = self.train.column("group")
-            mixed = self.train.labelled("task").get("mix", np.zeros(len(groups), bool))
-            hashes, sizes = np.unique(groups[~mixed], return_counts=True)
-            wanted = max(1, round(share * sizes.sum()))
-            small = sizes <= max(wanted, sizes.min())  # one common opening must not take most of the data with it
-            chosen = hashes[small][sizes[small].cumsum() - sizes[small] < wanted]
-            if 2 * sizes[small].sum() < wanted and 2 * (least := sizes[~small].min()) <= sizes.sum():
-                chosen = np.append(chosen, hashes[sizes == least][:1])  # too much is better than next to nothing
-            held = np.isin(groups, chosen) & ~mixed
+            mixed = self.train.labelled("task").get("mix", np.zeros(len(self.train), bool))
+            held = _held(self.train.column("group"), ~mixed, share)
             if (held | mixed).all():
                 raise InputError(
                     "The training data has too few different rows to hold some out. "
@@ -67,6 +60,24 @@ class Sets:
                 *self.validation["held_out"].labelled("task"),
             }:
                 log.warning(f"No row of the task {min(unscored)} is held out. Name its validation data to score it.")
+
+
+def _held(groups: np.ndarray, free: np.ndarray, share: float) -> np.ndarray:
+    """A mask of whole groups, of about `share` of the `free` examples."""
+    total = int(free.sum())
+    wanted = max(1, round(share * total))
+    # Hashes are spread evenly, so the lowest few are nearly always enough. Sorting all takes 70 bytes an example.
+    near = free & (groups <= min(2**64 - 1, 2**64 * (2 * wanted + 100) // max(1, total)))
+    hashes, sizes = np.unique(groups[near], return_counts=True)
+    if sizes[sizes <= wanted].sum() < wanted:
+        near = free.copy()
+        hashes, sizes = np.unique(groups[near], return_counts=True)
+    small = sizes <= max(wanted, sizes.min())  # one common opening must not take most of the data with it
+    chosen = hashes[small][sizes[small].cumsum() - sizes[small] < wanted]
+    if 2 * sizes[small].sum() < wanted and 2 * (least := sizes[~small].min()) <= total:
+        chosen = np.append(chosen, hashes[sizes == least][:1])  # too much is better than next to nothing
+    near[near.copy()] = np.isin(groups[near], chosen)
+    return near
 
 
 def default_share(examples: int) -> float:
