@@ -18,10 +18,11 @@ from typing import Any
 import psutil
 
 import stillhouse
-from stillhouse.errors import InputError, Interrupted, StillhouseError
+from stillhouse.errors import InputError, Interrupted, StillhouseError, disk_explained
 from stillhouse.recipe.engine import launcher_number
 from stillhouse.recipe.loading import load_training_recipe
 from stillhouse.recipe.schema import Recipe
+from stillhouse.run.files import replacing
 from stillhouse.run.signals import stop_requests
 
 GRACE = 5  # seconds that the others get to end by themselves after one rank has failed
@@ -38,7 +39,7 @@ def launch(recipe: Recipe, name: str = "train", **options: Any) -> dict[str, Any
     threads = max(1, min(cores, psutil.cpu_count(logical=False) or cores) // size)
     shared = {"OMP_NUM_THREADS": str(threads), **os.environ, "WORLD_SIZE": str(size), "LOCAL_WORLD_SIZE": str(size)}
     ranks: list[subprocess.Popen[bytes]] = []
-    with TemporaryDirectory(prefix="stillhouse-") as temporary:
+    with disk_explained(), TemporaryDirectory(prefix="stillhouse-") as temporary:
         folder = Path(temporary)
         (folder / "recipe.json").write_text(recipe.model_dump_json(exclude_unset=True), encoding="utf-8")
         (folder / "call.json").write_text(json.dumps([name, options]), encoding="utf-8")
@@ -109,7 +110,12 @@ def _be_rank(folder: Path) -> int:
         outcome = {"error": str(stop), "signal": stop.signal}
     except StillhouseError as error:
         outcome = {"error": str(error), "input": isinstance(error, InputError), "lost": isinstance(error, LostRank)}
-    (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(outcome, default=str), encoding="utf-8")
+    try:
+        with replacing(folder / f"{os.environ['RANK']}.json") as aside:
+            aside.write_text(json.dumps(outcome, default=str), encoding="utf-8")
+    except StillhouseError as error:  # the disk that stopped the run may be this one
+        print(f"Error: {outcome.get('error', error)}", file=sys.stderr)
+        return 1
     return int("error" in outcome)
 
 

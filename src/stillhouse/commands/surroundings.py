@@ -1,4 +1,4 @@
-"""What every command does around its work: notices on, the libraries' chatter off, lack of memory explained."""
+"""What every command does around its work: notices on, the libraries' chatter off, the machine's faults explained."""
 
 import os
 import sys
@@ -8,19 +8,30 @@ from contextlib import contextmanager
 from accelerate.utils import other as unwrapping  # type: ignore[import-untyped]
 from transformers.utils import logging as transformers_logging
 
-from stillhouse.errors import StillhouseError, first_line
+from stillhouse.errors import InputError, StillhouseError, disk_explained, first_line, lacks_memory
+from stillhouse.models.hub import hub_remedy, hub_session
 from stillhouse.terminal import show_notices
 
 # On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes, and nearly every pass has new ones: that grew
 # a Whisper run by 20 MB a step. 64 hold a pass's shapes. Both are read when the first product is made.
 KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
+SMALLER = "engine.precision=bf16 or model.quantize=4"
+LESS_MEMORY = {
+    "train": "Lower train.micro_batch_tokens or data.max_length, or set train.gradient_checkpointing=true or "
+    "lora.rank=16, or shard with engine.name=fsdp. Saved checkpoints are intact.",
+    "eval": f"Lower train.micro_batch_tokens or data.max_length, or set {SMALLER}.",
+    "predict": f"Lower train.batch_size or --max-new-tokens, or set {SMALLER}.",
+    "label": f"Lower train.batch_size, or set {SMALLER}. The answers so far are saved.",
+    "shrink": "Lower --examples or data.max_length, or set engine.precision=bf16 or engine.device=cpu.",
+    "export": "It holds the model in fp32, at 4 bytes a parameter. Close other programs, or use a larger machine.",
+}
 
 
 @contextmanager
-def command() -> Iterator[None]:
+def command(name: str = "train") -> Iterator[None]:
     show_notices()
-    for name, capacity in KERNEL_CACHES.items():
-        os.environ.setdefault(name, capacity)
+    for variable, capacity in KERNEL_CACHES.items():
+        os.environ.setdefault(variable, capacity)
     hook = transformers_logging.set_tqdm_hook(
         lambda make, arguments, options: make(*arguments, **options | {"disable": True})
     )
@@ -28,15 +39,16 @@ def command() -> Iterator[None]:
     installed = unwrapping.is_deepspeed_available
     unwrapping.is_deepspeed_available = lambda: "deepspeed" in sys.modules
     try:
-        yield
-    except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not any(s in str(error) for s in ("out of memory", "can't allocate")):
-            raise
-        raise StillhouseError(
-            f"Out of memory: {first_line(error)}\nLower train.micro_batch_tokens or data.max_length, or set "
-            "train.gradient_checkpointing=true or lora.rank=16, or shard with engine.name=fsdp. Saved "
-            " checkpoints are intact."
-        ) from error
+        with disk_explained(), hub_session():
+            yield
+    except StillhouseError:
+        raise
+    except Exception as error:
+        if lacks_memory(error):
+            raise StillhouseError(f"Out of memory: {first_line(error)}\n{LESS_MEMORY[name]}") from error
+        if remedy := hub_remedy(error):
+            raise InputError(f"A download failed: {first_line(error)}\n{remedy}") from error
+        raise
     finally:
         unwrapping.is_deepspeed_available = installed
         transformers_logging.set_tqdm_hook(hook)

@@ -14,10 +14,12 @@ from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import located, weights_digest
 from stillhouse.recipe.deepspeed import merge_deepspeed
+from stillhouse.recipe.engine import launcher_number
 from stillhouse.recipe.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.reporting.trackers import check_trackers
 from stillhouse.run.folder import RunFolder
+from stillhouse.run.metrics import free_memory
 from stillhouse.training.build import Outline, assemble, indexed, outline
 from stillhouse.training.keeper import Keeper
 from stillhouse.training.loop import run_loop
@@ -95,6 +97,7 @@ def load_models(run: Outline, world: World, sets: Sets, plan: Plan, folder: RunF
     _check_ranks_agree(world, weights)
     world.lead(lambda: folder.check_same_run(recipe, digests, weights))
     world.lead(lambda: folder.describe(recipe, digests, weights))
+    _warn_of_memory(parts)
     if recipe.optim.warmup > plan.steps:
         log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", plan.steps)
     log.info(
@@ -102,6 +105,18 @@ def load_models(run: Outline, world: World, sets: Sets, plan: Plan, folder: RunF
         f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"
     )
     return parts
+
+
+def _warn_of_memory(parts: Parts) -> None:
+    """A GPU that runs out raises an error. On a CPU the system kills the process, and nothing can be said then."""
+    if parts.world.device.type == "cpu" and parts.recipe.engine.kind == "ddp":
+        copies = 3 * (launcher_number("LOCAL_WORLD_SIZE") or 1)  # a gradient and Adam's two moments, on each rank
+        needed = copies * sum(weight.nbytes for weight in parts.engine.trained.values())
+        if needed > (free := free_memory()):
+            log.warning(
+                f"Gradients and the optimizer need {needed / 1e9:.1f} GB more memory, and {free / 1e9:.1f} is free, so "
+                "the system may kill the run. Train fewer weights, with lora.rank=16 or model.freeze."
+            )
 
 
 def _digests(sets: Sets) -> dict[str, str]:

@@ -18,7 +18,7 @@ from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
 from stillhouse.data.store import VERSION, Store, is_whole, write_store
-from stillhouse.errors import InputError
+from stillhouse.errors import InputError, disk_remedy
 from stillhouse.recipe.schema import Data
 
 log = logging.getLogger(__name__)
@@ -89,14 +89,18 @@ class Indexer:
         key = hashlib.blake2b(json.dumps(identity, sort_keys=True).encode() + self.known_tokens.tobytes())
         folder = self.folder / key.hexdigest()[:32]
         try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(folder.with_suffix(".lock")):
-                if not is_whole(folder):
-                    log.info("Indexing %s", source.name)
-                    facts = {"name": source.name, "rows": 0, "unusable": 0, "cut": 0, "mapped": 0, "fields": []}
-                    write_store(folder, self._items(source, labels, facts), facts)
+            if not is_whole(folder):  # one that is there needs no lock, and so no right to write
+                self.folder.mkdir(parents=True, exist_ok=True)
+                with FileLock(folder.with_suffix(".lock")):
+                    if not is_whole(folder):
+                        log.info("Indexing %s", source.name)
+                        facts = {"name": source.name, "rows": 0, "unusable": 0, "cut": 0, "mapped": 0, "fields": []}
+                        write_store(folder, self._items(source, labels, facts), facts)
         except OSError as error:
-            raise InputError(f"Cannot write the index in {self.folder}: {error}. Free it, or set cache.dir.") from None
+            raise InputError(
+                f"Cannot write the index in {self.folder}: {error.strerror or error}. "
+                f"{disk_remedy(error) or 'Check the path'}, or set cache.dir to another folder."
+            ) from None
         return Store(folder)
 
     def _items(self, source: Source, labels: Labels, facts: dict[str, Any]) -> Iterator[Example | Problem]:

@@ -17,7 +17,8 @@ from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
-from stillhouse.errors import InputError, first_line
+from stillhouse.errors import InputError, StillhouseError, causes, disk_remedy, first_line, lacks_memory
+from stillhouse.models.hub import hub_remedy, reach
 from stillhouse.models.mapped import stored_dtype, widen_buffers
 from stillhouse.models.quantized import quantize
 from stillhouse.models.rna import mrna2vec
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 
 # Shapes without weights: for each, what makes its configuration, and its tokenizer from that.
 PRESETS = {"rna-small": (RnaConfig, lambda config: rna_tokenizer(config.max_position_embeddings))}
+UNLOADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError)
 
 
 @dataclass
@@ -66,16 +68,22 @@ class Origin:
 def explained(key: str, what: str) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
-        text = str(error).lower()
-        if "gated" in text:
-            remedy = "Accept its licence on the hub, then log in with `hf auth login`."
+    except StillhouseError:
+        raise
+    except Exception as error:
+        text, hub = str(error).lower(), hub_remedy(error)
+        if lacks_memory(error) or not (hub or isinstance(error, UNLOADABLE)):
+            raise
+        if disk := next(filter(None, map(disk_remedy, causes(error))), None):
+            remedy = f"{disk}. Downloads go to HF_HOME, which may be set to another folder."
+        elif hub:
+            remedy = hub
         elif "trust_remote_code" in text:
             remedy = f"If you trust its code, set {key.split('.')[0]}.trust_remote_code=true."
-        elif "connect" in text or "offline" in text:
-            remedy = "The hub cannot be reached. Check the name and the network, or name a local folder."
-        elif "no file named model.safetensors" in text or "named model.safetensors" in text:
+        elif "named model.safetensors" in text:
             remedy = "Only safetensors weights are loaded, as pickled ones can run code. Convert them first."
+            if not Path(what).exists():  # transformers says the same when it gets no answer
+                remedy = f"The hub cannot be reached, or has no such file. Check the network. {remedy}"
         elif "size mismatch" in text:
             mismatch = next(line.strip() for line in str(error).splitlines() if "size mismatch" in line)
             remedy = f"{mismatch}\nName the base model that it was trained on, with any tokens that were added."
@@ -238,6 +246,7 @@ def _config(name: str, key: str, trust_remote_code: bool) -> Any:
 
 def _adapter_config(name: str, key: str) -> dict[str, Any] | None:
     with explained(key, name):
+        reach(name)
         file = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
         return json.loads(Path(file).read_bytes()) if file else None
 

@@ -3,22 +3,27 @@
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from safetensors import SafetensorError
+from filelock import FileLock, Timeout
 
-from stillhouse.errors import StillhouseError
+from stillhouse.errors import InputError, StillhouseError, disk_remedy, lacks_memory, system_code
 
 
 @contextmanager
 def writing(target: Path) -> Iterator[None]:
     try:
         yield
-    except (OSError, SafetensorError) as error:
+    except StillhouseError:
+        raise
+    except Exception as error:
+        code = system_code(error)
+        if lacks_memory(error) or not (code or isinstance(error, OSError)):
+            raise
         raise StillhouseError(
-            f"Cannot write {target}: {error}. What was saved before is intact. Free some space or mend the folder's "
-            "rights, then run the same command again."
+            f"Cannot write {target}: {os.strerror(code) if code else error}. What was saved before is intact. "
+            f"{disk_remedy(error) or 'Check the path and its disk'}, then run the same command again."
         ) from error
 
 
@@ -38,8 +43,42 @@ def replacing(target: Path) -> Iterator[Path]:
             aside.replace(target)
             flush(target.parent)
         finally:
-            remove(aside)
+            with suppress(OSError):  # or it would hide the first error; `recover` does the rest
+                remove(aside)
+                if old.exists() and not target.exists():
+                    old.rename(target)
         remove(old)
+
+
+@contextmanager
+def new_folder(output: str | Path) -> Iterator[Path]:
+    """Holds an `--output` that is absent or empty against other processes, until it has been written by `replacing`."""
+    target = Path(output).expanduser().resolve()
+    try:
+        check_vacant(target)
+        if target == Path.cwd() or target.is_mount():
+            raise InputError(f"--output: {target} cannot be replaced whole. Name a folder inside it.")
+        made = [parent for parent in target.parents if not parent.exists()]
+        target.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(_hidden(target, "lock"), timeout=0)
+        lock.acquire()
+    except Timeout:
+        raise InputError(f"--output: another process is writing {target}. Choose another folder.") from None
+    except OSError as error:
+        raise InputError(f"--output: cannot write to {target}: {error.strerror}. Choose another folder.") from None
+    try:
+        yield target
+    finally:
+        lock.release()
+        with suppress(OSError):
+            _hidden(target, "lock").unlink()
+            for parent in made:  # they are empty only if nothing was written
+                parent.rmdir()
+
+
+def check_vacant(target: Path) -> None:
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
+        raise InputError(f"--output: {target} exists already. Choose a new or empty folder.")
 
 
 def recover(folder: Path) -> None:

@@ -15,7 +15,7 @@ from stillhouse.recipe.loading import dump_recipe, flatten, load_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.run import VERSION
 from stillhouse.run.checkpoint import steps_in
-from stillhouse.run.files import recover, replacing
+from stillhouse.run.files import recover, replacing, writing
 
 OURS = (
     "recipe.yaml",
@@ -65,8 +65,9 @@ class RunFolder:
             if not self.writes:
                 lock.release()
             elif (self.path / "run.json").exists():
-                recover(self.path)
-                recover(self.checkpoints)
+                with writing(self.path):
+                    recover(self.path)
+                    recover(self.checkpoints)
             yield
         finally:
             lock.release()

@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,8 @@ import psutil
 import torch
 
 from stillhouse.run.files import flush, writing
+
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class Metrics:
@@ -38,6 +41,14 @@ def finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def free_memory() -> float:
+    """The bytes that this process can still take before the system, or its container's limit, kills it."""
+    free = psutil.virtual_memory().available + psutil.swap_memory().free
+    with suppress(OSError, ValueError):  # no container, or no limit
+        free = min(free, int(CONTAINER_LIMIT.read_bytes()) - psutil.Process().memory_info().rss)
+    return free
 
 
 def memory(device: torch.device) -> dict[str, float]:
