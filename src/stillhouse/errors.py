@@ -5,6 +5,8 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from stillhouse.credentials import scrubber
+
 FULL, FORBIDDEN = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG), (errno.EACCES, errno.EPERM, errno.EROFS)
 # torch's allocators, cuBLAS, cuDNN and mmap all raise RuntimeError.
 NO_MEMORY = re.compile(
@@ -14,6 +16,9 @@ NO_MEMORY = re.compile(
 
 class StillhouseError(Exception):
     """The run cannot go on. The message names the cause and the remedy; the command exits 1."""
+
+    def __str__(self) -> str:
+        return scrubber()(super().__str__())  # messages quote the user's words and the libraries' addresses
 
 
 class InputError(StillhouseError):

@@ -15,7 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.records import Problem, Record
+from stillhouse.data.records import Problem, Record, task_name
 from stillhouse.data.sources import Source
 from stillhouse.data.store import VERSION, Store, is_whole, write_store
 from stillhouse.errors import InputError, disk_remedy
@@ -63,6 +63,7 @@ class Labels:
         while place in self._rows and next(iter(self._rows)) != place:
             self._rows.popitem(last=False)
         task, difficulty, group = self._rows.get(place, ("", "", ""))
+        task = task_name(task, self.data.tasks)
         example.task = self.task or example.task or (task if task in self.data.tasks else "")
         example.difficulty = (difficulty or example.difficulty).strip().lower() if self.data.curriculum else ""
         example.group = group_of(group) if group else example.group

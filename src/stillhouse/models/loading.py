@@ -116,6 +116,8 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
         adapter, name = name, located(own.get("base_model_name_or_path") or "", f"the base model of {name}")
     with explained(f"{key}.name", name):
         config = _config(name, key, settings.trust_remote_code)
+    if not settings.trust_remote_code:
+        _without_hub_kernels(config)
     if student.config:
         config = _reshaped(config, student.config)
     if getattr(config, "quantization_config", None):
@@ -174,6 +176,7 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
             return auto_class.from_config(origin.config, dtype=torch.float32, **options)
         if isinstance(origin.config, mrna2vec.CodonConfig):
             return mrna2vec.load_codon_encoder(origin.base, origin.config, dtype)
+        _refuse_pickles(origin)
         model, report = auto_class.from_pretrained(
             origin.base,
             config=origin.config,
@@ -213,6 +216,29 @@ def weights_digest(origin: Origin) -> str:
                 file.seek(offset)
                 digest.update(file.read(4096))
     return digest.hexdigest()
+
+
+def _refuse_pickles(origin: Origin) -> None:
+    """In spite of `use_safetensors`, transformers loads any file that config.json or an index of shards names."""
+    named = getattr(origin.config, "transformers_weights", None) or "model.safetensors.index.json"
+    files = [named]
+    if named.endswith(".safetensors.index.json"):
+        index = cached_file(origin.base, named, _raise_exceptions_for_missing_entries=False)
+        files = list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
+    if pickled := [file for file in files if not file.endswith(".safetensors")]:
+        raise InputError(
+            f"{origin.key}.name: {origin.base} has its weights in {pickled[0]}. Only safetensors weights are loaded, "
+            "as pickled ones can run code. Convert them first."
+        )
+
+
+def _without_hub_kernels(config: Any) -> None:
+    """config.json may name a repository as its attention, whose code transformers would fetch and run."""
+    for key in ("_attn_implementation", "_experts_implementation"):
+        if "/" in str(getattr(config, key, None)):
+            setattr(config, key, None)
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        _without_hub_kernels(part)
 
 
 def _mend_generation_config(model: Any, origin: Origin) -> None:
