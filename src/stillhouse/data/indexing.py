@@ -100,7 +100,8 @@ class Indexer:
         except OSError as error:
             raise InputError(
                 f"Cannot write the index in {self.folder}: {error.strerror or error}. "
-                f"{disk_remedy(error) or 'Check the path'}, or set cache.dir to another folder."
+                f"{disk_remedy(error) or 'Check the path'}, or set cache.dir to another folder (TMPDIR, if that one "
+                "is temporary)."
             ) from None
         return Store(folder)
 
