@@ -124,6 +124,12 @@ def test_every_layout_gives_the_same_example(row):
     assert targets([example]) == ["7" + END]
 
 
+@pytest.mark.parametrize("prompt", [json.dumps(chat("a", "b")["messages"]), '[{"role": "user", "content": "a"}] Safe?'])
+def test_a_prompt_that_quotes_a_chat_stays_text(prompt):
+    (example,) = encode({"prompt": prompt, "completion": "yes"})
+    assert prompt in WORDS.decode(example.tokens)
+
+
 def test_falsy_answers_history_and_weights():
     assert targets(encode({"question": "?", "answer": 0}, {"question": "?", "answer": False})) == [
         "0" + END,

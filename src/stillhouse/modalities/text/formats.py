@@ -30,7 +30,6 @@ PAIRS = [
 ]
 TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
 SPELT_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
-SPELT_ROLE = re.compile(r"""["']role["']\s*:\s*["'](system|user|assistant)["']""", re.IGNORECASE)
 Message = dict[str, Any]
 
 
@@ -109,9 +108,9 @@ def as_text(value: Any, name: str) -> str:
 
 
 def _exchange(fields: dict[str, Any], ask: str, reply: str) -> list[Message]:
-    if _is_turns(fields[ask]):
+    if _is_turns(fields[ask], "user"):
         context = [message | {"weight": 0} for message in _messages(fields[ask], ask)]
-        if isinstance(fields[reply], list) or _is_turns(fields[reply]):
+        if isinstance(fields[reply], list) or _is_turns(fields[reply], "assistant"):
             return context + _messages(fields[reply], reply)
         return [*context, {"role": "assistant", "content": as_text(fields[reply], reply)}]
     extras = [name for name in ("input", "context") if name != ask and fields.get(name, "") != ""]
@@ -171,9 +170,12 @@ def _parsed(value: Any, name: str) -> Any:
     return parse_cell(value, name) if isinstance(value, str) else value
 
 
-def _is_turns(value: Any) -> bool:
-    """A list of messages, or a CSV cell that spells one."""
+def _is_turns(value: Any, last: str) -> bool:
+    """A list of messages, or a CSV cell that spells one with this last role. Any other text is what it says."""
     if isinstance(value, str):
-        return bool(SPELT_TURNS.match(value) and SPELT_ROLE.search(value))
+        try:
+            return bool(SPELT_TURNS.match(value)) and _messages(value, "")[-1]["role"] == last
+        except UnusableRow:
+            return False
     keys = (key for turn in value if isinstance(turn, dict) for key in turn) if isinstance(value, list) else ()
     return any(key.strip().lower() in ("role", "from") for key in keys)
