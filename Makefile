@@ -24,4 +24,5 @@ lint: install
 
 bench: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[benchmark]'
+	if command -v nvidia-smi; then $(BIN)/pip install --quiet liger-kernel; fi
 	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data $(DATA))

@@ -15,11 +15,12 @@ import sys
 import tempfile
 import time
 from importlib import import_module
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 SUITES = ("distil", "finetune", "whisper", "vision", "scale")
+# stillhouse bounds oneDNN's caches for itself. The peers get that too.
+KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
 PLAIN_PRODUCTS = {"STILLHOUSE_ONEDNN": "0"}
 
 
@@ -31,7 +32,9 @@ def contenders(suite: str, machine: dict[str, Any]) -> list[tuple[str, str, dict
     if suite in ("whisper", "vision"):
         found = [("stillhouse", ours, {})]
         found += [("stillhouse, without oneDNN", ours, {"env": PLAIN_PRODUCTS, "cache": "plain"})] * machine["onednn"]
-        return [*found, ("Plain loop", f"plain.{suite}", {"peer": True})]
+        found += [("Plain loop", f"plain.{suite}", {"peer": True})]
+        halved = [("stillhouse, bf16", ours, half), ("Plain loop, bf16", f"plain.{suite}", half)]
+        return found + halved * (machine["cuda"] and machine["bf16"])
     trl, liger, name = f"trl_peers.{suite}", f"plain.liger_{suite}", {"distil": "GKD", "finetune": "SFT"}[suite]
     # On a CPU, one row to a pass is TRL's fastest: it has no padding, and its logits are smallest.
     lean, how = ({}, "") if machine["cuda"] else ({"micro": 1}, ", a row to a pass")
@@ -45,14 +48,14 @@ def contenders(suite: str, machine: dict[str, Any]) -> list[tuple[str, str, dict
     found += [("TRL, padding-free", trl, {"padding_free": True})] * (suite == "finetune")
     if machine["bf16"]:
         found += [*us(", bf16", half), (f"TRL{how}, bf16", trl, lean | half)]
-    if machine["cuda"] and find_spec("liger_kernel"):
-        found += [("Plain loop, Liger's loss, bf16", liger, half if machine["bf16"] else {})]
+        found += [("TRL, padding-free, bf16", trl, half | {"padding_free": True})] * (suite == "finetune")
+        found += [("Plain loop, Liger's loss, bf16", liger, half)] * machine["cuda"]
     return found
 
 
 def in_a_process(function: str, settings: dict[str, Any]) -> dict[str, Any]:
     command = [sys.executable, "-m", __package__, "--work", function, json.dumps(settings)]
-    subprocess.run(command, env=os.environ | settings.get("env", {}), stdout=sys.stderr, check=True)
+    subprocess.run(command, env=os.environ | KERNEL_CACHES | settings.get("env", {}), stdout=sys.stderr, check=True)
     return json.loads(Path(settings["folder"], "figures.json").read_text())
 
 
@@ -81,10 +84,15 @@ def show(suite: str, results: dict[str, dict[str, Any]], machine: dict[str, Any]
         needed = one["products"]["cached" if media or "cached" in name else "live"][start:]
         share = sum(needed) / sum(seconds) / machine["peak_of"][one.get("precision", "fp32")]
         cells = [f"{sum(seconds) / len(seconds):.2f}", f"{sum(peer['seconds'][start:]) / sum(seconds):.2f}x"]
+        ratios = [theirs / own for theirs, own in zip(peer["seconds"][start:], seconds, strict=True)]
+        cells[-1] += f" ({min(ratios):.2f} to {max(ratios):.2f})" * (one is not peer)
         cells += [f"{share:.0%}", f"{one['peak'] / 1e9:.1f}", f"{one['peak'] / peer['peak']:.2f}"]
         cells += [f"{one['losses'][0]:.4f}", f"{one['losses'][-1]:.4f}"]
         cells += [f"{sum(one['seconds']):.1f}", f"{one['whole']:.1f}"] * media
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    odd = [name for name, one in results.items() if abs(one["losses"][0] / peer["losses"][0] - 1) > 0.03]
+    if odd and suite != "scale":
+        print(f"\nNot comparable, as the first loss is over 3% from the peer's: {'; '.join(odd)}")
 
 
 def main() -> None:
@@ -108,7 +116,13 @@ def main() -> None:
             common |= in_a_process("workloads.prepare", common | {"data": options.data and str(options.data.resolve())})
             results, products = {}, None
             for name, function, settings in contenders(suite, machine):
-                figures = in_a_process(function, common | settings)
+                try:
+                    figures = in_a_process(function, common | settings)
+                except subprocess.CalledProcessError:  # such as a peer that is not installed, or runs out of memory
+                    if not results:
+                        raise
+                    print(f"\n{suite}: '{name}' failed with the error above, and is left out.")
+                    continue
                 products = figures.get("products", products)
                 results[name] = settings | figures | {"products": products}
             show(suite, results, machine)

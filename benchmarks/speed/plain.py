@@ -107,8 +107,7 @@ def _liger(settings: dict[str, Any], head: Callable[..., Tensor]) -> dict[str, A
         def read(model: Any) -> Tensor:
             return model.model(**inputs, use_cache=False).last_hidden_state[:, :-1][targets >= 0].to(dtype)
 
-        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
-            return head(read(student), student.lm_head.weight.to(dtype), targets[targets >= 0], read)
+        return head(read(student), student.lm_head.weight.to(dtype), targets[targets >= 0], read)
 
     return _train(student, loss, settings)
 
@@ -131,10 +130,11 @@ def _adapted(kind: Any, settings: dict[str, Any]) -> Any:
 def _train(model: Any, loss_of: Callable[[Rows], Tensor], settings: dict[str, Any]) -> dict[str, Any]:
     weights = [weight for weight in model.train().parameters() if weight.requires_grad]
     optimizer = torch.optim.AdamW(weights, LR, weight_decay=0, fused=True)
-    seconds, losses = [], []
+    seconds, losses, dtype = [], [], _dtype(settings)
     for rows in updates_of(settings):
         began = time.perf_counter()
-        loss = loss_of(rows)
+        with torch.autocast(DEVICE, dtype, enabled=dtype != torch.float32):
+            loss = loss_of(rows)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(weights, 1.0)
         optimizer.step()

@@ -1,6 +1,7 @@
 """How fast this machine multiplies matrices, and how many multiplications a step cannot do without."""
 
 import time
+from os.path import commonprefix
 from typing import Any
 
 import torch
@@ -43,6 +44,8 @@ def needed(suite: str, student: str, teacher: str | None, updates: list[list[Exa
     found: dict[str, list[float]] = {"live": [], "cached": []}
     for examples in updates:
         tokens, rows = sum(len(one.tokens) - 1 for one in examples), sum(int(one.supervised.sum()) for one in examples)
+        if passes == 6:  # the opening that all rows share is needed once
+            tokens -= (len(examples) - 1) * len(commonprefix([one.tokens.tolist() for one in examples]))  # noqa: RUF071
         cached = passes * (_body(ours) * tokens + _head(ours) * rows) + (2 * _head(theirs) * rows if theirs else 0)
         if suite == "whisper":  # the keys and values of cross-attention
             cached += 4 * ours.decoder_layers * ours.d_model**2 * ours.max_source_positions * len(examples)

@@ -20,10 +20,13 @@ ADAPTED = {"whisper": r".*decoder.*\.(\w+_proj|fc\d)", "vision": r".*text_model.
 
 def prepare(settings: dict[str, Any]) -> dict[str, Any]:
     """Writes `rows.jsonl`, and for LoRA the adapter that every contender starts from."""
+    import torch
+
     from benchmarks.speed import made_up
 
     folder, suite, media = Path(settings["folder"]), settings["suite"], settings["suite"] in FILES
     batch, epochs = (4, 3) if media else (8, 1)
+    batch *= 4 if torch.cuda.is_available() else 1  # or a GPU would be timed on launching kernels
     count = batch * (settings["steps"] // 2 if media else settings["steps"])
     if settings["data"]:
         models, rows = (

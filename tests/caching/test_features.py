@@ -128,8 +128,11 @@ def test_entries_of_another_image_are_never_used(tmp_path):
     assert tiny.curve(tmp_path / "cached") != pytest.approx(tiny.curve(tmp_path / "first"), rel=1e-4)
 
 
-def test_a_model_that_ignores_features_gets_pixels(tmp_path, monkeypatch, caplog):
-    recipe = vision(tmp_path, tiny_vision.smolvlm) | {"train.epochs": 1}
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_a_model_that_ignores_features_gets_pixels(precision, tmp_path, monkeypatch, caplog):
+    recipe = vision(tmp_path, tiny_vision.smolvlm) | {"train.epochs": 1, "engine.precision": precision}
+    tiny.run(recipe, tmp_path / "taking")
+    assert "Caching the vision tower's output" in caplog.text
     tiny.run(recipe | OFF, tmp_path / "plain")
     monkeypatch.setattr(vision_tower, "connected", lambda *_: None)
     tiny.run(recipe, tmp_path / "ignoring")

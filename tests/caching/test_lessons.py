@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.engines import Engine
 from stillhouse.objective.teacher import Teacher
 from tests import tiny, tiny_rna
 from tests.ranks import ENGINES, assert_same_metrics, on_two_ranks
@@ -81,6 +82,28 @@ def test_entries_of_another_row_template_or_teacher_are_never_used(recipe, chang
     tiny.run(recipe | OFF, tmp_path / "live")
     assert_same_metrics(tmp_path / "cached", tmp_path / "live")
     assert tiny.curve(tmp_path / "cached") != pytest.approx(tiny.curve(tmp_path / "first"), rel=1e-4)
+
+
+def test_a_teacher_that_changes_before_it_is_loaded_is_refused(recipe, tmp_path, monkeypatch):
+    own = Path(shutil.copytree(recipe["teacher.name"], tmp_path / "teacher"))
+    recipe |= {"teacher.name": str(own)}
+    tiny.run(recipe | {"train.max_steps": 1}, tmp_path / "first")
+    update = Engine.update
+
+    def changing(self, lr):
+        (own / "config.json").write_text((own / "config.json").read_text().replace("silu", "gelu"))
+        return update(self, lr)
+
+    monkeypatch.setattr(Engine, "update", changing)
+    with pytest.raises(InputError, match="changed during the run"):
+        tiny.run(recipe, tmp_path / "second")
+
+
+def test_an_on_policy_run_is_the_same_whether_its_other_rows_are_cached_yet(recipe, tmp_path):
+    recipe |= {"loss.on_policy": 0.5, "loss.on_policy_tokens": 6}
+    tiny.run(recipe, tmp_path / "filling")
+    tiny.run(recipe, tmp_path / "reading")
+    tiny.assert_same_run(tmp_path / "reading", tmp_path / "filling")
 
 
 def test_a_run_killed_inside_a_write_resumes_bit_for_bit(recipe, tmp_path, monkeypatch):

@@ -18,7 +18,10 @@ from stillhouse.caching.store import HEADER_BYTES, Store, digest
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine, World
 from stillhouse.engines.single import DTYPES
+from stillhouse.errors import InputError
 from stillhouse.modalities import Modality
+from stillhouse.modalities.base import same_but_for_rounding
+from stillhouse.modalities.tower import Tower
 from stillhouse.models.loading import Origin
 from stillhouse.models.vocabulary import Match
 from stillhouse.objective.teacher import Lesson, Teacher
@@ -43,66 +46,64 @@ class Cache:
         self._piece_bytes = 0
 
     def open_teacher(self, origin: Origin, match: Match, load: Callable[[], Teacher]) -> Lessons:
-        modality, tower, shelf = self.modality, self.modality.tower, None
+        modality, tower, loss, shelf = self.modality, self.modality.tower, self.recipe.loss, None
+        folder, towers, dtype = home(self.recipe.cache), self._towers, self.dtype
+        files = files_digest(origin, folder) if self.store and not modality.varies else None
 
         def loaded() -> Teacher:
+            """This may run hours later. It holds no reference to `self`, so that a finished run is freed at once."""
             teacher = load()
+            if files and files_digest(origin, folder) != files:
+                raise InputError(f"teacher.name: {origin.base} changed during the run. Put it back, and run again.")
             if tower and not tower.varies:
-                self._towers["teacher"] = self._tower_digest(origin, teacher.model)
-                self._share()
+                towers["teacher"] = _tower_digest(tower, origin, teacher.model, dtype)
             return teacher
 
-        if modality.varies:
-            self.reasons.append(f"The teacher is not cached: {modality.varies}.")
-        elif self.store:
-            loss = self.recipe.loss
+        if self.store and files:
             layers = [layer for _, layer in loss.hidden_layers] if loss.hidden else None
-            model = [files_digest(origin, home(self.recipe.cache)), origin.quantize, origin.attention, self.dtype]
             inputs = [modality.name, match.digest(), tower and tower.settings(origin)]
-            shelf = self.store.shelf(["teacher", model, inputs, layers])
+            shelf = self.store.shelf(["teacher", [files, origin.quantize, origin.attention, dtype], inputs, layers])
             self.held.append("the teacher's rows")
             if loss.on_policy:
                 self.reasons.append("The teacher is not cached on the student's own samples, which are new each time.")
-        student = modality.student
-        packing = digest(
-            [
-                modality.tested,
-                student.config.model_type,
-                student.attention,
-                self.recipe.data.max_length,
-                self.world.device.type,
-            ]
-        )
-        self.lessons = Lessons(modality, self.world, loaded, shelf, packing)
+        else:
+            why = modality.varies or "its folder has no safetensors files to know it by"
+            self.reasons.append(f"The teacher is not cached: {why}.")
+        student = [modality.student.config.model_type, modality.student.attention]
+        packing = digest([modality.tested, student, self.recipe.data.max_length, self.world.device.type])
+        self.lessons = Lessons(modality, self.world, loaded, shelf, packing, towers)
         return self.lessons
 
     def see_student(self, model: Any) -> None:
         """Before an engine shards it."""
+        if self.store:  # the checkpoints that are kept and one being written, and the model twice
+            trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+            self.store.spared = (12 * (self.recipe.train.keep + 1) + 8) * trained
         if (tower := self.modality.tower) and (self.store or self.lessons):
             if reason := tower.varies or why_not_frozen(tower.module(model)):
                 self.reasons.append(f"The {tower.name} is not cached: {reason}.")
             else:
-                self._towers["model"] = self._tower_digest(self.modality.student, model)
+                self._towers["model"] = _tower_digest(tower, self.modality.student, model, self.dtype)
 
     def start(self, engine: Engine, model: Any, example: Example, read: Callable[[Batch], torch.Tensor]) -> None:
         """Once the models have passed their tests. `read` gives the student's rows."""
-        tower = self.modality.tower
-        if self.lessons:
-            self.lessons.remember()
-        if tower and "model" in self._towers and (self.store or self._towers["model"] == self._towers.get("teacher")):
+        tower, own = self.modality.tower, self._towers.get("model")
+        if tower and own and (self.store or own == self._towers.get("teacher")):
             features = Features(tower, model, engine, None)
-            if self._same_as_plain(features, example, read):
-                if self.store:
-                    features.shelf = self.store.shelf(["tower", self._towers["model"]])
-                    self.held.append(f"the {tower.name}'s output")
-                self.features = features
-                self._share()
-            else:
+            if not self._same_as_plain(features, example, read):
                 self.reasons.append(f"The {tower.name} is not cached: this model does not take its features back.")
+                del self._towers["model"]
+            else:
+                self.features, features.shelf = features, self.store and self.store.shelf(["tower", own])
+                self.held += [f"the {tower.name}'s output"] if self.store else []
+        if tower and self.lessons and self.lessons.shares_tower:
+            log.info("The teacher has the student's %s, so that runs once for both.", tower.name)
         if self.store and self.held:
             log.info("Caching %s in %s", " and ".join(self.held), self.store.folder)
         for reason in self.reasons if self.store else ():
             log.log(logging.WARNING if self.recipe.cache.enabled is True else logging.INFO, reason)
+        if self.lessons:
+            self.lessons.remember()
 
     def prepare(self, batch: Batch, training: bool) -> None:
         """Reads the media that a bare batch's misses will need. It touches no model, so another thread may do it."""
@@ -147,16 +148,6 @@ class Cache:
     def head_bytes(self) -> int:
         return self.lessons.head.weight.nbytes if self.lessons and self.lessons.shelf and self.lessons.head else 0
 
-    def _tower_digest(self, origin: Origin, model: Any) -> str:
-        tower = self.modality.tower
-        assert tower
-        return digest([module_digest(tower.module(model), self.dtype), tower.settings(origin), self.dtype])
-
-    def _share(self) -> None:
-        if self.lessons and self.features and self._towers["model"] == self._towers.get("teacher"):
-            self.lessons.shares_tower = True
-            log.info("The teacher has the student's %s, so that runs once for both.", self.features.tower.name)
-
     def _same_as_plain(self, features: Features, example: Example, read: Callable[[Batch], torch.Tensor]) -> bool:
         """A model ignores arguments that it does not know, and would train on without hearing or seeing."""
         tower, device = features.tower, self.world.device
@@ -164,9 +155,15 @@ class Cache:
         plain, bare = read(self.modality.collate([example], None).to(device)), tower.bare([example]).to(device)
         try:
             made = features.engine.infer(tower.run, features.model, decoded)
-            ours = read(replace(bare, inputs=bare.inputs | tower.inputs(made)))
-        except (AttributeError, TypeError, ValueError, KeyError, IndexError):  # it lays its features out otherwise
+            blank = [one | {"states": torch.zeros_like(one["states"])} for one in made]
+            ours, control = (read(replace(bare, inputs=bare.inputs | tower.inputs(one))) for one in (made, blank))
+        except torch.OutOfMemoryError:
+            raise
+        except (AttributeError, TypeError, ValueError, LookupError, RuntimeError):  # it lays its features out otherwise
             return False
         self._piece_bytes = HEADER_BYTES + sum(tensor.nbytes for tensor in made[0].values()) if made else 0
-        close = (ours - plain).abs().max() <= (1e-4 if self.dtype == torch.float32 else 5e-2) * plain.abs().max()
-        return all(self.world.gather(bool(close)))
+        return all(self.world.gather(same_but_for_rounding(ours, plain, control, self.recipe.engine.precision)))
+
+
+def _tower_digest(tower: Tower, origin: Origin, model: Any, dtype: torch.dtype) -> str:
+    return digest([module_digest(tower.module(model), dtype), tower.settings(origin), dtype])

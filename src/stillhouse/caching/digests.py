@@ -15,15 +15,20 @@ from stillhouse.models.loading import Origin, explained
 from stillhouse.models.mapped import stored_dtype
 
 
-def files_digest(origin: Origin, home: Path) -> str:
-    """Of a model's files, without loading it. Each file is read once, and again when its size or times change."""
+def files_digest(origin: Origin, home: Path) -> str | None:
+    """Of a model's files, without loading it. Each file is read once, and again when its size or times change.
+
+    None if its weights are not beside its configuration.
+    """
     with explained(f"{origin.key}.name", origin.base):
         stored_dtype(origin.base)  # downloads the weights
         files = []
         for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
             if name:
                 folder = Path(cached_file(name, marker)).parent
-                files += [folder / marker, *sorted(folder.glob("*model*.safetensors"))]
+                if not (weights := sorted(folder.glob("*.safetensors"))):
+                    return None
+                files += [folder / marker, *weights]
                 files += sorted(folder.glob("*.py")) if origin.trust_remote_code else []
         return digest([_file_digest(path, home / "digests") for path in files])
 

@@ -21,11 +21,17 @@ class Lessons:
     engine: Engine
 
     def __init__(
-        self, modality: Modality, world: World, load: Callable[[], Teacher], shelf: Shelf | None, packing: str
+        self,
+        modality: Modality,
+        world: World,
+        load: Callable[[], Teacher],
+        shelf: Shelf | None,
+        packing: str,
+        towers: dict[str, str],
     ) -> None:
         """`packing` names the entry with the outcome of the modality's tests on both models."""
         self.modality, self.world, self.load, self.shelf, self.packing = modality, world, load, shelf, packing
-        self.shares_tower = False  # it takes the student's features for its own
+        self.towers = towers  # the digest of the student's frozen tower and, once that is loaded, of the teacher's
         self.body: Teacher | None = None
         self.head: Head | None = None
         head, verdict = (shelf.get("head"), shelf.get(packing)) if shelf else (None, None)
@@ -38,6 +44,11 @@ class Lessons:
         else:
             self.body = load()
             self.widths = self.body.widths()
+
+    @property
+    def shares_tower(self) -> bool:
+        """The teacher takes the student's features for its own."""
+        return "model" in self.towers and self.towers["model"] == self.towers.get("teacher")
 
     def place(self, batch: Batch) -> None:
         """Hands the loaded body to the engine, and measures its head on a batch that has its media."""
@@ -76,12 +87,14 @@ class Lessons:
             return self._teach(batch, range(len(batch.examples)), training, attach)
         keys = [self.key(example, training) for example in batch.examples] if len(batch.targets) else []
         found = [self.shelf.get(key) if key else None for key in keys]
-        missing = [number for number, entry in enumerate(found) if entry is None]
-        if self.engine.any_rank(bool(missing)):
-            lesson = self._teach(batch, missing or [0], training, attach)
-            for number, entry in zip(missing, _split(lesson, batch, missing), strict=True):
-                found[number] = entry
-            self.shelf.put({key: found[number] or {} for number in missing if (key := keys[number])})
+        # Samples get a pass of their own, so that they round alike whether or not the other rows were cached.
+        for keyed in (True, False) if self.modality.recipe.loss.on_policy else (True,):
+            missing = [number for number, entry in enumerate(found) if entry is None and bool(keys[number]) == keyed]
+            if self.engine.any_rank(bool(missing)):
+                lesson = self._teach(batch, missing or [0], training, attach)
+                for number, entry in zip(missing, _split(lesson, batch, missing), strict=True):
+                    found[number] = entry
+                self.shelf.put({key: found[number] or {} for number in missing if (key := keys[number])})
         return self._joined([moved(entry, self.world.device) for entry in found])
 
     def _teach(self, batch: Batch, numbers: Sequence[int], training: bool, attach: Callable[[Batch], Batch]) -> Lesson:

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 VERSION = 1
 HEADER_BYTES = 1024  # an upper bound for an entry's
-KEEP_FREE = 2e9  # bytes of the disk that are left for checkpoints
+KEEP_FREE = 2e9  # bytes of the disk
 
 Entry = dict[str, Tensor]
 
@@ -42,6 +42,7 @@ class Store:
         """`budget` is in bytes. Unless the cache is `required`, a run goes on without it when it cannot be written."""
         self.folder, self.budget, self.required = home / "states" / f"v{VERSION}", budget, required
         self.full = False
+        self.spared = 0  # bytes of the disk that the run's own files will need
         self._claims: list[FileLock] = []
 
     def shelf(self, maker: Any) -> "Shelf":
@@ -91,15 +92,17 @@ class Store:
             log.warning("The cache in %s %s. What it lacks is computed each time.", self.folder, why)
         self.full = True
 
-    def _fits(self, used: int, size: int) -> bool:
-        return used + size <= self.budget and shutil.disk_usage(self.folder).free - size >= KEEP_FREE
+    def _fits(self, used: int, size: int, freed: int = 0) -> bool:
+        free = shutil.disk_usage(self.folder).free + freed - KEEP_FREE - self.spared
+        return used - freed + size <= self.budget and size <= free
 
     def _evict(self, size: int) -> int:
         """Removes the shelves that have lain unused for longest, until `size` fits. Returns the bytes left."""
         sizes = {shelf: _size(shelf) for shelf in sorted(self._shelves(), key=lambda path: path.stat().st_mtime)}
         used = sum(sizes.values())
-        for shelf, own in sizes.items():
-            if size <= self.budget and not self._fits(used, size) and not _claimed(shelf):
+        idle = {shelf: own for shelf, own in sizes.items() if not _claimed(shelf)}
+        for shelf, own in idle.items() if self._fits(used, size, sum(idle.values())) else ():
+            if not self._fits(used, size):
                 shutil.rmtree(shelf)
                 used -= own
         return used

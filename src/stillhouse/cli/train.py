@@ -41,7 +41,8 @@ def cache(words: Words = None) -> None:
     from stillhouse.terminal import show_notices
 
     show_notices()
-    recipe = recipe_from_words(words or [])
+    named = any("output_dir" in word for word in words or [])
+    recipe = recipe_from_words([*(words or []), *([] if named else ["output=unused"])])
 
     from stillhouse.commands.cache import cache
 

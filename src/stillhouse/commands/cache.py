@@ -14,7 +14,7 @@ from stillhouse.commands.train import read_data, resolved
 from stillhouse.data.sets import Sets
 from stillhouse.engines import World, join_world
 from stillhouse.errors import InputError
-from stillhouse.recipe.loading import Overrides, RecipeLike
+from stillhouse.recipe.loading import Overrides, RecipeLike, load_recipe
 from stillhouse.run.folder import RunFolder
 from stillhouse.terminal import progress
 from stillhouse.training.build import Outline, assemble
@@ -22,12 +22,13 @@ from stillhouse.training.findings import Finder
 
 log = logging.getLogger(__name__)
 
+UNUSED = "unused"  # as `output`: the recipe is read as for training, but no run is made
 ROUND = 32  # examples per rank that are collated at a time
 
 
 def cache(recipe: RecipeLike = None, overrides: Overrides = ()) -> dict[str, Any]:
     """Fills the cache for a recipe of `train`. Returns its `folder`, the `examples` seen, and whether all `fit`."""
-    recipe = resolved(recipe, overrides)
+    recipe = resolved(load_recipe(recipe, overrides), {"output": UNUSED})
     if recipe.cache.enabled is False:
         raise InputError("cache.enabled is false, so there is no cache to fill. Remove the key.")
     recipe.cache.enabled = True
@@ -37,8 +38,11 @@ def cache(recipe: RecipeLike = None, overrides: Overrides = ()) -> dict[str, Any
         run, sets, _ = read_data(recipe, world, RunFolder(Path(unused), writes=False), held)
         done = _fill(run, world, sets)
         assert run.store
+        total = sum(map(len, (sets.train, *sets.validation.values())))
         if fit := not any(world.gather(run.store.full)):
-            log.info("The cache holds all %s examples.", f"{done:,}")
+            log.info(f"The cache holds all {total:,} examples.")
+        else:
+            log.warning(f"The cache holds fewer than {max(1, done):,} of the {total:,} examples.")
         if recipe.teacher and recipe.track.samples:  # or the report would load the teacher for its samples
             world.lead(Finder(run, sets, world.device).of_teacher)
         return {"folder": str(run.store.folder), "examples": done, "fit": fit}

@@ -149,6 +149,12 @@ class Modality(ABC):
         return data.max_length
 
 
+def same_but_for_rounding(fast: Tensor, plain: Tensor, control: Tensor, precision: str) -> bool:
+    """For start-up tests. 16 bits round too coarsely for a fixed bound, so `control` shows what a fault would give."""
+    off, fault = ((one.float() - plain.float()).norm() for one in (fast, control))
+    return bool(off <= (1e-4 * plain.norm() if precision == "fp32" else 0.25 * fault))
+
+
 def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Modality:
     def kind_of(origin: Origin) -> type[Modality]:
         for kind in Modality.known:

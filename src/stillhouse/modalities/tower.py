@@ -41,7 +41,7 @@ class Tower(ABC):
 
     @abstractmethod
     def run(self, model: Any, decoded: Sequence[Tensors]) -> list[Tensors]:
-        """Each piece's features. The blocks that an engine shards must be called once, however many pieces come."""
+        """Each piece's features, as "states". Blocks that an engine shards are called once, for all the pieces."""
 
     @abstractmethod
     def bare(self, examples: Sequence[Example]) -> Batch:

@@ -21,10 +21,17 @@ class Head:
 
     def finish(self, product: Tensor) -> Tensor:
         """The linear layer's output [rows, vocab] as logits, in at least fp32."""
-        logits = product.to(torch.promote_types(product.dtype, torch.float32))
+        return widened(self.adjust(product))
+
+    def adjust(self, product: Tensor) -> Tensor:
+        """As `finish`, but what needs no arithmetic keeps its dtype."""
         if self.cap is not None:
-            return self.cap * torch.tanh(logits * (self.scale / self.cap))
-        return logits if self.scale == 1 else logits * self.scale
+            return self.cap * torch.tanh(widened(product) * (self.scale / self.cap))
+        return product if self.scale == 1 else widened(product) * self.scale
+
+
+def widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
 class Tap:

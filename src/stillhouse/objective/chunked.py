@@ -77,9 +77,9 @@ class _ChunkedLoss(torch.autograd.Function):
                     run = slice(offset, min(offset + run_rows, len(rows)))
                     which = slice(start + run.start, start + run.stop)
                     part = products[run].detach().requires_grad_(training)
-                    target = None if teacher is None else teacher.head.finish(taught[run])
+                    target = None if teacher is None else teacher.head.adjust(taught[run])
                     with torch.set_grad_enabled(training):
-                        values = row_loss(head.finish(part), target, which)
+                        values = row_loss(head.adjust(part), target, which)
                         total = values[:, 0].sum()
                     table[which] = values
                     if training:

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.batch import FACTORS, Batch
+from stillhouse.models.head import widened
 from stillhouse.models.vocabulary import Match
 from stillhouse.objective.chunked import Rows, chunked_loss
 from stillhouse.objective.divergences import Divergence, kl
@@ -41,10 +42,12 @@ class Objective(Root):
     ) -> None:
         super().__init__(student, [layer for layer, _ in settings.hidden_layers] if settings.hidden else None)
         self.settings, self.divergence, self.tasks = settings, divergence, tasks
-        self.outcomes = [Outcomes(match, side) for side in (STUDENT, TEACHER)] if match and len(match.student) else []
+        self.outcomes = nn.ModuleList(
+            Outcomes(match, side) for side in (STUDENT, TEACHER) if match and len(match.student)
+        )
         self.aligned = bool(match and match.aligned)
         self.row_terms: Callable[..., Tensor] = self._row_terms  # `fused` may replace it
-        self.register_buffer("table", match and match.table.clamp(min=0), persistent=False)
+        self.register_buffer("table", match.table.clamp(min=0) if match else None, persistent=False)
         projections = list(map(nn.Linear, self.widths(), teacher_widths or []))
         self.projections = nn.ModuleList(projections)
         for projection in projections:
@@ -84,6 +87,7 @@ class Objective(Root):
 
     def _row_terms(self, logits: Tensor, teacher: Tensor | None, top: Any, rows: dict[str, Tensor]) -> Tensor:
         settings, temperature = self.settings, self.settings.temperature
+        logits, teacher = widened(logits), None if teacher is None else widened(teacher)  # here, where it is fused
         log_q = logits.log_softmax(-1)
         ce = -log_q.gather(-1, rows["targets"][:, None])[:, 0] * rows["given"]
         # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
@@ -101,6 +105,7 @@ class Objective(Root):
 
     def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""
+        logits, teacher = widened(logits), None if teacher is None else widened(teacher)
         log_q, targets, taught = logits.log_softmax(-1), batch.targets[rows], batch.taught[rows]
         terms = {"correct": logits.argmax(-1) == targets, "taught": taught}
         if teacher is not None:

@@ -1,6 +1,6 @@
 """A teacher's distribution cut down to its k likeliest tokens and one more outcome, "any other", with their mass.
 
-The student's is pooled the same way, so every divergence applies. Pooling can only lower one.
+The student's is pooled the same way, so every divergence applies.
 """
 
 from dataclasses import dataclass

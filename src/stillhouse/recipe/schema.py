@@ -231,7 +231,7 @@ class Optim(Section):
 
 class Cache(Section):
     enabled: Literal["auto"] | bool = "auto"
-    """`false`: nothing is kept between passes or runs. `true`: a folder that cannot be written is an error."""
+    """`false`: nothing is kept between passes or runs. `true`: an entry that cannot be written is an error."""
     dir: Text | None = None
     """Default: `stillhouse` in `$XDG_CACHE_HOME` or `~/.cache`."""
     max_gb: float = Field(default=20.0, gt=0)

@@ -2,25 +2,26 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
-class Ahead(Generic[T]):
-    """`make` must be a pure function of its argument, so that it does not matter when it runs, or whether in vain."""
+class Ahead:
+    def __init__(self) -> None:
+        self._thread = ThreadPoolExecutor(1, "stillhouse-ahead")
+        self._pending: tuple[Any, Future[Any]] | None = None
 
-    def __init__(self, make: Callable[[Any], T]) -> None:
-        self.make, self._thread = make, ThreadPoolExecutor(1, "stillhouse-ahead")
-        self._pending: tuple[Any, Future[T]] | None = None
+    def __call__(self, make: Callable[[Any], T], wanted: Any, following: Any | None) -> T:
+        """`make` must be a pure function, so that it does not matter when it runs, or whether in vain.
 
-    def __call__(self, wanted: Any, following: Any | None) -> T:
-        """An error surfaces when its result is wanted, as it would have without the thread."""
+        An error surfaces when its result is wanted, as it would have without the thread.
+        """
         self.pause()
         pending, self._pending = self._pending, None
-        made = pending[1].result() if pending and pending[0] == wanted else self.make(wanted)
+        made = pending[1].result() if pending and pending[0] == wanted else make(wanted)
         if following is not None:
-            self._pending = following, self._thread.submit(self.make, following)
+            self._pending = following, self._thread.submit(make, following)
         return made
 
     def pause(self) -> None:

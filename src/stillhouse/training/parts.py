@@ -36,7 +36,7 @@ class Parts:
     engine: Engine
 
     def __post_init__(self) -> None:
-        self._ahead = Ahead(self._collated)
+        self._ahead = Ahead()
 
     def batches(self, plan: Plan, position: int) -> tuple[int, list[Batch]]:
         """An update's size in tokens, over all ranks, and this rank's passes."""
@@ -45,7 +45,7 @@ class Parts:
             return [int(number) for number in plan[place]], int(plan.epochs_at(place)), place
 
         early = self.world.device.type in READS_AHEAD and not self.recipe.loss.on_policy and position + 1 < plan.steps
-        return self._ahead(draw(position), draw(position + 1) if early else None)
+        return self._ahead(self._collated, draw(position), draw(position + 1) if early else None)
 
     def _collated(self, drawn: tuple[list[int], int, int]) -> tuple[int, list[Batch]]:
         numbers, epoch, position = drawn

@@ -58,10 +58,11 @@ class Aligner:
         for transcript in self.teacher.template.transcripts(chat):
             tokens, supervised = self.teacher.tokenize(transcript)
             ours, theirs = _runs(example.supervised), _runs(supervised)
+            pairs: list[tuple[slice, slice]] = []
             if len(ours) != len(theirs):  # replies are then known by their text
                 texts = [self._text(tokens[run].tolist(), self.theirs).strip() for run in theirs]
                 found = [self._text(example.tokens[run].tolist(), self.ours).strip() for run in ours]
-                pairs, at = [], 0
+                at = 0
                 for run, text in zip(ours, found, strict=True):
                     if (n := next((n for n in range(at, len(texts)) if texts[n].startswith(text)), None)) is not None:
                         pairs, at = [*pairs, (run, theirs[n])], n + 1

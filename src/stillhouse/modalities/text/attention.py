@@ -10,7 +10,7 @@ the pack's first document, and they stand there only.
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate, pairwise
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -80,16 +80,13 @@ def _attention(
     rows = [one[0].transpose(0, 1) for one in (query, key, value)]  # [positions, heads, width]
     rows = rows if pack.whole is None else [one.index_select(0, pack.whole) for one in rows]
     if dtype := _flash_dtype(query, value, options):
-        output = varlen_attn(
-            *(one.to(dtype).contiguous() for one in rows),  # type: ignore[arg-type]
-            pack.offsets,
-            pack.offsets,
-            max(pack.lengths),
-            max(pack.lengths),
-            scale=options.get("scaling"),
-            window_size=(-1, 0),
-            enable_gqa=key.shape[1] != query.shape[1],
-        )[None]
+        (q, k, v), longest = (one.to(dtype).contiguous() for one in rows), max(pack.lengths)
+        how: dict[str, Any] = {
+            "scale": options.get("scaling"),
+            "window_size": (-1, 0),
+            "enable_gqa": k.shape[1] != q.shape[1],
+        }
+        output = cast(Tensor, varlen_attn(q, k, v, pack.offsets, pack.offsets, longest, longest, **how))[None]
     elif query.is_cpu or pack.whole is not None:
         heads = [one.transpose(0, 1)[None] for one in rows]
         output = _by_document(module, heads, [None] * len(pack.lengths), pack.lengths, options)
@@ -109,7 +106,8 @@ def _flash_dtype(query: Tensor, value: Tensor, options: dict[str, Any]) -> torch
         return None
     dtype = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else query.dtype
     fits = query.shape[-1] == value.shape[-1] <= 128 and query.shape[-1] % 8 == 0
-    able = not torch.version.hip and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    built = torch.backends.cuda.is_flash_attention_available() and not torch.version.hip
+    able = built and torch.cuda.get_device_capability(query.device) >= (8, 0)
     return dtype if dtype.itemsize == 2 and fits and able else None
 
 

@@ -60,9 +60,10 @@ def sampler(seeds: Sequence[Any]) -> Choose:
     streams = [np.random.default_rng(seed) for seed in seeds]
 
     def sample(logits: Tensor, numbers: list[int]) -> Tensor:
-        totals = logits.softmax(-1).cumsum(-1, dtype=torch.float64)  # in 32 bits, the sum would lose the rare tokens
+        masses = logits.softmax(-1).to("cpu" if logits.is_mps else logits.device)  # MPS has no 64-bit floats
+        totals = masses.cumsum(-1, dtype=torch.float64)  # in 32 bits, the sum would lose the rare tokens
         draws = totals.new_tensor([[streams[number].random()] for number in numbers]) * totals[:, -1:]
-        return torch.searchsorted(totals, draws, right=True)[:, 0].clamp(max=logits.shape[1] - 1)
+        return torch.searchsorted(totals, draws, right=True)[:, 0].clamp(max=logits.shape[1] - 1).to(logits.device)
 
     return sample
 

@@ -18,7 +18,7 @@ from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sets import Sets
 from stillhouse.errors import InputError
-from stillhouse.modalities.base import Modality
+from stillhouse.modalities.base import Modality, same_but_for_rounding
 from stillhouse.modalities.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.modalities.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
@@ -133,11 +133,14 @@ class Text(Modality):
             # Equal shapes round alike, so a leak shows finely. Against the padded pass only a gross difference does.
             if leak > 1e-4 * scale or (second[rows:] - own[:rows]).abs().max() > 0.1 * scale:
                 self.packs = False
-        prompted = [replace(one, supervised=np.arange(len(tokens)) >= rows) for one in (short, short)]
+        last = np.arange(len(tokens)) >= rows
+        asked, unlike = (
+            replace(one, tokens=np.r_[one.tokens[:-2], tokens[-2:]], supervised=last) for one in (short, other)
+        )
         if self.packs and self.shares and rows > 1:  # layers other than attention would miss the shared tokens
-            for ours, plain in zip(read(packed(prompted, share=True)), read(packed(prompted)), strict=True):
-                tolerance = 1e-4 if self.recipe.engine.precision == "fp32" else 2e-2
-                self.shares &= bool((ours - plain).abs().max() <= tolerance * plain.abs().max())
+            passes = packed([asked, asked], share=True), packed([asked, asked]), packed([asked, unlike])
+            for ours, plain, control in zip(*map(read, passes), strict=True):
+                self.shares &= same_but_for_rounding(ours[1], plain[1], control[1], self.recipe.engine.precision)
         if not self.packs:
             log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
 

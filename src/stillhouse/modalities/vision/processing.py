@@ -4,6 +4,7 @@ A video goes to the model as its frames. So transformers' video processors, whic
 """
 
 import re
+import threading
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,7 @@ from stillhouse.models.loading import Origin
 
 TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 PROBE: Size = (32, 32)
+_ONE_THREAD = threading.Lock()  # another may be reading ahead, and a call sets the tokenizer's options
 _MARKED = re.compile("\0(\\d+)x(\\d+)\0")
 
 
@@ -93,7 +95,8 @@ class Processor:
 
     def _call(self, pictures: Sequence[Image.Image]) -> Any:
         text = self.image_token * len(pictures)
-        return self.own(text=[text], images=[list(pictures)], add_special_tokens=False, return_tensors="pt")
+        with _ONE_THREAD:
+            return self.own(text=[text], images=[list(pictures)], add_special_tokens=False, return_tensors="pt")
 
     def settings(self) -> str:
         return self.own.image_processor.to_json_string()

@@ -15,7 +15,7 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.modalities.text.packing import padded
 from stillhouse.modalities.tower import Tensors, Tower
-from stillhouse.modalities.vision.encoding import pictures_of
+from stillhouse.modalities.vision.encoding import REVISION, pictures_of
 from stillhouse.modalities.vision.processing import Processor
 from stillhouse.models.loading import Origin
 
@@ -43,7 +43,7 @@ class VisionTower(Tower):
         config = origin.config.to_dict()
         parts = [config.pop("vision_config"), config]
         shape = [{name: value for name, value in part.items() if name not in IDLE} for part in parts]
-        return [shape, self.processors[origin.key].settings()]
+        return [REVISION, shape, self.processors[origin.key].settings()]
 
     def pieces(self, example: Example) -> list[Any]:
         details = example.details
