@@ -94,8 +94,10 @@ class Cache:
                 self.reasons.append(f"The {tower.name} is not cached: this model does not take its features back.")
                 del self._towers["model"]
             else:
-                self.features, features.shelf = features, self.store and self.store.shelf(["tower", own])
-                self.held += [f"the {tower.name}'s output"] if self.store else []
+                self.features = features
+                if self.store:
+                    features.shelf = self.store.shelf(["tower", own])
+                    self.held.append(f"the {tower.name}'s output")
         if tower and self.lessons and self.lessons.shares_tower:
             log.info("The teacher has the student's %s, so that runs once for both.", tower.name)
         if self.store and self.held:
