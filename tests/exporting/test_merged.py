@@ -141,7 +141,7 @@ def test_a_template_that_is_not_saved_is_a_mismatch(monkeypatch, run, tmp_path):
         ({"format": "onnx"}, "Choose merged, gguf, ctranslate2"),
         ({"quantize": "q8_0"}, "Choose bf16, fp16"),
         ({"format": "ctranslate2"}, "not for a text model. Choose merged or gguf"),
-        ({"output": "kept"}, "is there already"),
+        ({"output": "kept"}, "exists already"),
         ({"output": "kept/notes.txt/out"}, "cannot write"),
         ({"data": "absent.jsonl"}, "absent.jsonl"),
         ({"data": "kept/odd.jsonl"}, "no usable row: line 1"),

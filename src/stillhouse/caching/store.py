@@ -63,7 +63,8 @@ class Store:
         while self._claims:
             claim = self._claims.pop()
             claim.release()
-            Path(claim.lock_file).unlink(missing_ok=True)
+            with suppress(OSError):  # a file that nobody holds claims nothing
+                Path(claim.lock_file).unlink()
 
     def reserve(self, size: int) -> bool:
         """Books room before it is used, so a kill can only leave the count too high. Counting again mends that."""

@@ -7,7 +7,7 @@ import sys
 from importlib import import_module
 
 from stillhouse.cli.app import app, leads
-from stillhouse.errors import InputError, Interrupted, StillhouseError
+from stillhouse.errors import InputError, Interrupted, StillhouseError, disk_explained
 
 for _name in ("train", "check", "shrink", "use", "export", "report"):  # in the order of `--help`
     import_module(f"stillhouse.cli.{_name}")
@@ -20,7 +20,8 @@ def main() -> None:
     if not leads():
         logging.disable(logging.WARNING)
     try:
-        app(words, prog_name="stillhouse")
+        with disk_explained():
+            app(words, prog_name="stillhouse")
     except Interrupted as stop:
         if leads():
             print(stop, file=sys.stderr)

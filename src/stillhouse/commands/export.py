@@ -2,7 +2,6 @@
 
 import json
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from stillhouse.exporting.gguf import Gguf
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.samples import Samples, run_of, samples_of
 from stillhouse.recipe.loading import Overrides, flatten, load_recipe
-from stillhouse.run.files import replacing
+from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.training.build import outline
 
 VERSION = 1  # of export.json
@@ -41,8 +40,7 @@ def export(
         raise InputError(f"--format: there is no format '{format}'. Choose {', '.join(FORMATS)}.")
     if quantize is not None and (quantize := quantize.lower()) not in kind.quantizations:
         raise InputError(f"--quantize: {format} has no type '{quantize}'. Choose {', '.join(kind.quantizations)}.")
-    target = _vacant(output)
-    with command(), torch.no_grad():
+    with command("export"), new_folder(output) as target, torch.no_grad():
         recipe = recipe_for(run, {}, overrides)
         given = flatten(load_recipe({"model.name": "unread"}, overrides).model_dump(exclude_unset=True))
         if odd := [key for key in given if not key.startswith(KEYS) and given[key] != "unread"]:
@@ -62,18 +60,5 @@ def export(
             aside.mkdir(parents=True)
             figures = {"format": format, "quantize": quantize} | writer.write(aside)
             (aside / "export.json").write_text(json.dumps({"version": VERSION} | figures, indent=1), encoding="utf-8")
-            _vacant(target)
+            check_vacant(target)
     return figures | {"output": str(target)}
-
-
-def _vacant(output: str | Path) -> Path:
-    target = Path(output).expanduser().resolve()
-    try:
-        if target.exists() and (not target.is_dir() or any(target.iterdir())):
-            raise InputError(f"--output: {target} is there already. Choose a new or empty folder.")
-        if target == Path.cwd() or target.is_mount():
-            raise InputError(f"--output: {target} cannot be replaced whole. Name a folder inside it.")
-        TemporaryFile(dir=next(parent for parent in target.parents if parent.exists())).close()
-    except OSError as error:
-        raise InputError(f"--output: cannot write to {target}: {error.strerror}. Choose another folder.") from None
-    return target

@@ -60,7 +60,7 @@ def label(
         raise InputError(f"--max-new-tokens is {max_new_tokens}. Give at least 1.")
     if path.suffix != ".jsonl":
         raise InputError(f"--output: the rows are JSON Lines, so end the name '{output}' with .jsonl.")
-    with command():
+    with command("label"):
         recipe = _recipe(model, overrides)
         keys = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
         settings = {key: value for key, value in keys.items() if not key.startswith(FREE)}

@@ -21,7 +21,7 @@ from stillhouse.models.loading import load_model
 from stillhouse.models.mapped import stored_dtype
 from stillhouse.recipe.loading import Overrides, flatten
 from stillhouse.recipe.schema import Recipe
-from stillhouse.run.files import replacing, writing
+from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.shrinking.examples import WRITERS, drawn, written
 from stillhouse.shrinking.importance import choose
 from stillhouse.shrinking.stack import Shape, Stack
@@ -51,14 +51,11 @@ def shrink(
 
     Of Whisper, the decoder is shrunk unless `encoder` is set; of a vision-language model, the language part.
     """
-    folder = Path(output).expanduser().resolve()
     if layers is None and ffn_width is None:
         raise InputError("Say how small the student should be, with --layers, --ffn-width or both.")
     if examples < 1:
         raise InputError("--examples must be at least 1.")
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
-        raise InputError(f"--output: {output} exists already. Name a new folder, or remove that one.")
-    with command(), torch.no_grad():
+    with command("shrink"), new_folder(output) as folder, torch.no_grad():
         recipe = _recipe(model, data, overrides)
         with join_world(recipe) as world:
             if world.size > 1:
@@ -69,8 +66,6 @@ def shrink(
                 raise InputError(f"--encoder chooses between Whisper's two parts, and {model} has one. Remove it.")
             shape = Shape(origin.config, ("encoder" if encoder else "decoder") if modality.name == "speech" else None)
             shape.check(layers, ffn_width)
-            with writing(folder):
-                folder.parent.mkdir(parents=True, exist_ok=True)
             batches = drawn(recipe, examples) if data else []
 
             # The student's weights are the teacher's bit for bit, whatever precision measures them.
@@ -99,6 +94,7 @@ def shrink(
                     if trial:
                         teacher.cpu()
                         _check_saved(stack, modality, aside, dtype, trial.batches[0], expected[0])
+                    check_vacant(folder)
     log.info(f"{found['parameters']:,} of {before:,} parameters are in {output}. Distil into them with `train`.")
     return found
 

@@ -22,7 +22,7 @@ from stillhouse.training.validation import validate
 
 def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     """Scores a hub id, model folder or adapter folder on data. Overrides are recipe keys, such as `teacher.name`."""
-    with command():
+    with command("eval"):
         recipe = recipe_for(model, {"data.validation": str(data)}, overrides)
         make_absolute(recipe.data)
         with join_world(recipe) as world:
@@ -46,7 +46,7 @@ def predict(
 def predictions(model: str | Path, inputs: Sequence[str], overrides: Overrides, max_new_tokens: int) -> Iterator[str]:
     if max_new_tokens < 1:
         raise InputError("max_new_tokens must be at least 1.")
-    with command():
+    with command("predict"):
         recipe = recipe_for(model, {}, overrides)
         with join_world(recipe) as world, torch.no_grad():
             modality = outline(recipe).modality

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -83,8 +83,9 @@ def outline(recipe: Recipe) -> Outline:
 def indexed(run: Outline) -> Iterator[Sets]:
     cache = run.recipe.cache
     known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.modality.student), bool)
-    with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as temporary:
-        folder = (home(cache) if cache.enabled else Path(temporary)) / "index"
+    temporary = partial(TemporaryDirectory, prefix="stillhouse-", ignore_cleanup_errors=True)
+    with nullcontext(home(cache)) if cache.enabled else temporary() as place:
+        folder = Path(place) / "index"
         sets = index_sets(run.recipe.data, Indexer(run.modality, known, run.recipe.data.columns, folder))
         run.modality.review(sets)
         with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
@@ -169,8 +170,8 @@ def _test_models(parts: Parts) -> None:
 
     parts.modality.check(read, example)
     # The shortest with something to hear or see.
-    tower, order = parts.modality.tower, examples.column("size").argsort(kind="stable")
-    shown = (examples[int(number)] for number in order) if tower else ()
+    tower = parts.modality.tower
+    shown = (examples[int(number)] for number in examples.column("size").argsort(kind="stable")) if tower else ()
     example = next((one for one in shown if tower and tower.pieces(one)), example)
     parts.cache.start(engine, objective.model, example, student_rows)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -39,15 +40,20 @@ def check_classes(recipe: Recipe, tokenizer: Any, examples: Examples) -> None:
     scopes = {f"data.tasks.{name}.class_weights": (own[name], tasks.get(name, nobody)) for name in own}
     rest = ~np.any([nobody, *(mask for _, mask in scopes.values())], 0)
     for key, (classes, mask) in (scopes | {"loss.class_weights": (recipe.loss.class_weights, rest)}).items():
-        unseen, rows = set(classes), examples.where(mask)
-        for example in (rows[number] for number in range(len(rows))):
-            if not unseen:
-                break
-            places = np.flatnonzero(example.supervised)
-            found = (_class_of(reply, classes, tokenizer) for reply in _runs(example.tokens[places], places))
-            unseen -= {one[0] for one in found if one}
-        if unseen:
+        rows = examples.where(mask)
+        if unseen := rows.remember(["unseen classes", sorted(classes)], partial(_unseen, classes, rows, tokenizer)):
             raise InputError(f"{key}: no training reply begins with '{min(unseen)}'. Check its spelling, or remove it.")
+
+
+def _unseen(classes: Mapping[str, float], rows: Examples, tokenizer: Any) -> list[str]:
+    unseen = set(classes)
+    for example in (rows[number] for number in range(len(rows))):
+        if not unseen:
+            break
+        places = np.flatnonzero(example.supervised)
+        found = (_class_of(reply, classes, tokenizer) for reply in _runs(example.tokens[places], places))
+        unseen -= {one[0] for one in found if one}
+    return sorted(unseen)
 
 
 def _runs(values: np.ndarray, places: np.ndarray) -> Iterator[np.ndarray]:

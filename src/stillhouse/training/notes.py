@@ -9,6 +9,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from stillhouse.errors import InputError
+from stillhouse.models.hub import reach
 from stillhouse.models.loading import Origin, explained
 from stillhouse.recipe.loading import flatten, load_recipe
 from stillhouse.recipe.schema import Recipe
@@ -20,6 +21,7 @@ BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps
 def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
     """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
     with explained("model.name", name):
+        reach(name)
         file = cached_file(name, MODEL_NOTES, _raise_exceptions_for_missing_entries=False)
         notes: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {"version": 0, "settings": {}}
     if notes["version"] > MODEL_NOTES_VERSION:

@@ -171,11 +171,15 @@ class Masked(Modality):
         def shared(hashes: Callable[[Examples], np.ndarray]) -> np.ndarray:
             return np.isin(hashes(sets.train), np.concatenate(list(map(hashes, sets.validation.values()))))
 
+        def sequences(rows: Examples) -> np.ndarray:
+            return np.fromiter((rows[n].details["seed"][0] for n in range(len(rows))), np.uint64, len(rows))
+
         copies = np.zeros(len(sets.train), bool)
         if not self.recipe.data.group_by:
             copies |= shared(lambda examples: examples.column("group"))
         if self.recipe.data.group_by or self.recipe.masked.windows == "codons":  # groups are not whole sequences
-            copies |= shared(lambda rows: np.array([rows[n].details["seed"][0] for n in range(len(rows))], np.uint64))
+            question = ["copies of", [np.unique(sequences(rows)).tolist() for rows in sets.validation.values()]]
+            copies[sets.train.remember(question, lambda: np.flatnonzero(shared(sequences)).tolist())] = True
         if copies.all():
             log.warning("Every training sequence is also in validation, so validation measures memory only.")
         elif copies.any():

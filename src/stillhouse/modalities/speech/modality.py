@@ -154,12 +154,20 @@ class Speech(Modality):
 
     def review(self, sets: Sets) -> None:
         """Whisper never writes symbols such as : " / ( or a leading space. What it is taught must not be banned."""
-        for number in range(len(sets.train)):
-            details, tokens = (example := sets.train[number]).details, example.tokens.tolist()
-            words = tokens[len(self.prompts(details["language"], details["goal"])) : -1]
-            self._taught["suppress_tokens"].update(words)
-            self._taught["begin_suppress_tokens"].add(words[0])
-            self._spoken.add(details["language"])
+
+        def read() -> list[list[Any]]:
+            found: list[set[Any]] = [set(), set(), set()]
+            for number in range(len(sets.train)):
+                details, tokens = (example := sets.train[number]).details, example.tokens.tolist()
+                words = tokens[len(self.prompts(details["language"], details["goal"])) : -1]
+                for known, new in zip(found, (words, words[:1], [details["language"]]), strict=True):
+                    known.update(new)
+            return list(map(sorted, found))
+
+        words, firsts, languages = sets.train.remember("words, first words, languages", read)
+        self._taught["suppress_tokens"].update(words)
+        self._taught["begin_suppress_tokens"].update(firsts)
+        self._spoken.update(languages)
 
     def open(self, spec: str, key: str, split: str) -> Source:
         return MediaSource(open_corpus(spec, key, split), [*AUDIO, *self.recipe.data.columns.values()], SUBFOLDERS)
@@ -265,7 +273,9 @@ def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
     names = ("preprocessor_config.json", "processor_config.json")
     own = origin.adapter and any(_has(origin.adapter, name) for name in names)
     with explained(f"{origin.key}.name", f"the feature extractor of {origin.base}"):
-        extractor = AutoFeatureExtractor.from_pretrained(origin.adapter if own else origin.base)
+        extractor = AutoFeatureExtractor.from_pretrained(
+            origin.adapter if own else origin.base, trust_remote_code=origin.trust_remote_code
+        )
     extractor.dither = 0.0  # noise from torch's global generator, which is not seeded while batches are collated
     takes = config.num_mel_bins, config.max_source_positions * STRIDE
     if (gives := (extractor.feature_size, extractor.nb_max_frames)) != takes:

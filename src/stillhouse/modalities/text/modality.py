@@ -110,8 +110,11 @@ class Text(Modality):
         return self.encoder.notices()
 
     def review(self, sets: Sets) -> None:
-        noted = np.flatnonzero(sets.train.column("details")) if len(sets.train) else ()
-        self._has_chats = any("chat" in sets.train[int(number)].details for number in noted)
+        def has_chats() -> bool:
+            noted = np.flatnonzero(sets.train.column("details"))
+            return any("chat" in sets.train[int(number)].details for number in noted)
+
+        self._has_chats = sets.train.remember("has chats", has_chats)
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         share = self.shares and not (self.recipe.loss.hidden or self.recipe.loss.balance)  # those need every position
