@@ -12,8 +12,6 @@ teacher:
 data:
   train: data/labelled/gsm8k.jsonl
   validation: data/gsm8k/validation.jsonl
-loss:
-  ce: 0  # the teacher's distribution says all that its answers do
 train:
   eval_every: 100
   best_by: forward_kl

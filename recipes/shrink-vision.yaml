@@ -12,8 +12,6 @@ teacher:
   name: HuggingFaceTB/SmolVLM-256M-Instruct
 data:
   train: data/labelled/camvid.jsonl
-loss:
-  ce: 0
 train:
   batch_size: 4
   epochs: 2
