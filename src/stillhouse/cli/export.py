@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from stillhouse.cli.app import app
+from stillhouse.cli.app import AsJson, Keys, app
 
 QUANTIZE = "merged: bf16, fp16. gguf: f16, q8_0, q4_k_m and others. ctranslate2: float16, int8. Default: 32 bits."
 
@@ -21,10 +21,10 @@ def export(
         typer.Option(help="For transformers, for llama.cpp and Ollama, or for faster-whisper."),
     ],
     output: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
+    overrides: Keys = None,
     quantize: Annotated[str | None, typer.Option(metavar="TYPE", help=QUANTIZE)] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Inputs to compare on. Default: the run's.")] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Write a model for another runtime, load it there, and compare it with the trained one."""
     from stillhouse.commands.export import export

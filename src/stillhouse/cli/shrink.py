@@ -6,14 +6,14 @@ from typing import Annotated
 
 import typer
 
-from stillhouse.cli.app import Model, app
+from stillhouse.cli.app import AsJson, Keys, Model, app
 
 
 @app.command()
 def shrink(
     model: Model,
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the student.")],
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")] = None,
+    overrides: Keys = None,
     layers: Annotated[int | None, typer.Option(metavar="N", help="How many layers stay.")] = None,
     ffn_width: Annotated[
         int | None, typer.Option(metavar="N", help="How many neurons stay in each feed-forward block.")
@@ -23,7 +23,7 @@ def shrink(
         str | None, typer.Option(metavar="FILE", help="Rows like those to be trained on, to measure importance.")
     ] = None,
     examples: Annotated[int, typer.Option(metavar="N", help="How many examples are measured on.")] = 16,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: AsJson = False,
 ) -> None:
     """Make a student from a model's most important layers and neurons.
 

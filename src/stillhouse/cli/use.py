@@ -5,11 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import KEY, Model, app, leads
+from stillhouse.cli.app import KEY, AsJson, Keys, Model, app, leads
 from stillhouse.errors import InputError
-
-Keys = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
-AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 
 
 @app.command()

@@ -7,20 +7,18 @@ from typing import Any
 import torch
 
 from stillhouse.commands.surroundings import command
-from stillhouse.commands.use import recipe_for
+from stillhouse.commands.use import LOADING, ROWS, recipe_for
 from stillhouse.errors import InputError
 from stillhouse.exporting.ctranslate import CTranslate2
 from stillhouse.exporting.gguf import Gguf
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.samples import Samples, run_of, samples_of
-from stillhouse.recipe.loading import Overrides, flatten, load_recipe
+from stillhouse.recipe.loading import Overrides
 from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.training.build import outline
 
 VERSION = 1  # of export.json
 FORMATS: dict[str, type[Merged]] = {kind.name: kind for kind in (Merged, Gguf, CTranslate2)}
-# The keys that decide how the model loads and how its samples are read.
-KEYS = ("model.trust_remote_code", "model.attention", "data.", "speech.", "vision.", "masked.")
 
 
 def export(
@@ -41,10 +39,7 @@ def export(
     if quantize is not None and (quantize := quantize.lower()) not in kind.quantizations:
         raise InputError(f"--quantize: {format} has no type '{quantize}'. Choose {', '.join(kind.quantizations)}.")
     with command("export"), new_folder(output) as target, torch.no_grad():
-        recipe = recipe_for(run, {}, overrides)
-        given = flatten(load_recipe({"model.name": "unread"}, overrides).model_dump(exclude_unset=True))
-        if odd := [key for key in given if not key.startswith(KEYS) and given[key] != "unread"]:
-            raise InputError(f"{odd[0]} does not apply to export. Remove it.")
+        recipe = recipe_for("export", run, overrides, (*LOADING, *ROWS))
         trained = run_of(recipe.model.name)
         if trained and Path(output).expanduser().resolve().is_relative_to(recipe.model.name):
             raise InputError(f"--output: the run's next save replaces {recipe.model.name}. Choose a folder outside it.")

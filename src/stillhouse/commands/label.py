@@ -6,7 +6,6 @@ import logging
 import math
 import os
 from collections.abc import Iterator
-from fnmatch import fnmatchcase
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 import torch
 
 from stillhouse.commands.surroundings import command
-from stillhouse.commands.use import recipe_for
+from stillhouse.commands.use import RUNNING, recipe_for
 from stillhouse.data.records import Problem
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
@@ -24,8 +23,7 @@ from stillhouse.labelling.journal import Journal
 from stillhouse.labelling.output import Filters, Output
 from stillhouse.modalities.labeller import Labeller, Question, labeller_for
 from stillhouse.models.loading import weights_digest
-from stillhouse.recipe.loading import Overrides, flatten, load_recipe
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.loading import Overrides, flatten
 from stillhouse.terminal import progress
 from stillhouse.training.build import frozen_model, outline
 
@@ -33,8 +31,8 @@ log = logging.getLogger(__name__)
 
 SORTED_BATCHES = 16  # the batches that are read ahead, so that questions of like size go together
 READ = (
-    *("model.name", "model.adapter", "model.attention", "model.quantize", "model.trust_remote_code", "model.config.*"),
-    *("engine.device", "engine.precision", "train.batch_size", "data.columns.*", "data.task", "data.tasks.*.prompt"),
+    *RUNNING,
+    *("engine.device", "engine.precision", "data.columns.*", "data.task", "data.tasks.*.prompt"),
     *("data.language", "data.max_length", "data.max_unusable", "speech.task", "speech.normalizer"),
     *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),
 )
@@ -61,7 +59,9 @@ def label(
     if path.suffix != ".jsonl":
         raise InputError(f"--output: the rows are JSON Lines, so end the name '{output}' with .jsonl.")
     with command("label"):
-        recipe = _recipe(model, overrides)
+        recipe = recipe_for("label", model, overrides, READ)
+        if recipe.engine.world_size() > 1:
+            raise InputError("label runs in one process. For several GPUs, give each its own DATA and --output.")
         keys = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
         settings = {key: value for key, value in keys.items() if not key.startswith(FREE)}
         settings |= {"--prompt": prompt.strip(), "--max-new-tokens": max_new_tokens}
@@ -89,17 +89,6 @@ def label(
     if counts:
         log.warning(f"Rejected rows ({counts}) are listed in {files.rejected}.")
     return figures
-
-
-def _recipe(model: str | Path, overrides: Overrides) -> Recipe:
-    recipe = recipe_for(model, {}, overrides)
-    given = flatten(load_recipe({"model.name": recipe.model.name}, overrides).model_dump(exclude_unset=True))
-    for key, value in given.items():
-        if value is not None and not any(fnmatchcase(key, pattern) for pattern in READ):
-            raise InputError(f"{key} does not apply to label. Remove it; `stillhouse label --help` lists the flags.")
-    if recipe.engine.world_size() > 1:
-        raise InputError("label runs in one process. For several GPUs, give each a part of DATA and its own --output.")
-    return recipe
 
 
 def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: float) -> tuple[int, int]:

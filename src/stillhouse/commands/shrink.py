@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.commands.surroundings import command
-from stillhouse.commands.use import recipe_for
+from stillhouse.commands.use import LOADING, ROWS, recipe_for
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
@@ -19,8 +19,7 @@ from stillhouse.modalities import Modality
 from stillhouse.models.head import Tap
 from stillhouse.models.loading import load_model
 from stillhouse.models.mapped import stored_dtype
-from stillhouse.recipe.loading import Overrides, flatten
-from stillhouse.recipe.schema import Recipe
+from stillhouse.recipe.loading import Overrides
 from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.shrinking.examples import WRITERS, drawn, written
 from stillhouse.shrinking.importance import choose
@@ -31,9 +30,7 @@ from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, saved_se
 
 log = logging.getLogger(__name__)
 
-# The recipe keys that bear on reading the model and the data.
-READ = ("model.name", "model.attention", "model.trust_remote_code", "train.seed", "engine.device", "engine.precision")
-READ_SECTIONS = ("data.", "cache.", "speech.", "vision.", "masked.")
+READ = (*LOADING, *ROWS, "cache.*", "train.seed", "engine.device", "engine.precision")
 
 
 def shrink(
@@ -56,7 +53,8 @@ def shrink(
     if examples < 1:
         raise InputError("--examples must be at least 1.")
     with command("shrink"), new_folder(output) as folder, torch.no_grad():
-        recipe = _recipe(model, data, overrides)
+        recipe = recipe_for("shrink", model, overrides, READ)
+        recipe.data.train = str(data) if data else None
         with join_world(recipe) as world:
             if world.size > 1:
                 raise InputError("shrink runs in one process. Start it without a launcher.")
@@ -97,17 +95,6 @@ def shrink(
                     check_vacant(folder)
     log.info(f"{found['parameters']:,} of {before:,} parameters are in {output}. Distil into them with `train`.")
     return found
-
-
-def _recipe(model: str | Path, data: str | Path | None, overrides: Overrides) -> Recipe:
-    recipe = recipe_for(model, {}, overrides)
-    for key, value in flatten(recipe.model_dump(exclude_unset=True)).items():
-        if value is not None and key.endswith((".train", ".validation", ".mix")):
-            raise InputError(f"{key} does not apply to shrink. Name the data with --data.")
-        if value is not None and key not in READ and not key.startswith(READ_SECTIONS):
-            raise InputError(f"{key} does not apply to shrink. Remove it.")
-    recipe.data.train = str(data) if data else None
-    return recipe
 
 
 def _save(student: Any, dtype: torch.dtype, modality: Modality, facts: dict[str, Any], folder: Path) -> None:

@@ -1,6 +1,7 @@
 """`eval` and `predict`: a model or an adapter at work, with the settings that it was trained under."""
 
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +14,25 @@ from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.modalities import Modality
 from stillhouse.models.loading import PRESETS, located
-from stillhouse.recipe.loading import Overrides, load_recipe
+from stillhouse.recipe.loading import Overrides, flatten, load_recipe
 from stillhouse.recipe.schema import Recipe
 from stillhouse.training.build import assemble, frozen_model, indexed, outline
 from stillhouse.training.notes import saved_settings
 from stillhouse.training.validation import validate
 
+# The keys that bear on a command that reads a model, or rows for it.
+LOADING = ("model.attention", "model.trust_remote_code")
+ROWS = ("data.*", "speech.*", "vision.*", "masked.*")
+RUNNING = (*LOADING, "model.adapter", "model.quantize", "model.config.*", "train.batch_size")
+PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "text.*", "train.micro_batch_*", "train.seed")
+EVAL = (*PREDICT, "teacher.*", "loss.hidden*")
+
 
 def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
     """Scores a hub id, model folder or adapter folder on data. Overrides are recipe keys, such as `teacher.name`."""
     with command("eval"):
-        recipe = recipe_for(model, {"data.validation": str(data)}, overrides)
+        recipe = recipe_for("eval", model, overrides, EVAL)
+        recipe = load_recipe(recipe, {"data.validation": str(data)})
         make_absolute(recipe.data)
         with join_world(recipe) as world:
             run = outline(recipe)
@@ -47,16 +56,23 @@ def predictions(model: str | Path, inputs: Sequence[str], overrides: Overrides, 
     if max_new_tokens < 1:
         raise InputError("max_new_tokens must be at least 1.")
     with command("predict"):
-        recipe = recipe_for(model, {}, overrides)
+        recipe = recipe_for("predict", model, overrides, PREDICT)
         with join_world(recipe) as world, torch.no_grad():
             modality = outline(recipe).modality
             loaded = frozen_model(modality, modality.student, DTYPES[recipe.engine.precision]).to(world.device)
             yield from modality.predict(loaded, list(map(str, inputs)), max_new_tokens)
 
 
-def recipe_for(model: str | Path, keys: dict[str, Any], overrides: Overrides) -> Recipe:
+def recipe_for(command: str, model: str | Path, overrides: Overrides, read: Sequence[str]) -> Recipe:
+    """The model's saved settings, and the overrides. One that the command does not `read` is refused."""
     if str(model) in PRESETS and not Path(model).is_dir():
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
     name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
     kept = saved_settings(name, [key for kind in Modality.known for key in kind.kept_keys])
-    return load_recipe(kept | {"model.name": name} | keys, overrides)
+    given = flatten(load_recipe({"model.name": name}, overrides).model_dump(exclude_unset=True))
+    for key in (key for key, value in given.items() if value is not None and (key, value) != ("model.name", name)):
+        if key.endswith((".train", ".validation", ".mix")) or key.startswith("data.validation."):
+            raise InputError(f"{key} does not apply to {command}. Name the data as an argument, or with --data.")
+        if not any(fnmatchcase(key, pattern) for pattern in read):
+            raise InputError(f"{key} does not apply to {command}. Remove it, or see `stillhouse {command} --help`.")
+    return load_recipe(kept | {"model.name": name}, overrides)
