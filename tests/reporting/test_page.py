@@ -10,9 +10,10 @@ from huggingface_hub import ModelCard
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.credentials import scrubber
 from stillhouse.reporting.card import carry_card, write_card
-from stillhouse.reporting.privacy import scrubber, without_secrets
-from stillhouse.reporting.record import read_run
+from stillhouse.reporting.privacy import without_secrets
+from stillhouse.reporting.record import read_findings, read_run, write_findings
 from stillhouse.reporting.verdict import warnings
 from tests import tiny
 from tests.reporting.pages import MARKUP, TOKEN, Page, findings
@@ -58,9 +59,15 @@ def test_it_has_every_curve_the_skipped_rows_and_the_recipe(text_run):
 def test_text_stays_text_and_tokens_stay_out(text_run):
     page = Page(text_run / "report.html")
     assert f"{MARKUP} [hidden] né 猫" in page.text and TOKEN not in page.text
+    assert [file for file in text_run.rglob("*") if file.is_file() and TOKEN.encode() in file.read_bytes()] == []
     assert "script" not in {tag for tag, _ in page.tags}
     links = [value for _, named in page.tags for name, value in named.items() if name.endswith(("src", "href"))]
     assert links and all(link.startswith(("#", "data:")) for link in links)
+
+
+def test_a_token_at_the_start_of_a_line_stays_out_of_the_reports_data(tmp_path):
+    write_findings(tmp_path, {"samples": {"set": [{"input": [[f"key:\n{TOKEN}", ""]], "line": 3}]}})
+    assert read_findings(tmp_path)["samples"] == {"set": [{"input": [["key:\n[hidden]", ""]], "line": 3}]}
 
 
 def test_secrets_are_known_by_shape_by_key_and_by_environment(monkeypatch):

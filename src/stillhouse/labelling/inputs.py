@@ -11,7 +11,7 @@ from pathlib import Path
 
 from stillhouse.data.indexing import renamed
 from stillhouse.data.media import Media, reference
-from stillhouse.data.readers import reader_for
+from stillhouse.data.readers import reader_for, rows
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import NOT_DATA, _in_order, _split_of
 from stillhouse.errors import InputError
@@ -61,6 +61,8 @@ class Inputs:
                 continue
             lines = (held + record.fields["text"]).split("\n")
             held = lines.pop() if record.continues else ""
+            if len(held) > rows.MAX_ROW_SIZE:
+                raise rows.too_large(record.file, record.line, "Give each input a line of its own.")
             for number, line in enumerate(lines, record.line):
                 if line.strip():
                     yield Record(record.file, number, self.labeller.fields_of(line.strip()))

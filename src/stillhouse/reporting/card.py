@@ -5,7 +5,8 @@ from pathlib import Path, PurePath
 
 import yaml
 
-from stillhouse.reporting.privacy import scrubber, short_name
+from stillhouse.credentials import scrubber
+from stillhouse.reporting.privacy import short_name
 from stillhouse.reporting.record import Run
 from stillhouse.reporting.verdict import Table, set_tables, warnings
 from stillhouse.run.files import replacing

@@ -12,10 +12,11 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from stillhouse.credentials import scrubber
 from stillhouse.recipe.loading import flatten, load_recipe
 from stillhouse.reporting import verdict
 from stillhouse.reporting.curves import training_charts, validation_charts
-from stillhouse.reporting.privacy import scrubber, short_name, without_secrets
+from stillhouse.reporting.privacy import short_name, without_secrets
 from stillhouse.reporting.record import Run
 from stillhouse.run.files import replacing
 

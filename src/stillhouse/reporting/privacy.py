@@ -2,25 +2,25 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import PurePath
 from typing import Any
 
-HIDDEN = "[hidden]"
-SECRET_NAME = re.compile(r"(^|[._-])((api|access|secret)_?key|token|secret|password|credentials?)$", re.IGNORECASE)
-# Tokens of Hugging Face, W&B, GitHub, OpenAI and Anthropic, AWS key ids, and the login in an address.
-SECRET = (
-    r"\b(hf_[A-Za-z0-9]{30,}|wandb_v1_\w{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|sk-[\w-]{32,}"
-    r"|AKIA[A-Z0-9]{16})|(?<=://)[^/\s@:]+:[^/\s@]+(?=@)"
-)
-SHORTEST_SECRET = 12
+from stillhouse.credentials import HIDDEN, SECRET_NAME, scrubber
 
 
-def scrubber() -> Callable[[str], str]:
-    """Hides what looks like a credential, and the values of such environment variables as HF_TOKEN."""
-    known = [value for name, value in os.environ.items() if SECRET_NAME.search(name) and len(value) >= SHORTEST_SECRET]
-    pattern = re.compile("|".join([*map(re.escape, known), SECRET]))
-    return lambda text: pattern.sub(HIDDEN, text)
+def scrubbed(content: Any) -> Any:
+    """Each text in nested JSON values. Once they are encoded, an escape such as `\\n` would hide a token's start."""
+    scrub = scrubber()
+
+    def walk(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: walk(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return list(map(walk, value))
+        return scrub(value) if isinstance(value, str) else value
+
+    return walk(content)
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -24,7 +24,7 @@ from typing import Any
 from stillhouse.errors import InputError
 from stillhouse.recipe.loading import flatten, load_recipe
 from stillhouse.recipe.schema import Recipe
-from stillhouse.reporting.privacy import short_name
+from stillhouse.reporting.privacy import scrubbed, short_name
 from stillhouse.run import VERSION as FOLDER_VERSION
 from stillhouse.run.files import replacing
 
@@ -104,7 +104,7 @@ def read_findings(folder: Path) -> dict[str, Any]:
 
 def write_findings(folder: Path, findings: dict[str, Any]) -> None:
     with replacing(folder / FINDINGS) as aside:
-        aside.write_text(json.dumps(findings | {"version": VERSION}), encoding="utf-8")
+        aside.write_text(json.dumps(scrubbed(findings) | {"version": VERSION}), encoding="utf-8")
 
 
 def read_rows(path: Path, fields: dict[str, type]) -> Iterator[Figures]:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from stillhouse.data.records import Record, UnusableRow
+from stillhouse.data.records import Record, UnusableRow, task_name
 from stillhouse.modalities.labeller import Fields, Label, Labeller, Question
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE
 from stillhouse.modalities.text.formats import Chat, Message, as_text, read_chat
@@ -58,7 +58,7 @@ class TextLabeller(Labeller):
 
     def _tokens(self, asked: Fields) -> list[int]:
         encoder, messages = self.modality.encoder, [dict(message) for message in asked["messages"]]
-        if (task := encoder.data.tasks.get(asked.get("task", ""))) and task.prompt:
+        if (task := encoder.data.tasks.get(task_name(asked.get("task"), encoder.data.tasks))) and task.prompt:
             _put_first(messages, task.prompt)
         text = encoder.template.prompt(Chat(messages, asked.get("tools")))
         tokens = encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]

@@ -10,6 +10,7 @@ from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source, _in_order
 from stillhouse.errors import InputError
+from stillhouse.modalities.text.formats import ROLES
 from stillhouse.modalities.vision import rows
 from stillhouse.modalities.vision.driving import QUESTIONS, START
 from stillhouse.modalities.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES
@@ -67,7 +68,8 @@ def _answerable(fields: dict[str, Any], question: str) -> dict[str, Any]:
     for name in TURNS[:3]:
         turns = fields.get(name)
         if isinstance(turns, list) and turns and isinstance(turns[-1], dict):
-            asks = turns[-1].get("role", turns[-1].get("from")) in ("user", "human")
+            last = {key.strip().lower(): value for key, value in turns[-1].items()}
+            asks = ROLES.get(str(last.get("role", last.get("from"))).strip().lower()) == "user"
             return fields | {name: [*turns, {"role": "assistant", "content": STAND_IN}]} if asks else fields
     if START in fields or "attributes" in fields:
         return fields
