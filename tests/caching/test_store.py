@@ -72,6 +72,17 @@ def test_room_is_left_on_the_disk(tmp_path, monkeypatch, caplog):
     assert not used(tmp_path) and "free space" in caplog.text
 
 
+def test_room_is_left_for_checkpoints_only_on_their_own_disk(tmp_path, monkeypatch):
+    store = Store(tmp_path / "cache", 1e6, True)
+    shelf = store.shelf("a")
+    store.spare(10**18, tmp_path / "runs" / "new")
+    assert store.free() < 0
+    monkeypatch.setattr(store_module, "_disk", str)
+    store.spare(10**18, tmp_path / "runs" / "new")
+    shelf.put({"key": entry(1)})
+    assert shelf.has("key")
+
+
 def test_a_failed_write_stops_the_run_only_if_the_cache_was_asked_for(tmp_path, monkeypatch, caplog):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

@@ -78,7 +78,7 @@ class Cache:
         """Before an engine shards it."""
         if self.store:  # the checkpoints that are kept and one being written, and the model twice
             trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-            self.store.spared = (12 * (self.recipe.train.keep + 1) + 8) * trained
+            self.store.spare((12 * (self.recipe.train.keep + 1) + 8) * trained, Path(self.recipe.output or ""))
         if (tower := self.modality.tower) and (self.store or self.lessons):
             if reason := tower.varies or why_not_frozen(tower.module(model)):
                 self.reasons.append(f"The {tower.name} is not cached: {reason}.")

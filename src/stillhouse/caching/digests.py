@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.utils import cached_file
 
 from stillhouse.caching.store import digest
+from stillhouse.models.files import weight_files
 from stillhouse.models.loading import Origin, explained
 from stillhouse.models.mapped import stored_dtype
 
@@ -25,9 +25,9 @@ def files_digest(origin: Origin, home: Path) -> str | None:
         files = []
         for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
             if name:
-                folder = Path(cached_file(name, marker)).parent
-                if not (weights := sorted(folder.glob("*.safetensors"))):
+                if not (weights := weight_files(name, marker)):
                     return None
+                folder = weights[0].parent
                 files += [folder / marker, *weights]
                 files += sorted(folder.glob("*.py")) if origin.trust_remote_code else []
         return digest([_file_digest(path, home / "digests") for path in files])

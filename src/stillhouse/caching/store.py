@@ -93,9 +93,16 @@ class Store:
             log.warning("The cache in %s %s. What it lacks is computed each time.", self.folder, why)
         self.full = True
 
+    def free(self) -> float:
+        """The bytes of the disk that entries may still take."""
+        return shutil.disk_usage(self.folder).free - KEEP_FREE - self.spared
+
+    def spare(self, size: int, output: Path) -> None:
+        """Leaves room for the run's own files, if they go to this disk."""
+        self.spared = size if _disk(output) == _disk(self.folder) else 0
+
     def _fits(self, used: int, size: int, freed: int = 0) -> bool:
-        free = shutil.disk_usage(self.folder).free + freed - KEEP_FREE - self.spared
-        return used - freed + size <= self.budget and size <= free
+        return used - freed + size <= self.budget and size <= self.free() + freed
 
     def _evict(self, size: int) -> int:
         """Removes the shelves that have lain unused for longest, until `size` fits. Returns the bytes left."""
@@ -170,6 +177,11 @@ def _checksum(entry: Entry) -> str:
     for name in sorted(entry):
         total = zlib.crc32(entry[name].flatten().view(torch.uint8).numpy().data, total)
     return str(total)
+
+
+def _disk(path: Path) -> int:
+    """The device that a path is on, or would be."""
+    return next(filter(os.path.exists, (path.absolute(), *path.absolute().parents))).stat().st_dev
 
 
 def _size(shelf: Path) -> int:

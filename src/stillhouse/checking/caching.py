@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from stillhouse.caching.cache import Cache
-from stillhouse.caching.store import KEEP_FREE
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
 from stillhouse.training.parts import Parts
@@ -32,7 +31,7 @@ def describe_cache(parts: Parts, drawn: np.ndarray) -> dict[str, Any]:
     size = cache.head_bytes + sum(_bytes(cache, *one) for one in sets)
     there = sum(_has(cache, examples[n], training) for examples, training in sets for n in range(len(examples)))
     filled = min(parts.world.gather(there / sum(len(examples) for examples, _ in sets)))
-    free = 0 if store.full else max(0, shutil.disk_usage(store.folder).free - KEEP_FREE)
+    free = 0 if store.full else max(0, store.free())
     room = min(store.budget, filled * size + free)
     if size > room and not store.full:
         log.warning(

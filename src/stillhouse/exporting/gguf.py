@@ -16,13 +16,14 @@ from stillhouse.data.records import UnusableRow
 from stillhouse.errors import InputError, first_line
 from stillhouse.exporting.comparison import Mismatch, Output, megabytes, require_same, trained_output
 from stillhouse.exporting.llama_cpp import Ask, LlamaCpp
-from stillhouse.exporting.merged import Merged, own_file
+from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.modelfile import modelfile
 from stillhouse.exporting.samples import TEXTS, Samples, run_of
 from stillhouse.modalities import Modality
 from stillhouse.modalities.text.generation import generate, positions
 from stillhouse.modalities.text.modality import Text
 from stillhouse.modalities.text.scoring import last_reply
+from stillhouse.models.files import optional_file
 
 log = logging.getLogger(__name__)
 
@@ -178,8 +179,8 @@ def _message(role: str, content: str) -> dict[str, str]:
     return {"role": role, "content": content}
 
 
-def _sentencepiece(name: str) -> str | None:
+def _sentencepiece(name: str) -> Path | None:
     try:
-        return own_file(name, "tokenizer.model")
+        return optional_file(name, "tokenizer.model")
     except (OSError, ValueError):  # the model that a run began from may be gone
         return None

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig
-from transformers.utils import cached_file
 
 from stillhouse.data.example import Example
 from stillhouse.data.records import Record
@@ -16,6 +15,7 @@ from stillhouse.engines.single import DTYPES
 from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.samples import TEXTS, Samples
 from stillhouse.modalities import Modality
+from stillhouse.models.files import optional_file
 from stillhouse.models.head import Tap
 from stillhouse.reporting.card import carry_card
 from stillhouse.training.build import frozen_model, outline
@@ -56,8 +56,8 @@ class Merged:
         figures = self.finish(stage, folder, self._compare(stage))
         if self.converts:
             shutil.rmtree(stage)
-        if card := own_file(source, "README.md"):
-            carry_card(Path(card), folder, self.name)
+        if card := optional_file(source, "README.md"):
+            carry_card(card, folder, self.name)
         return figures
 
     def observe(self, model: Any) -> None:
@@ -128,17 +128,13 @@ def merge(model: Any) -> Any:
     return model
 
 
-def own_file(name: str, file: str) -> str | None:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-
-
 def _save(model: Any, modality: Modality, folder: Path) -> None:
     source = modality.student.adapter or modality.student.base
     model.save_pretrained(folder)
     modality.save(folder, set())
-    if modality.name == "speech" and own_file(source, "generation_config.json"):  # with the language that it learnt
+    if modality.name == "speech" and optional_file(source, "generation_config.json"):  # with the language it learnt
         GenerationConfig.from_pretrained(source).save_pretrained(folder)
-    if notes := own_file(source, MODEL_NOTES):
+    if notes := optional_file(source, MODEL_NOTES):
         shutil.copyfile(notes, folder / MODEL_NOTES)
 
 
@@ -158,6 +154,5 @@ def _logits(model: Any, modality: Modality, examples: list[Example]) -> Tensor:
         batch = modality.collate([example], None)
         if not rows:
             tap.calibrate(batch.inputs)
-        hidden, head = tap(batch.inputs)[0][batch.positions[:ROWS]], tap.head()
-        rows.append(head.finish(nn.functional.linear(hidden, head.weight, head.bias)))
+        rows.append(tap.logits(batch.inputs, batch.positions[:ROWS]))
     return torch.cat(rows)

@@ -22,18 +22,6 @@ from stillhouse.models.vocabulary import Match, match_vocabularies
 from stillhouse.recipe.loading import flatten
 from stillhouse.recipe.schema import Recipe
 
-# Keys that one modality alone reads. Set for another, they would do nothing, so they are refused.
-KEY_OWNERS = {
-    "data.mode": "text",
-    "text.*": "text",
-    "loss.on_policy*": "text",
-    "speech.*": "speech",
-    "data.language": "speech",
-    "vision.*": "vision",
-    "data.tasks.*.score": "vision",
-    "masked.*": "masked",
-}
-
 
 class Modality(ABC):
     """Subclass it to add one. Its constructor loads no weights, and fills in the recipe's keys that it derives."""
@@ -45,6 +33,7 @@ class Modality(ABC):
     peft_task: ClassVar[str | None] = None
     fields: ClassVar[tuple[str, ...]] = ()  # the fields that `data.columns` may name; empty: any
     frozen: ClassVar[tuple[str, ...]] = ()  # the default of `model.freeze`
+    own_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys that not every modality reads; the others refuse them
     kept_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys saved with the model, for `eval` and `predict`
     scores: ClassVar[dict[str, int]] = {}  # figures of `score` that can pick the best model; -1: higher is better
 
@@ -168,8 +157,9 @@ def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Mod
     kind = kind_of(student)
     if teacher and kind_of(teacher) is not kind:
         raise InputError(f"teacher.name: a {kind_of(teacher).name} model cannot teach a {kind.name} model.")
+    idle = {pattern for other in Modality.known for pattern in other.own_keys} - set(kind.own_keys)
     for key in flatten(recipe.model_dump(exclude_defaults=True)):
-        if any(fnmatchcase(key, pattern) and owner != kind.name for pattern, owner in KEY_OWNERS.items()):
+        if any(fnmatchcase(key, pattern) for pattern in idle):
             raise InputError(f"{key} does not apply to a {kind.name} model. Remove it.")
     if unknown := [name for name in recipe.data.columns if kind.fields and name not in kind.fields]:
         raise InputError(f"data.columns.{unknown[0]} is no field of {kind.name} rows. Use {', '.join(kind.fields)}.")

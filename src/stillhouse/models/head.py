@@ -77,6 +77,11 @@ class Tap:
             raise InputError(f"{type(self.model).__name__} does not call its head once, so it cannot be trained here.")
         return taken[0].flatten(0, -2), output
 
+    def logits(self, inputs: dict[str, Any], positions: Tensor) -> Tensor:
+        """[positions, vocab]; no other position's are made. A scale or a cap applies once it is calibrated."""
+        hidden, head = self(inputs)[0][positions], self.head()
+        return head.finish(nn.functional.linear(hidden, head.weight, head.bias))
+
     def calibrate(self, inputs: dict[str, Any]) -> None:
         """Measures what the model does after its head, by passing known values through; then checks real logits."""
         small, huge = 0.25, 1e9

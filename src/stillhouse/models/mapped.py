@@ -5,22 +5,23 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from transformers.utils import cached_file
 from transformers.utils.hub import get_checkpoint_shard_files
+
+from stillhouse.models.files import optional_file, weight_files
 
 HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 def stored_dtype(name: str) -> torch.dtype:
     """The narrowest that rounds no weight. `config.json` is not asked, as it can be wrong."""
-    folder, kinds = Path(cached_file(name, "config.json")).parent, set()
+    kinds = set()
     if not Path(name).is_dir():  # a hub model's weights may not be here yet
-        index = cached_file(name, "model.safetensors.index.json", _raise_exceptions_for_missing_entries=False)
+        index = optional_file(name, "model.safetensors.index.json")
         if index:
-            get_checkpoint_shard_files(name, index)
+            get_checkpoint_shard_files(name, str(index))
         else:
-            cached_file(name, "model.safetensors", _raise_exceptions_for_missing_entries=False)
-    for path in folder.glob("model*.safetensors"):
+            optional_file(name, "model.safetensors")
+    for path in weight_files(name):
         with safe_open(path, "pt") as file:
             kinds |= {file.get_slice(key).get_dtype() for key in file.keys()}  # noqa: SIM118
     floating = {kind for kind in kinds if kind.startswith(("F", "BF"))}

@@ -10,7 +10,6 @@ from typing import Any
 
 import av
 import numpy as np
-import torch
 
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
@@ -20,6 +19,7 @@ from stillhouse.modalities.speech.modality import Speech
 from stillhouse.modalities.speech.prompts import has_spaces
 from stillhouse.modalities.text.generation import generate
 from stillhouse.modalities.text.modality import Text
+from stillhouse.modalities.text.scoring import reply_start
 from stillhouse.modalities.vision.encoding import pictures_of
 from stillhouse.modalities.vision.modality import VisionLanguage
 from stillhouse.models.head import Tap
@@ -66,9 +66,8 @@ class View:
         ]
 
     def _guesses(self, model: Any, example: Example) -> list[int]:
-        batch, tap = self.modality.collate([example], None).to(model.device), Tap(model)
-        hidden, head = tap(batch.inputs)[0][batch.positions], tap.head()
-        return torch.nn.functional.linear(hidden, head.weight, head.bias).argmax(-1).tolist()
+        batch = self.modality.collate([example], None).to(model.device)
+        return Tap(model).logits(batch.inputs, batch.positions).argmax(-1).tolist()
 
     def _text(self, tokens: Any, end: bool = False) -> Spans:
         return _clipped(self.tokenizer.decode(list(map(int, tokens)), skip_special_tokens=True), end)
@@ -177,10 +176,7 @@ def _is_document(example: Example) -> bool:
 
 def _start(example: Example) -> int:
     """Where the model takes over: at the last reply, or after a document's opening."""
-    if _is_document(example):
-        return min(OPENING_TOKENS, len(example.tokens) // 2)
-    last = np.flatnonzero(example.supervised)[-1]
-    return int(np.flatnonzero(~example.supervised[:last])[-1]) + 1
+    return min(OPENING_TOKENS, len(example.tokens) // 2) if _is_document(example) else reply_start(example)
 
 
 def _clipped(text: str, end: bool = False) -> Spans:

@@ -17,7 +17,6 @@ from typing import Any
 
 import psutil
 import torch
-from transformers.utils import cached_file
 
 from stillhouse.caching.store import digest
 from stillhouse.data.example import Example
@@ -27,6 +26,7 @@ from stillhouse.engines import World
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import StillhouseError, first_line
 from stillhouse.modalities import Modality
+from stillhouse.models.files import weight_files
 from stillhouse.models.loading import Origin, find_model, weights_digest
 from stillhouse.models.quantized import count_weights
 from stillhouse.recipe.schema import Model
@@ -181,7 +181,7 @@ class Finder:
         if origin.random or Path(origin.base).is_file():
             gc.collect()
             return
-        files = Path(cached_file(origin.base, "config.json")).parent.glob("*model*.safetensors")
+        files = weight_files(origin.base)
         stored = getattr(origin.config, "dtype", None)
         width = stored.itemsize if isinstance(stored, torch.dtype) else 4
         needed = (

@@ -6,9 +6,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from transformers.utils import cached_file
-
 from stillhouse.errors import InputError
+from stillhouse.models.files import optional_file
 from stillhouse.models.hub import reach
 from stillhouse.models.loading import Origin, explained
 from stillhouse.recipe.loading import flatten, load_recipe
@@ -22,8 +21,8 @@ def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
     """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
     with explained("model.name", name):
         reach(name)
-        file = cached_file(name, MODEL_NOTES, _raise_exceptions_for_missing_entries=False)
-        notes: dict[str, Any] = json.loads(Path(file).read_bytes()) if file else {"version": 0, "settings": {}}
+        file = optional_file(name, MODEL_NOTES)
+        notes: dict[str, Any] = json.loads(file.read_bytes()) if file else {"version": 0, "settings": {}}
     if notes["version"] > MODEL_NOTES_VERSION:
         raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
     return _matching(notes["settings"], patterns)

@@ -41,6 +41,7 @@ class Masked(Modality):
     auto_class = AutoModelForMaskedLM
     varies = "masks are drawn anew each epoch"
     fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
+    own_keys = ("masked.*",)
     kept_keys = (
         "data.max_length",
         "data.overlong",

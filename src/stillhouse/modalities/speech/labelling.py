@@ -17,11 +17,10 @@ from stillhouse.modalities.speech.audio import stream_audio, windows
 from stillhouse.modalities.speech.decoding import detect_languages, listen, transcribe
 from stillhouse.modalities.speech.encoding import AUDIO, CODEC_PADDING, LANGUAGE, SUBFOLDERS, TEXT
 from stillhouse.modalities.speech.features import log_mel
-from stillhouse.modalities.speech.modality import Speech
+from stillhouse.modalities.speech.modality import SILENCE, Speech
 from stillhouse.modalities.text.labelling import filled
 
 SEGMENT = ("offset", "start", "end", "duration")
-SILENCE = 1e-4  # a few steps of 16-bit audio; Whisper invents words for silence
 
 Clip = tuple[Question, list[Label], Label, np.ndarray]  # its recording's labels so far, its own, and its samples
 
@@ -118,7 +117,7 @@ class SpeechLabeller(Labeller):
             self.notices.add("Some rows name no language, so it is detected. If you know it, set data.language.")
         most = min(self.most, (speech.recipe.data.max_length or 0) - len(starts[0]))
         for (_, _, label, _), reply in zip(clips, transcribe(model, heard, starts, speech.prompts, most), strict=True):
-            label.text, label.confidence, label.ended = speech._text(reply.content), reply.confidence, reply.ended
+            label.text, label.confidence, label.ended = speech.text(reply.content), reply.confidence, reply.ended
 
 
 def _first(parts: Iterator[np.ndarray], samples: float) -> Iterator[np.ndarray]:

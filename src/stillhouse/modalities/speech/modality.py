@@ -19,7 +19,6 @@ from transformers import (
     GenerationConfig,
     WhisperProcessor,
 )
-from transformers.utils import cached_file
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example, group_of
@@ -38,11 +37,13 @@ from stillhouse.modalities.speech.features import log_mel, spec_augment
 from stillhouse.modalities.speech.prompts import Prompts, has_spaces
 from stillhouse.modalities.speech.scoring import Scorer
 from stillhouse.modalities.speech.tower import STRIDE, AudioTower
+from stillhouse.models.files import optional_file
 from stillhouse.models.loading import Origin, explained
 from stillhouse.recipe.schema import Recipe
 
 log = logging.getLogger(__name__)
 
+SILENCE = 1e-4  # a few steps of 16-bit audio; Whisper invents words for silence
 # The generation settings that are Whisper's own. Random weights and adapters get them too.
 TABLES = ("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id", "max_length")
 BANS = ("suppress_tokens", "begin_suppress_tokens")
@@ -57,6 +58,7 @@ class Speech(Modality):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
     fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "task", "difficulty")
+    own_keys = ("speech.*", "data.language")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
     varies = None  # SpecAugment is for the student alone
@@ -210,7 +212,7 @@ class Speech(Modality):
             heard = listen(model, log_mel(self.extractor, self._clips(examples)))
         starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
         most = (self.recipe.data.max_length or 0) - len(starts[0])
-        return list(map(self._text, decode(model, heard, starts, self.prompts, most)))
+        return list(map(self.text, decode(model, heard, starts, self.prompts, most)))
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return self.scorer(examples, answers)
@@ -231,7 +233,7 @@ class Speech(Modality):
         rate, task, texts = self.extractor.sampling_rate, self.recipe.speech.task, []
         language = self.language if self.prompts.multilingual else "en"
         for clip in windows(stream_audio(path, rate), self.extractor.n_samples, rate):
-            if np.abs(clip).max() < 1e-4:  # a few steps of 16-bit audio; Whisper invents words for silence
+            if np.abs(clip).max() < SILENCE:
                 continue
             heard = listen(model, log_mel(self.extractor, [clip]))
             language = language or detect_language(model, heard, self.prompts)
@@ -240,7 +242,7 @@ class Speech(Modality):
             [tokens] = decode(model, heard, [start], self.prompts, most)
             if len(tokens) == most:
                 log.warning("%s: a window's text was cut at %d tokens. See --max-new-tokens.", path, most)
-            texts.append(self._text(tokens))
+            texts.append(self.text(tokens))
         return (" " if has_spaces(language, task) else "").join(filter(None, texts))
 
     def save(self, folder: Path, notices: set[str]) -> None:
@@ -264,14 +266,14 @@ class Speech(Modality):
                 ) from None
         return clips
 
-    def _text(self, tokens: list[int]) -> str:
+    def text(self, tokens: list[int]) -> str:
         return self.tokenizer.backend_tokenizer.decode(tokens).strip()
 
 
 def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
     tokenizer, config, where = origin.processor(AutoTokenizer), origin.config, f"{origin.key}.name: {origin.base}"
     names = ("preprocessor_config.json", "processor_config.json")
-    own = origin.adapter and any(_has(origin.adapter, name) for name in names)
+    own = origin.adapter and any(optional_file(origin.adapter, name) for name in names)
     with explained(f"{origin.key}.name", f"the feature extractor of {origin.base}"):
         extractor = AutoFeatureExtractor.from_pretrained(
             origin.adapter if own else origin.base, trust_remote_code=origin.trust_remote_code
@@ -289,9 +291,7 @@ def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
 def _generation(origin: Origin) -> Any:
     """Read apart from the weights: it says whether the model is multilingual, and random weights need it too."""
     with explained(f"{origin.key}.name", f"the generation settings of {origin.base}"):
-        names = [name for name in (origin.adapter, origin.base) if name and _has(name, "generation_config.json")]
+        names = [
+            name for name in (origin.adapter, origin.base) if name and optional_file(name, "generation_config.json")
+        ]
         return GenerationConfig.from_pretrained(names[0]) if names else None
-
-
-def _has(name: str, file: str) -> bool:
-    return cached_file(name, file, _raise_exceptions_for_missing_entries=False) is not None

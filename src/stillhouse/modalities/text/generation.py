@@ -20,6 +20,8 @@ from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingW
 
 ROWS, PROMPT_TOKENS = 64, 8192  # the most in one batch; the second bounds the first pass's memory
 SPARE = 64  # positions by which the cache grows at a time
+# For transformers' `generate`, in place of a model's own settings.
+GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "use_cache": True}
 
 Choose = Callable[[Tensor, list[int]], Tensor]  # logits [rows, vocab] and the rows' prompt numbers -> tokens [rows]
 
@@ -49,6 +51,14 @@ def positions(config: Any) -> int:
     """How many tokens the model takes."""
     limit = getattr(config.get_text_config(), "max_position_embeddings", None)
     return limit if limit and limit > 0 else 2**31
+
+
+def stop_tokens(model: Any, tokenizer: Any, end_of_turn: str | None) -> list[int]:
+    """The chat template's end of a turn, if any, then the tokenizer's and the model's own end tokens."""
+    own = model.generation_config.eos_token_id
+    turn = [tokenizer.convert_tokens_to_ids(end_of_turn)] if end_of_turn else []
+    stops = [*turn, tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 def greedy(logits: Tensor, _: list[int]) -> Tensor:
@@ -147,11 +157,7 @@ def _decode_by_transformers(
         input_ids=ids,
         attention_mask=mask,
         max_new_tokens=steps,
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
-        use_cache=True,
+        **GREEDY,
         eos_token_id=list(stops),
         pad_token_id=stops[0],
         logits_processor=LogitsProcessorList([force]),

@@ -22,9 +22,9 @@ from stillhouse.modalities.base import Modality, same_but_for_rounding
 from stillhouse.modalities.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.modalities.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.modalities.text.encoding import PLAIN_TEMPLATE, TextEncoder
-from stillhouse.modalities.text.generation import generate, positions, sampler
+from stillhouse.modalities.text.generation import generate, positions, sampler, stop_tokens
 from stillhouse.modalities.text.packing import packed, padded
-from stillhouse.modalities.text.scoring import Answer, last_reply, score_replies
+from stillhouse.modalities.text.scoring import Answer, last_reply, reply_start, score_replies
 from stillhouse.models.loading import Origin
 from stillhouse.models.vocabulary import Match, related
 from stillhouse.recipe.schema import Recipe
@@ -36,6 +36,7 @@ class Text(Modality):
     name = "text"
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
+    own_keys = ("text.*", "data.mode", "loss.on_policy*")
     kept_keys = ("data.tasks.*.prompt",)
     packs = True
     tested = ("packs", "shares")
@@ -163,7 +164,7 @@ class Text(Modality):
     def sample(self, model: Any, examples: Sequence[Example], seeds: Sequence[Any]) -> list[Example]:
         """A chat's last reply is drawn anew, up to its first end token. A document goes on from its middle."""
         stops, limit = self.stops(model, self._has_chats), self.encoder.max_length
-        starts = [int(np.flatnonzero(~one.supervised)[-1]) + 1 for one in examples]
+        starts = list(map(reply_start, examples))
         starts = [max(1, len(one.tokens) // 2) if at == 1 else at for at, one in zip(starts, examples, strict=True)]
         prompts = [one.tokens[:start].tolist() for one, start in zip(examples, starts, strict=True)]
         draw, unknown = sampler(seeds), self._unknown.to(model.device)
@@ -217,7 +218,4 @@ class Text(Modality):
             (folder / "chat_template.jinja").write_text(self.encoder.template.template, encoding="utf-8")
 
     def stops(self, model: Any, chat: bool) -> list[int]:
-        own = model.generation_config.eos_token_id
-        turn = [self.tokenizer.convert_tokens_to_ids(self.encoder.template.end_token)] if chat else []
-        stops = [*turn, self.tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
-        return [token for token in dict.fromkeys(stops) if token is not None]
+        return stop_tokens(model, self.tokenizer, self.encoder.template.end_token if chat else None)

@@ -20,9 +20,14 @@ class Answer:
     ended: bool
 
 
+def reply_start(example: Example) -> int:
+    """Where the last run of targets starts: 1 in a document."""
+    return int(np.flatnonzero(~example.supervised)[-1]) + 1
+
+
 def last_reply(example: Example, stops: Collection[int], max_length: int) -> int | None:
     """Where the last reply starts. None for a document, which has no prompt, and for a reply that was cut."""
-    start = int(np.flatnonzero(~example.supervised)[-1]) + 1
+    start = reply_start(example)
     cut = len(example.tokens) >= max_length and example.tokens[-1] not in stops
     return start if 1 < start < len(example.tokens) and not cut else None
 

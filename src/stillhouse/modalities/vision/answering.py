@@ -10,6 +10,7 @@ from transformers import LogitsProcessorList
 
 from stillhouse.batch import moved
 from stillhouse.data.example import Example
+from stillhouse.modalities.text.generation import GREEDY
 from stillhouse.modalities.vision.encoding import pictures_of
 from stillhouse.modalities.vision.scoring import Answer
 from stillhouse.modalities.vision.tower import FEATURES, VisionTower, connected
@@ -41,11 +42,7 @@ def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: l
     outputs = model.generate(
         **inputs,
         max_new_tokens=min(most, room),
-        do_sample=False,
-        num_beams=1,
-        repetition_penalty=1.0,
-        no_repeat_ngram_size=0,
-        use_cache=True,
+        **GREEDY,
         eos_token_id=stops,
         pad_token_id=stops[0],
         suppress_tokens=[model.config.image_token_id],

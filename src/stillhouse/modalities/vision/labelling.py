@@ -66,7 +66,7 @@ class VisionLabeller(Labeller):
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
         vision, items = self.modality, list(map(self._example, questions))
         examples = [item for item in items if isinstance(item, Example)]
-        said = iter(answer(model, vision.tower, examples, vision._stops(model), self.most) if examples else [])
+        said = iter(answer(model, vision.tower, examples, vision.stops(model), self.most) if examples else [])
         found = (next(said) if isinstance(item, Example) else item for item in items)
         return [
             [Label(problem=one.reason) if isinstance(one, Problem) else Label(one.text, one.confidence, one.ended)]

@@ -20,6 +20,7 @@ from stillhouse.data.sets import Sets, warn_of_overlap
 from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
 from stillhouse.modalities.base import Modality
+from stillhouse.modalities.text.generation import stop_tokens
 from stillhouse.modalities.text.packing import padded
 from stillhouse.modalities.vision.answering import answer
 from stillhouse.modalities.vision.driving import START
@@ -47,6 +48,7 @@ class VisionLanguage(Modality):
         *("completion", "messages", "conversations", "system", "text", "task", "difficulty", START, "description"),
     )
     frozen = (TOWER,)
+    own_keys = ("vision.*", "data.tasks.*.score")
     kept_keys = (
         *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.horizon"),
         *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
@@ -107,7 +109,7 @@ class VisionLanguage(Modality):
             raise processor.refusal(f"would ignore its processor's '{min(unknown)}'")
         take_features(model)
         if origin is self.student:  # so that plain `generate` stops where replies end
-            model.generation_config.eos_token_id = self._stops(model)
+            model.generation_config.eos_token_id = self.stops(model)
         return model
 
     def open(self, spec: str, key: str, split: str) -> Source:
@@ -142,7 +144,7 @@ class VisionLanguage(Modality):
         """A document has no question, and gets no answer."""
         asked = [example for example in examples if "answer" in example.details]
         most = self.recipe.vision.max_new_tokens
-        answers = iter(answer(model, self.tower, asked, self._stops(model), most) if asked else [])
+        answers = iter(answer(model, self.tower, asked, self.stops(model), most) if asked else [])
         return [next(answers) if "answer" in example.details else None for example in examples]
 
     def score(self, examples: Sequence[Example], answers: Sequence[Answer | None]) -> dict[str, Any]:
@@ -154,7 +156,7 @@ class VisionLanguage(Modality):
         return score_tasks([example.task for example in asked], references, list(filter(None, answers)), kinds)
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
-        data, stops = self.recipe.data, self._stops(model)
+        data, stops = self.recipe.data, self.stops(model)
         for record in queries(inputs, data, lambda path: self.open(path, "INPUT", "validation")):
             examples = []
             for item in self.encode([record], data.task or ""):
@@ -171,9 +173,5 @@ class VisionLanguage(Modality):
     def save(self, folder: Path, notices: set[str]) -> None:
         self.processor.save(folder)
 
-    def _stops(self, model: Any) -> list[int]:
-        own, turn = model.generation_config.eos_token_id, self.encoder.template.end_token
-        stops = [self.tokenizer.convert_tokens_to_ids(turn), self.tokenizer.eos_token_id]
-        return [
-            token for token in dict.fromkeys(stops + (own if isinstance(own, list) else [own])) if token is not None
-        ]
+    def stops(self, model: Any) -> list[int]:
+        return stop_tokens(model, self.tokenizer, self.encoder.template.end_token)
