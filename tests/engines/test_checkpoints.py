@@ -128,7 +128,7 @@ def test_ranks_with_other_data_settings_or_models_are_refused(recipe, tmp_path):
     models = [tiny.causal_lm(seed=5), tiny.causal_lm(num_hidden_layers=1), tiny.causal_lm()]
     retrained, shallow, copy = (tiny.save(tmp_path / str(number), model) for number, model in enumerate(models))
     on_two_ranks(differing, recipe, tmp_path / "copied", {"model.name": copy})
-    changes = [("data.train", other), ("optim.lr", 0.5), ("model.freeze", "norm")]
+    changes = [("data.train", other), ("optim.lr", 0.5), ("model.freeze", "norm"), ("cache.enabled", False)]
     for key, value in [*changes, ("model.name", retrained), ("model.name", shallow)]:
         with pytest.raises(InputError, match=f"{key}.* differs between ranks 0 and 1"):
             on_two_ranks(differing, recipe, tmp_path / "run", {key: value})

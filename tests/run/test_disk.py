@@ -79,7 +79,9 @@ def test_train_keeps_its_checkpoint_and_model_and_ends_as_if_nothing_had_happene
         assert "damaged" not in outcome.said
         checkpoint = newest_checkpoint(root / "run" / "checkpoints", rename=False)
         assert saved <= (saved := checkpoint.state["loop"]["step"] if checkpoint else 0)
-        assert not saved or (root / "run" / "model" / "model.safetensors").exists()
+        # If no rename works after the first of the two, a later attempt puts the model back.
+        model = ".model.old" if re.match(r"rename run/\.model\.(partial|old) ", place) else "model"
+        assert not saved or (root / "run" / model / "model.safetensors").exists()
     for name in ("index.bin", "metrics.jsonl", "state.json", "model.safetensors", "tokenizer.json", "cache/states"):
         assert name in places
     tiny.assert_same_run(root / "run", unbroken.output)

@@ -29,7 +29,10 @@ from stillhouse.training.state import State
 
 log = logging.getLogger(__name__)
 
-LOCAL = ("model.name", "model.adapter", "teacher.name", "data.validation", "engine.timeout", "engine.ranks")
+LOCAL = (
+    *("model.name", "model.adapter", "teacher.name", "data.validation", "engine.timeout", "engine.ranks"),
+    *("cache.dir", "cache.max_gb"),  # not `cache.enabled`, which decides the collectives that a rank joins
+)
 
 
 @dataclass(frozen=True)
@@ -153,7 +156,7 @@ def _settings(run: Outline) -> dict[str, Any]:
     return {
         key: value
         for key, value in settings.items()
-        if not (key in LOCAL or key.startswith("cache.") or key.endswith(("_name_or_path", "transformers_version")))
+        if not (key in LOCAL or key.endswith(("_name_or_path", "transformers_version")))
         and not (isinstance(value, str) and Path(value).is_absolute())
     }
 
