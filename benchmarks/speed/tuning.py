@@ -1,0 +1,96 @@
+"""Times one update of cached text distillation with one choice changed at a time, in turns, in one process.
+
+python -m benchmarks.speed.tuning data/gsm8k/train.jsonl
+"""
+
+import argparse
+import tempfile
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from benchmarks.speed.workloads import TEXT, read_rows, write_rows
+from stillhouse.commands.surroundings import command
+from stillhouse.data.plan import Plan
+from stillhouse.engines import join_world
+from stillhouse.objective import chunked
+from stillhouse.objective.fused import fused
+from stillhouse.objective.objective import PER_TOKEN
+from stillhouse.recipe.loading import load_recipe
+from stillhouse.training.build import assemble, indexed, outline
+from stillhouse.training.loop import update
+from stillhouse.training.parts import Parts
+from stillhouse.training.state import State
+
+
+class ForwardKL(torch.autograd.Function):
+    """With its gradient, q - p, written by hand."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, teacher: Tensor) -> Tensor:
+        log_q, log_p = logits.log_softmax(-1), teacher.log_softmax(-1)
+        p = log_p.exp()
+        value = torch.linalg.vecdot(p, log_p.sub_(log_q))
+        ctx.gradient = log_q.exp_().sub_(p)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
+        return ctx.gradient.mul_(incoming[:, None]), None
+
+
+def by_hand(logits: Tensor, teacher: Tensor, *_: Any) -> Tensor:
+    value = ForwardKL.apply(logits, teacher)
+    return torch.stack([value, *[torch.ones_like(value)] * (len(PER_TOKEN) - 1)], -1)
+
+
+def choices(parts: Parts) -> dict[str, Any]:
+    """For each, what makes a context in which it holds."""
+    objective, norm = parts.objective, type(parts.objective.model.model.norm)
+
+    def setting(owner: Any, name: str, value: Any) -> Any:
+        return lambda: patch.object(owner, name, value)
+
+    return {
+        "As shipped": nullcontext,
+        "No shared opening": setting(parts.modality, "shares", False),
+        **{f"{n:,} tokens a pass": setting(parts.recipe.train, "micro_batch_tokens", n) for n in (256, 1024, 2048)},
+        **{f"2^{n} logits a chunk": setting(chunked, "CPU_CHUNK", 2**n) for n in (22, 26)},
+        "Forward KL's gradient by hand": setting(objective, "row_terms", by_hand),
+        "The loss compiled": setting(objective, "row_terms", fused(objective.row_terms)),
+        "The norms compiled": setting(norm, "forward", torch.compile(norm.forward, dynamic=True)),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("data", type=Path, help="JSONL with `question` and `answer`")
+    parser.add_argument("--rounds", type=int, default=3, help="the fastest of each choice's counts")
+    parser.add_argument("--first", type=int, help="only so many of the choices")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder, command():
+        write_rows(rows := Path(folder, "rows.jsonl"), read_rows(options.data)[:8])
+        keys = {"model.name": TEXT[0], "teacher.name": TEXT[1], "data.train": rows, "loss.ce": 0, "optim.lr": 0}
+        recipe = load_recipe(keys | {"engine.precision": "fp32", "output": folder})
+        with join_world(recipe) as world, indexed(run := outline(recipe)) as sets:
+            parts, plan = assemble(run, world, sets, training=True), Plan(sets.train, recipe.data, recipe.train)
+            tried = dict(list(choices(parts).items())[: options.first])
+            found: dict[str, list[Any]] = {name: [] for name in tried}
+            update(parts, plan, State())
+            for _ in range(options.rounds):
+                for name, context in tried.items():
+                    with context():
+                        found[name].append(update(parts, plan, State()))
+    best = {name: min(results, key=lambda figures: figures["seconds"]) for name, results in found.items()}
+    print("| Choice | Seconds | Speed | Loss | Gradient norm |\n|---|---|---|---|---|")
+    for name, one in best.items():
+        speed = best["As shipped"]["seconds"] / one["seconds"]
+        print(f"| {name} | {one['seconds']:.2f} | {speed:.2f}x | {one['loss']:.6f} | {one['grad_norm']:.5f} |")
+
+
+if __name__ == "__main__":
+    main()
