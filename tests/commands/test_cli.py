@@ -50,7 +50,10 @@ def test_bad_input_exits_2_with_a_message(monkeypatch, capsys, student, tmp_path
     assert "absent.jsonl" in error
 
 
-@pytest.mark.parametrize("key", ["optim.lr=1", "lora.rank=2", "output=run", "model.name=other", "data.validation=x"])
+@pytest.mark.parametrize(
+    "key",
+    ["optim.lr=1", "lora.rank=2", "output=run", "model.name=other", "data.validation=x", "data.validation_share=0.2"],
+)
 def test_eval_and_predict_refuse_a_key_that_would_do_nothing_or_replace_an_argument(student, validation, key):
     for name, function in {"eval": stillhouse.evaluate, "predict": stillhouse.predict}.items():
         with pytest.raises(stillhouse.InputError, match=f"{key.partition('=')[0]} does not apply to {name}"):

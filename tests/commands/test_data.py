@@ -9,6 +9,8 @@ from pyarrow import Table, parquet
 import stillhouse
 from stillhouse import InputError
 from stillhouse.data.example import group_of
+from stillhouse.recipe.loading import load_recipe
+from stillhouse.training.build import indexed, outline
 from tests import tiny
 
 LONG = {"question": "x" * 80, "answer": "y"}
@@ -114,6 +116,17 @@ def test_tool_calls_in_parquet_keep_their_own_arguments(student, tmp_path):
     parquet.write_table(Table.from_pylist(rows), tmp_path / "a.parquet")
     plain = stillhouse.evaluate(student, tiny.write_rows(tmp_path / "a.jsonl", rows))
     assert stillhouse.evaluate(student, tmp_path / "a.parquet") == plain
+
+
+def test_tool_arguments_keep_their_types_when_these_differ_by_row(recipe, tmp_path):
+    calls = [{"name": "f", "arguments": {"x": value}} for value in (1, "007", 1.5, True, None, [1])]
+    asked = {"role": "user", "content": "?"}
+    rows = [{"messages": [asked, {"role": "assistant", "tool_calls": [call]}]} for call in calls]
+    tiny.write_rows(recipe["data.train"], rows)
+    with indexed(outline(load_recipe(recipe | {"output": tmp_path / "run"}))) as sets:
+        texts = [tiny.tokenizer().decode(sets.train[number].tokens) for number in range(len(rows))]
+    for call, text in zip(calls, texts, strict=True):
+        assert json.dumps(call) in text
 
 
 def test_one_common_opening_is_not_held_out(recipe, tmp_path):

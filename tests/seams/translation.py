@@ -64,7 +64,7 @@ class Translation(Modality):
         return {"word_errors": fmean(len(set(truth.split()) ^ set(answer.split())) for truth, answer in pairs)}
 
     def predict(self, model, inputs, max_new_tokens):
-        yield from self._translate(model, list(map(self._ids, inputs)), max_new_tokens)
+        return zip(inputs, self._translate(model, list(map(self._ids, inputs)), max_new_tokens), strict=True)
 
     def _ids(self, text):
         return [*self.tokenizer(text, add_special_tokens=False)["input_ids"], self.tokenizer.eos_token_id]

@@ -97,8 +97,10 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(long_recipe, tmp_path,
         tiny.run(long_recipe, tmp_path / name)
     path = tmp_path / "run" / "checkpoints" / "step-9" / file
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    caplog.set_level("INFO", "stillhouse")
     tiny.run(long_recipe, tmp_path / "run")
     assert "step-9 is damaged" in caplog.text
+    assert f"Resuming from {path.parent.with_name('step-8')}" in caplog.text
     tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
@@ -143,6 +145,31 @@ def test_a_different_run_is_refused_and_left_alone(recipe, tmp_path, changes, me
     with pytest.raises(InputError, match=message):
         tiny.run(recipe | changes, tmp_path / "run")
     assert contents(tmp_path / "run") == before
+
+
+def test_other_weights_are_noticed_whatever_their_shards_are_called(recipe, tmp_path):
+    def save(seed):
+        model = tiny.causal_lm(seed=seed, tie_word_embeddings=False)
+        tiny.save(folder, model)
+        (folder / "model.safetensors").replace(folder / "part.0.safetensors")
+        index = {"metadata": {}, "weight_map": dict.fromkeys(model.state_dict(), "part.0.safetensors")}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+
+    recipe["model.name"] = str(folder := tmp_path / "sharded")
+    save(0)
+    tiny.run(recipe, tmp_path / "run")
+    save(1)
+    with pytest.raises(InputError, match=r"model\.name"):
+        tiny.run(recipe, tmp_path / "run")
+
+
+def test_another_scale_of_the_starting_adapter_is_noticed(recipe, tmp_path):
+    adapter = tiny.run(recipe, tmp_path / "first", lora__rank=2).model
+    tiny.run(recipe, tmp_path / "run", model__adapter=str(adapter))
+    config = adapter / "adapter_config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"lora_alpha": 99}))
+    with pytest.raises(InputError, match=r"model\.name"):
+        tiny.run(recipe, tmp_path / "run", model__adapter=str(adapter))
 
 
 def test_a_run_may_move_its_data_and_grow_longer(recipe, tmp_path):

@@ -84,6 +84,5 @@ def predict(
     inputs = [word for word in inputs if not KEY.match(word)]
     if not inputs:
         raise InputError("predict needs at least one input after the model.")
-    for number, output in enumerate(predictions(model, inputs, overrides, max_new_tokens)):
-        given = inputs[min(number, len(inputs) - 1)]
+    for given, output in predictions(model, inputs, overrides, max_new_tokens):
         print(json.dumps({"input": given, "output": output}) if as_json else output, flush=True)

@@ -24,8 +24,9 @@ from stillhouse.training.validation import validate
 LOADING = ("model.attention", "model.trust_remote_code")
 ROWS = ("data.*", "speech.*", "vision.*", "masked.*")
 RUNNING = (*LOADING, "model.adapter", "model.quantize", "model.config.*", "train.batch_size")
-PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "text.*", "train.micro_batch_*", "train.seed")
-EVAL = (*PREDICT, "teacher.*", "loss.hidden*")
+PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "train.micro_batch_*", "train.seed")
+EVAL = (*PREDICT, "text.*", "teacher.*", "loss.hidden*")
+TRAINING = ("data.validation_share", "data.mix_share", "data.curriculum", "speech.spec_augment")
 
 
 def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
@@ -49,10 +50,13 @@ def predict(
     model: str | Path, inputs: str | Sequence[str], overrides: Overrides = (), *, max_new_tokens: int = 256
 ) -> list[str]:
     """The model's greedy output for each input."""
-    return list(predictions(model, [inputs] if isinstance(inputs, str) else inputs, overrides, max_new_tokens))
+    inputs = [inputs] if isinstance(inputs, str) else inputs
+    return [output for _, output in predictions(model, inputs, overrides, max_new_tokens)]
 
 
-def predictions(model: str | Path, inputs: Sequence[str], overrides: Overrides, max_new_tokens: int) -> Iterator[str]:
+def predictions(
+    model: str | Path, inputs: Sequence[str], overrides: Overrides, max_new_tokens: int
+) -> Iterator[tuple[str, str]]:
     if max_new_tokens < 1:
         raise InputError("max_new_tokens must be at least 1.")
     with command("predict"):
@@ -73,6 +77,8 @@ def recipe_for(command: str, model: str | Path, overrides: Overrides, read: Sequ
     for key in (key for key, value in given.items() if value is not None and (key, value) != ("model.name", name)):
         if key.endswith((".train", ".validation", ".mix")) or key.startswith("data.validation."):
             raise InputError(f"{key} does not apply to {command}. Name the data as an argument, or with --data.")
-        if not any(fnmatchcase(key, pattern) for pattern in read):
+        if key.endswith(".max_new_tokens") and command in ("predict", "label"):
+            raise InputError(f"{key} does not apply to {command}. Use --max-new-tokens.")
+        if key in TRAINING or not any(fnmatchcase(key, pattern) for pattern in read):
             raise InputError(f"{key} does not apply to {command}. Remove it, or see `stillhouse {command} --help`.")
     return load_recipe(kept | {"model.name": name}, overrides)

@@ -88,7 +88,9 @@ def join_world(recipe: Recipe, rendezvous: str = "env://") -> Iterator[World]:
 def _launched(recipe: Recipe, rendezvous: str) -> tuple[int, int]:
     rank, size = launcher_number("RANK") or 0, recipe.engine.world_size()
     if size > 1 and launcher_number("WORLD_SIZE") is None:
-        raise InputError("engine.ranks starts ranks for `train` only. Remove it, and start them with torchrun.")
+        raise InputError(
+            "engine.ranks starts ranks for `train`, `check` and `cache` only. Remove it, and start them with torchrun."
+        )
     needed = ("RANK", "MASTER_ADDR", "MASTER_PORT") if size > 1 and rendezvous == "env://" else ()
     if missing := [name for name in needed if not os.environ.get(name)]:
         raise InputError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with torchrun, or unset it.")

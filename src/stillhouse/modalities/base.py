@@ -114,8 +114,8 @@ class Modality(ABC):
         raise NotImplementedError
 
     @abstractmethod
-    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
-        """One output for each of the command's inputs."""
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
+        """Each of the command's inputs, or each part of one, with its output."""
 
     def save(self, folder: Path, notices: set[str]) -> None:
         """Saves the processor beside the model. `notices` are those of the data that it was trained on."""

@@ -18,6 +18,7 @@ from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
 from stillhouse.errors import InputError, StillhouseError, causes, disk_remedy, first_line, lacks_memory
+from stillhouse.models.files import weight_files
 from stillhouse.models.hub import hub_remedy, reach
 from stillhouse.models.mapped import stored_dtype, widen_buffers
 from stillhouse.models.quantized import quantize
@@ -207,7 +208,10 @@ def weights_digest(origin: Origin) -> str:
     files = [Path(origin.base)] if Path(origin.base).is_file() else []
     for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
         if name and not origin.random and not Path(name).is_file():
-            files += sorted(Path(cached_file(name, marker)).parent.glob("*model*.safetensors"))
+            found = weight_files(name, marker)  # a second copy, such as Mistral's `consolidated`, may come or go
+            files += [path for path in found if "model" in path.name] or found
+    if origin.adapter and not origin.random:  # its scale is not among its weights
+        files.append(Path(cached_file(origin.adapter, "adapter_config.json")))
     digest = hashlib.blake2b(f"{origin.quantize} bits".encode() if origin.quantize else b"", digest_size=16)
     for path in files:
         with path.open("rb") as file:

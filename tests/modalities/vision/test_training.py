@@ -8,9 +8,11 @@ from peft import PeftModel
 from PIL import Image
 from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText, AutoProcessor
+from typer.testing import CliRunner
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.cli import app
 from tests import tiny
 from tests.modalities.vision import tiny_vision
 
@@ -210,6 +212,18 @@ def test_predict_takes_files_questions_and_manifests(colours):
     }.items():
         with pytest.raises(InputError, match=cause):
             stillhouse.predict(result.output, inputs)
+
+
+def test_predict_names_the_input_of_each_answer(colours, monkeypatch):
+    folder, result = colours
+    monkeypatch.chdir(folder)
+    tiny.write_rows("two.jsonl", [{"image": "blue.png"}, {"image": "red.png"}])
+    words = ["predict", str(result.output), "Warm?", "red.png", "two.jsonl", "blue.png", "--json"]
+    printed = CliRunner().invoke(app, words, catch_exceptions=False).stdout
+    found = [(row["input"], row["output"]) for row in map(json.loads, printed.splitlines())]
+    assert found == [("red.png", "yes"), ("two.jsonl:1", "no"), ("two.jsonl:2", "yes"), ("blue.png", "no")]
+    with pytest.raises(InputError, match="Use --max-new-tokens"):
+        stillhouse.predict(result.output, "red.png", ["vision.max_new_tokens=2"])
 
 
 def test_predict_keeps_the_budget_of_training(colours, monkeypatch):

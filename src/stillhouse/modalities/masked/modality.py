@@ -213,8 +213,8 @@ class Masked(Modality):
         loss = -(asked[seen > 0] * np.log(seen[seen > 0] / seen.sum())).sum() / asked.sum()
         return {"baseline_loss": float(loss), "baseline_accuracy": float(asked[seen.argmax()] / asked.sum())}
 
-    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
-        return Predictor(model, self.encoder, self.open).outputs(inputs)
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
+        return zip(inputs, Predictor(model, self.encoder, self.open).outputs(inputs), strict=True)
 
 
 def _limit(config: Any, tokenizer: Any) -> int:

@@ -18,7 +18,7 @@ from stillhouse.modalities.speech.audio import read_audio
 from stillhouse.modalities.speech.prompts import TASKS, Prompts, has_spaces
 from stillhouse.recipe.schema import Recipe
 
-VERSION = 3
+REVISION = 3
 # In order of preference: a hub row has `audio` with the bytes, and `path` from its maker's disk.
 AUDIO = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "path", "file", "filename", "wav")
 TEXT = ("text", "sentence", "raw_transcription", "transcription", "transcript", "raw_text", "normalized_text")
@@ -49,7 +49,7 @@ class SpeechEncoder:
         data, speech = self.data, self.speech
         model = [hashlib.sha256(words.encode()).hexdigest(), self.prompts.multilingual, self.rate, self.window]
         return [
-            VERSION,
+            REVISION,
             *model,
             self.frames,
             self.language,

@@ -217,14 +217,14 @@ class Speech(Modality):
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return self.scorer(examples, answers)
 
-    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
         """Each file's transcript. `max_new_tokens` holds for each window of a long one."""
         paths = [Path(os.path.expanduser(name)) for name in inputs]  # noqa: PTH111
         if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113
             raise InputError(f"{missing[0]} is not a file. A speech model takes the paths of recordings.")
-        for path in paths:
+        for name, path in zip(inputs, paths, strict=True):
             try:
-                yield self._transcribe(model, path, max_new_tokens)
+                yield name, self._transcribe(model, path, max_new_tokens)
             except UnusableRow as reason:
                 raise InputError(f"{path}: {reason}. Check that it plays, or convert it to WAV.") from None
 

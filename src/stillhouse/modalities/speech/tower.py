@@ -12,7 +12,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
-from stillhouse.modalities.speech.encoding import VERSION
+from stillhouse.modalities.speech.encoding import REVISION
 from stillhouse.modalities.speech.features import log_mel
 from stillhouse.modalities.text.packing import padded
 from stillhouse.modalities.tower import Tensors, Tower
@@ -36,7 +36,7 @@ class AudioTower(Tower):
         return model.get_encoder()
 
     def settings(self, origin: Origin) -> Any:
-        shape = [VERSION, origin.config.encoder_attention_heads, origin.config.activation_function]
+        shape = [REVISION, origin.config.encoder_attention_heads, origin.config.activation_function]
         return shape + [getattr(self.extractors[origin.key], name) for name in MEL]
 
     def pieces(self, example: Example) -> list[Any]:

@@ -190,7 +190,7 @@ class Text(Modality):
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return score_replies(examples, answers)
 
-    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
         """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
         limit = positions(model.config)
         prompts = [self._prompt(text) for text in inputs]
@@ -199,8 +199,8 @@ class Text(Modality):
                 raise InputError(f"Input {number} has {length} tokens; the model takes 1 to {limit - 1}.")
         stops, size = self.stops(model, self._prompts_as_chat), self.recipe.train.batch_size
         for start in range(0, len(prompts), size):
-            for reply in generate(model, prompts[start : start + size], stops, max_new_tokens):
-                yield self.tokenizer.decode(reply.content)
+            for number, reply in enumerate(generate(model, prompts[start : start + size], stops, max_new_tokens)):
+                yield inputs[start + number], self.tokenizer.decode(reply.content)
 
     def _prompt(self, text: str) -> list[int]:
         task = self.recipe.data.tasks.get(self.recipe.data.task or "")

@@ -155,9 +155,9 @@ class VisionLanguage(Modality):
         references = [example.details["answer"] for example in asked]
         return score_tasks([example.task for example in asked], references, list(filter(None, answers)), kinds)
 
-    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[str]:
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
         data, stops = self.recipe.data, self.stops(model)
-        for record in queries(inputs, data, lambda path: self.open(path, "INPUT", "validation")):
+        for name, record in queries(inputs, data, lambda path: self.open(path, "INPUT", "validation")):
             examples = []
             for item in self.encode([record], data.task or ""):
                 if isinstance(item, Example) and "answer" in item.details:
@@ -168,7 +168,7 @@ class VisionLanguage(Modality):
                     reason = item.reason if isinstance(item, Problem) else "it asks nothing"
                     raise InputError(f"{item.file}, line {item.line}: {reason}.")
             for example in examples:
-                yield answer(model, self.tower, [example], stops, max_new_tokens)[0].text
+                yield name, answer(model, self.tower, [example], stops, max_new_tokens)[0].text
 
     def save(self, folder: Path, notices: set[str]) -> None:
         self.processor.save(folder)

@@ -21,11 +21,15 @@ PLAIN_QUESTION = "Describe what you see."
 STAND_IN = "?"  # the reply of a row that has none: only what comes before it is used
 
 
-def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source]) -> Iterator[Record]:
-    """With files among the inputs, the one other input is asked about each. Without any, each input is a prompt."""
+def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source]) -> Iterator[tuple[str, Record]]:
+    """With files among the inputs, the one other input is asked about each. Without any, each input is a prompt.
+
+    Each row comes with its name: the input, or `FILE:LINE` in a manifest.
+    """
     texts = [word for word in inputs if not _is_file(word)]
     if len(texts) == len(inputs):
-        yield from (Record("input", n, {"question": text, "answer": STAND_IN}) for n, text in enumerate(texts, 1))
+        for number, text in enumerate(texts, 1):
+            yield text, Record("input", number, {"question": text, "answer": STAND_IN})
         return
     if len(texts) > 1:
         raise InputError(f"'{texts[0]}' and '{texts[1]}' are not files. Give one question, in quotation marks.")
@@ -34,11 +38,13 @@ def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source
         prompted = task in data.tasks and data.tasks[task].prompt
         return texts[0] if texts else QUESTIONS.get(task, "" if prompted else PLAIN_QUESTION)
 
-    for path in (Path(word).expanduser().absolute() for word in inputs if word not in texts):
+    for word in (word for word in inputs if word not in texts):
+        path = Path(word).expanduser().absolute()
         if not path.exists():
             raise InputError(f"{path}: no such file. Check the path.")
         if path.is_dir() or not reader_for(path):
-            yield Record(str(path), 1, _shown(path) | {"question": question(data.task or ""), "answer": STAND_IN})
+            asked = {"question": question(data.task or ""), "answer": STAND_IN}
+            yield word, Record(str(path), 1, _shown(path) | asked)
             continue
         for record in open_rows(str(path)).records():
             if isinstance(record, Problem):
@@ -46,7 +52,8 @@ def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source
             fields = record.fields
             if not data.task and has_reply(fields):  # one output for the row, not one for each task derived from it
                 fields = {name: value for name, value in fields.items() if name != START}
-            yield replace(record, fields=_answerable(fields, question(data.task or str(fields.get("task") or ""))))
+            fields = _answerable(fields, question(data.task or str(fields.get("task") or "")))
+            yield f"{word}:{record.line}", replace(record, fields=fields)
 
 
 def _is_file(word: str) -> bool:
