@@ -27,8 +27,9 @@ PLAIN_PRODUCTS = {"STILLHOUSE_ONEDNN": "0"}
 def contenders(suite: str, machine: dict[str, Any]) -> list[tuple[str, str, dict[str, Any]]]:
     """Name, function and settings. Ours comes first, as the others follow its order of rows."""
     ours, half = "ours.train", {"precision": "bf16"}
-    if suite == "scale":
-        return [(f"{rows:,} rows", "ours.scale", {"rows": rows}) for rows in (3_000, 30_000)]
+    if suite == "scale":  # there and back, so that a drift in the machine's pace favours neither
+        order = [(3_000, ""), (30_000, ""), (30_000, ", again"), (3_000, ", again")]
+        return [(f"{n:,} rows{run}", "ours.scale", {"rows": n, "cache": f"{n}{run}"}) for n, run in order]
     if suite in ("whisper", "vision"):
         found = [("stillhouse", ours, {})]
         found += [("stillhouse, without oneDNN", ours, {"env": PLAIN_PRODUCTS, "cache": "plain"})] * machine["onednn"]

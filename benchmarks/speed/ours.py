@@ -48,4 +48,4 @@ def scale(settings: dict[str, Any]) -> dict[str, Any]:
     rows = (row | {"question": f"{' '.join(f'{n:06d}')} {row['question']}"} for n in range(settings["rows"]))
     write_rows(folder / "many.jsonl", rows)
     changes = {"data.train": str(folder / "many.jsonl"), "train.max_steps": settings["steps"]}
-    return train(settings | {"cache": settings["rows"]}, changes)
+    return train(settings, changes)

@@ -18,6 +18,7 @@ class Tower(ABC):
 
     name: str  # in messages
     varies: str | None = None  # why the same piece gives other features at another time, if it does
+    bulky = False  # most of an example's size is this module's work, so a pass without it may hold more
 
     def __init__(self) -> None:
         # For generation: the features of the examples' pieces, if the cache has them all.

@@ -189,7 +189,7 @@ class Train(Section):
     micro_batch_size: int | None = Field(default=None, ge=1)
     """The most examples in one forward pass. It changes memory and speed; dropout aside, not the result."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in one forward pass. Default: 4,096, or 512 on a CPU without `micro_batch_size`."""
+    """The most tokens in one forward pass. Default: 4,096; on a CPU 512, without `micro_batch_size` or cached audio."""
     epochs: float = Field(default=1.0, gt=0)
     """Passes over the data."""
     max_steps: int | None = Field(default=None, ge=1)

@@ -34,9 +34,10 @@ class Feed:
 
     def passes(self, sizes: Sequence[int]) -> list[list[list[int]]]:
         """For each rank, for each of its passes, the examples' numbers. The longest are placed first."""
-        train = self.recipe.train
+        train, tower = self.recipe.train, self.modality.tower
         most = train.micro_batch_size or len(sizes)
-        default = CPU_TOKENS if self.world.device.type == "cpu" else GPU_TOKENS
+        light = self.bare and tower and tower.bulky  # alone, an example would give the head too few rows
+        default = CPU_TOKENS if self.world.device.type == "cpu" and not light else GPU_TOKENS
         slack = default // 4  # padding that costs less than another pass would
         if train.micro_batch_size:  # a pack's mask grows with the square of its length, so packs keep a limit
             default = GPU_TOKENS if self.modality.packs else sum(sizes) * len(sizes)

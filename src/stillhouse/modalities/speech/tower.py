@@ -24,6 +24,7 @@ MEL = ("feature_size", "sampling_rate", "hop_length", "n_fft", "n_samples", "pad
 
 class AudioTower(Tower):
     name = "audio encoder"
+    bulky = True
 
     def __init__(
         self, extractors: dict[str, Any], clips: Callable[[Sequence[Example]], list[np.ndarray]], pad: int
