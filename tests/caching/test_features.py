@@ -5,10 +5,13 @@ import threading
 import pytest
 from transformers.models.whisper.modeling_whisper import WhisperEncoder, WhisperForConditionalGeneration
 
+from stillhouse.engines import join_world
 from stillhouse.modalities.speech.encoding import SpeechEncoder
 from stillhouse.modalities.vision import answering
 from stillhouse.modalities.vision import tower as vision_tower
 from stillhouse.modalities.vision.tower import VisionTower
+from stillhouse.recipe.loading import load_recipe
+from stillhouse.training.build import assemble, indexed, outline
 from tests import tiny
 from tests.modalities.speech import whisper
 from tests.modalities.vision import tiny_vision
@@ -60,6 +63,14 @@ def test_with_a_full_cache_no_recording_is_decoded_and_no_encoder_runs(speech, t
     counts = len(heard), len(decoded)
     tiny.run(speech | {"train.epochs": 4}, tmp_path / "longer")
     assert (len(heard), len(decoded)) == (2 * counts[0], 2 * counts[1])  # those of the start-up tests alone
+
+
+@pytest.mark.parametrize(("keys", "clips"), [({}, 2), (OFF, 1)])
+def test_a_cpu_takes_more_clips_in_a_pass_when_their_encoder_is_cached(speech, keys, clips):
+    recipe = load_recipe(speech | keys | {"output": "unused"})
+    with join_world(recipe) as world, indexed(run := outline(recipe)) as sets:
+        (passes,) = assemble(run, world, sets, training=True).feed.passes([1540] * 4)
+    assert {len(one) for one in passes} == {clips}
 
 
 def test_an_encoder_that_both_models_have_runs_once(twin, tmp_path, calls, caplog, monkeypatch):

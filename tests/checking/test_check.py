@@ -269,8 +269,10 @@ def test_it_warns_of_too_little_memory_or_disk(recipe, tmp_path, monkeypatch):
     usage, memory = estimates.shutil.disk_usage(tmp_path), estimates.psutil.virtual_memory()
     monkeypatch.setattr(estimates.shutil, "disk_usage", lambda _: usage._replace(free=1000))
     monkeypatch.setattr(estimates.psutil, "virtual_memory", lambda: memory._replace(available=0))
-    warnings = check(recipe, tmp_path / "run")["warnings"]
-    assert ["micro_batch_tokens" in warnings[0], "train.keep" in warnings[1]] == [True, True]
+    optimizer, trial, disk = check(recipe, tmp_path / "run")["warnings"]
+    assert "lora.rank" in optimizer
+    assert "micro_batch_tokens" in trial
+    assert "train.keep" in disk
 
 
 REFUSED = [

@@ -72,7 +72,7 @@ def norms(build, keys):
         return model.generate(IDS[0], min_new_tokens=1 + 3 * number, max_new_tokens=1 + 3 * number).tolist()
 
     with join_world(recipe) as world:
-        engine = engine_for(recipe, world)(recipe, world, Root(model, None), None)
+        engine = engine_for(recipe, world)(recipe, world, Root(model, None))
         for step in range(3):
             mine = [(step + world.rank) % 2] if world.size == 2 else [0, 1]
             model.train()
@@ -151,6 +151,7 @@ def test_no_rank_ever_holds_a_whole_model_and_the_teacher_is_unchanged(recipe, t
     """The file is bf16, so what is fp32 has been copied out of it."""
     model = tiny.save(tmp_path / "deep", tiny.causal_lm(num_hidden_layers=8, intermediate_size=128).bfloat16())
     recipe |= ENGINES[name] | {"model.name": model, "teacher.name": model, "train.max_steps": 1}
+    recipe["cache.dir"] = str(tmp_path / "cache")  # with a full one, the teacher would not be loaded
     for shares in on_two_ranks(watched, recipe, tmp_path / "run"):
         assert len(shares) == 4
         assert all(0.45 < share < 0.6 for share in shares), shares
