@@ -24,7 +24,7 @@ def read(folder, content, name="rows.fasta"):
         (PLAIN, "rows.fa"),
         (PLAIN.replace("\n", "\r\n"), "ROWS.FASTA"),
         (PLAIN.replace("\n", "\r").rstrip(), "rows.fna"),
-        (gzip.compress(PLAIN.encode()), "rows.fa.gz"),
+        (gzip.compress(PLAIN.encode(), mtime=0), "rows.fa.gz"),
         (PLAIN.encode("utf-16"), "rows.fa"),
         ("\ufeff; a comment\n\n> one first of two \nAC GU\n\nGG\n\ufeff>two\n\tUUA", "rows.afa"),
     ],
