@@ -1,5 +1,7 @@
 """What each rank holds, and ranks that do not call the same modules."""
 
+import os
+
 import pytest
 import torch
 from torch import nn
@@ -174,6 +176,7 @@ def test_a_sharding_engine_needs_no_launcher_for_one_rank(recipe, tmp_path, name
         tiny.run(recipe | keys, tmp_path / output)
     assert tiny.curve(tmp_path / name) == pytest.approx(tiny.curve(tmp_path / "one"), rel=1e-5)
     assert not torch.distributed.is_initialized()
+    assert "LOCAL_RANK" not in os.environ
     assert nn.functional.linear is linear
 
 

@@ -73,7 +73,7 @@ def join_world(recipe: Recipe, rendezvous: str = "env://") -> Iterator[World]:
         yield world
         return
     try:
-        with _silent(rank > 0), _group(world, None if joined else rendezvous, engine.timeout):
+        with _silent(rank > 0), _local_rank(), _group(world, None if joined else rendezvous, engine.timeout):
             yield world
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or LOST.search(str(error))):
@@ -121,6 +121,18 @@ def _group(world: World, rendezvous: str | None, timeout: int) -> Iterator[None]
     finally:
         if ended_well or not cuda or world.size == 1:  # NCCL's shutdown would wait for ranks that are still at work
             distributed.destroy_process_group()
+
+
+@contextmanager
+def _local_rank() -> Iterator[None]:
+    """DeepSpeed needs one. Left behind, it would make other libraries take this process for a launched one."""
+    missing = "LOCAL_RANK" not in os.environ
+    os.environ.setdefault("LOCAL_RANK", "0")
+    try:
+        yield
+    finally:
+        if missing:
+            del os.environ["LOCAL_RANK"]
 
 
 @contextmanager

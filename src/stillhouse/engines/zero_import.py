@@ -22,7 +22,6 @@ class _Relay(logging.Handler):
 def import_deepspeed(device: torch.device) -> None:
     """DeepSpeed picks its accelerator while it is imported, and would pick a GPU that the recipe declined."""
     os.environ["DS_ACCELERATOR"] = device.type
-    os.environ.setdefault("LOCAL_RANK", "0")
     with redirect_stdout(sys.stderr):
         import deepspeed
 

@@ -77,6 +77,7 @@ class Trial:
 
     def _forward(self, number: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         earlier = {layer for layer in self._skipped if layer < number}
+        output: Any
         skips, output = self._outputs.get((self._batch, number), (None, ()))
         if number in self._skipped:
             return _with_states(output, arguments[0] if arguments else options["hidden_states"])
