@@ -6,6 +6,8 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer, models
+from transformers import PreTrainedTokenizerFast
 
 from stillhouse.data.example import Example
 from stillhouse.data.readers import plain_text
@@ -128,6 +130,13 @@ def test_every_layout_gives_the_same_example(row):
 def test_a_prompt_that_quotes_a_chat_stays_text(prompt):
     (example,) = encode({"prompt": prompt, "completion": "yes"})
     assert prompt in WORDS.decode(example.tokens)
+
+
+def test_a_vocabulary_needs_no_letters():
+    core = Tokenizer(models.BPE({"</s>": 0, "1": 1, "2": 2}, []))
+    digits = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>")
+    (example,) = encode({"text": "121"}, words=digits)
+    assert example.tokens.tolist() == [1, 2, 1, 0]
 
 
 def test_falsy_answers_history_and_weights():

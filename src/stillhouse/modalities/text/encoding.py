@@ -27,8 +27,8 @@ class TextEncoder:
         if not tokenizer.is_fast or tokenizer.eos_token is None:
             raise InputError("model.name: the tokenizer needs a tokenizer.json and an end-of-text token. Add them.")
         self.tokenizer, self.data, self.max_length = tokenizer, data, max_length
-        first = tokenizer("a")["input_ids"][0]
-        self.start: list[int] = [first] if first == tokenizer.bos_token_id else []
+        first = tokenizer("a")["input_ids"][:1]  # none, where the vocabulary has no letters
+        self.start: list[int] = first if first == [tokenizer.bos_token_id] else []
         self.has_template = tokenizer.chat_template is not None
         self.aligner: Any = None  # adds what a teacher with another tokenizer reads
         self._chats = 0
