@@ -20,8 +20,8 @@ from safetensors.torch import load_file, save_file
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import stillhouse
-from stillhouse.modalities.vision.modality import VisionLanguage
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.config.loading import load_recipe
+from stillhouse.tasks.vision.modality import VisionLanguage
 from stillhouse.training.build import frozen_model, indexed, outline
 
 DATA, OUTPUT = (Path(word).absolute() for word in sys.argv[1:3])

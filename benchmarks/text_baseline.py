@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.store import Examples
-from stillhouse.recipe.loading import load_recipe
 from stillhouse.training.build import indexed, outline
 
 

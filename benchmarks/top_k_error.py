@@ -8,10 +8,10 @@ import argparse
 import torch
 
 from stillhouse.commands.surroundings import command
+from stillhouse.config.loading import load_recipe
 from stillhouse.engines import join_world
-from stillhouse.objective.divergences import kl
-from stillhouse.objective.top_k import pooled, top_of
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.losses.divergences import kl
+from stillhouse.losses.top_k import pooled, top_of
 from stillhouse.training.build import assemble, indexed, outline
 
 SIZES = (8, 32, 128)

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 
 from stillhouse.commands.surroundings import command
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import Example
 from stillhouse.engines.single import DTYPES
-from stillhouse.modalities.speech.scoring import Scorer
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.tasks.speech.scoring import Scorer
 from stillhouse.training.build import frozen_model, outline
 
 

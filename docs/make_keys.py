@@ -7,7 +7,7 @@ from typing import Literal, get_args, get_origin
 
 from pydantic.fields import FieldInfo
 
-from stillhouse.recipe.loading import keys
+from stillhouse.config.loading import keys
 
 PAGE = Path(__file__).with_name("keys.md")
 INTRODUCTION = """# Recipe keys

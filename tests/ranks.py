@@ -13,7 +13,7 @@ import torch
 import torch.distributed as distributed
 
 from stillhouse import StillhouseError
-from stillhouse.recipe.loading import flatten
+from stillhouse.config.loading import flatten
 from tests import tiny, unreported
 
 ENGINES = {

@@ -10,8 +10,8 @@ from itertools import pairwise
 from pathlib import Path
 
 from tests import tiny, tiny_rna
-from tests.modalities.speech import whisper
-from tests.modalities.vision import tiny_vision
+from tests.tasks.speech import whisper
+from tests.tasks.vision import tiny_vision
 
 ROWS = 6
 

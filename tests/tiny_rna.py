@@ -5,10 +5,10 @@ import torch
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForMaskedLM, PreTrainedTokenizerFast, T5Config, T5EncoderModel
 
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.records import Record
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.rna.tokenizer import rna_tokenizer
-from stillhouse.recipe.loading import load_recipe
 from stillhouse.training.build import outline
 
 SHAPE = {

@@ -8,8 +8,8 @@ from typing import Any
 import stillhouse
 from benchmarks.speed.products import needed
 from benchmarks.speed.workloads import LR, read_rows, write_rows
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.plan import Plan
-from stillhouse.recipe.loading import load_recipe
 from stillhouse.training.build import indexed, outline
 
 

@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from benchmarks.speed.workloads import LR, chat, updates_of
-from stillhouse.modalities.speech.audio import read_audio
+from stillhouse.tasks.speech.audio import read_audio
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 Rows = list[dict[str, Any]]

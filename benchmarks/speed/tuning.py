@@ -15,12 +15,12 @@ from torch import Tensor
 
 from benchmarks.speed.workloads import TEXT, read_rows, write_rows
 from stillhouse.commands.surroundings import command
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.plan import Plan
 from stillhouse.engines import join_world
-from stillhouse.objective import chunked
-from stillhouse.objective.fused import fused
-from stillhouse.objective.objective import PER_TOKEN
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.losses import chunked
+from stillhouse.losses.fused import fused
+from stillhouse.losses.objective import PER_TOKEN
 from stillhouse.training.build import assemble, indexed, outline
 from stillhouse.training.loop import update
 from stillhouse.training.parts import Parts

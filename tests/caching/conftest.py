@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from stillhouse.modalities import Modality
+from stillhouse.tasks import Modality
 
 
 @pytest.fixture(autouse=True)

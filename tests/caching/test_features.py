@@ -5,18 +5,18 @@ import threading
 import pytest
 from transformers.models.whisper.modeling_whisper import WhisperEncoder, WhisperForConditionalGeneration
 
+from stillhouse.config.loading import load_recipe
 from stillhouse.engines import join_world
-from stillhouse.modalities.speech.encoding import SpeechEncoder
-from stillhouse.modalities.vision import answering
-from stillhouse.modalities.vision import tower as vision_tower
-from stillhouse.modalities.vision.tower import VisionTower
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.tasks.speech.encoding import SpeechEncoder
+from stillhouse.tasks.vision import answering
+from stillhouse.tasks.vision import tower as vision_tower
+from stillhouse.tasks.vision.tower import VisionTower
 from stillhouse.training.build import assemble, indexed, outline
 from tests import tiny
-from tests.modalities.speech import whisper
-from tests.modalities.vision import tiny_vision
-from tests.modalities.vision.test_families import gemma3, llava
 from tests.ranks import assert_engines_agree, assert_same_metrics
+from tests.tasks.speech import whisper
+from tests.tasks.vision import tiny_vision
+from tests.tasks.vision.test_families import gemma3, llava
 
 OFF = {"cache.enabled": False}
 COMMON = {"train.batch_size": 3, "train.epochs": 2, "optim.lr": 1e-3, "engine.device": "cpu"}

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import stillhouse
 from stillhouse import InputError
 from stillhouse.engines import Engine
-from stillhouse.objective.teacher import Teacher
+from stillhouse.losses.teacher import Teacher
 from tests import tiny, tiny_rna
 from tests.ranks import ENGINES, assert_same_metrics, on_two_ranks
 

@@ -14,8 +14,8 @@ from stillhouse import InputError, StillhouseError
 from stillhouse.checking import estimates, trial
 from stillhouse.cli import app
 from tests import ranks, tiny, tiny_rna
-from tests.modalities.speech import whisper
-from tests.modalities.vision import tiny_vision
+from tests.tasks.speech import whisper
+from tests.tasks.vision import tiny_vision
 
 
 def check(recipe, output, examples=2, **changes):

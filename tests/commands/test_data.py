@@ -8,8 +8,8 @@ from pyarrow import Table, parquet
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import group_of
-from stillhouse.recipe.loading import load_recipe
 from stillhouse.training.build import indexed, outline
 from tests import tiny
 

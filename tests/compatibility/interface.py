@@ -12,9 +12,9 @@ from pydantic_core import to_jsonable_python
 import stillhouse
 from stillhouse.cli import app
 from stillhouse.commands.export import FORMATS
-from stillhouse.objective.divergences import Divergence
-from stillhouse.recipe import flags
-from stillhouse.recipe.loading import keys
+from stillhouse.config import flags
+from stillhouse.config.loading import keys
+from stillhouse.losses.divergences import Divergence
 
 LISTED = Path(__file__).with_suffix(".txt")
 

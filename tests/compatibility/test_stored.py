@@ -9,11 +9,11 @@ import pytest
 import yaml
 
 import stillhouse
+from stillhouse.config.loading import flatten, load_recipe
 from stillhouse.data.indexing import Indexer
-from stillhouse.modalities import Modality
-from stillhouse.modalities.text.labelling import TextLabeller
-from stillhouse.modalities.text.modality import Text
-from stillhouse.recipe.loading import flatten, load_recipe
+from stillhouse.tasks import Modality
+from stillhouse.tasks.text.labelling import TextLabeller
+from stillhouse.tasks.text.modality import Text
 from tests import tiny
 from tests.compatibility.make_fixtures import FIXTURES, LONGER, MADE_IN
 from tests.reporting.pages import Page, findings

@@ -3,7 +3,7 @@ import logging
 import pytest
 
 from stillhouse import InputError
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.config.loading import load_recipe
 from stillhouse.training.build import indexed, outline
 from tests import tiny
 

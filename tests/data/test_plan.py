@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stillhouse import InputError
+from stillhouse.config.schema import Data, Train
 from stillhouse.data.example import Example
 from stillhouse.data.plan import Plan
 from stillhouse.data.store import Examples, Store, write_store
-from stillhouse.recipe.schema import Data, Train
 from stillhouse.training.feed import Feed
 from tests import tiny
 

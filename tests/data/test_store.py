@@ -4,12 +4,12 @@ import tracemalloc
 import numpy as np
 import pytest
 
+from stillhouse.config.schema import Data, Train
 from stillhouse.data import store as stores
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.plan import Plan
 from stillhouse.data.sets import Sets, default_share
 from stillhouse.data.store import INDEX, Examples, Store, write_store
-from stillhouse.recipe.schema import Data, Train
 
 
 def written(folder, tasks):

@@ -14,8 +14,8 @@ from typer.testing import CliRunner
 import stillhouse
 from stillhouse.cli import app
 from stillhouse.cli.app import KEY
-from stillhouse.recipe.flags import recipe_from_words
-from stillhouse.recipe.loading import flatten, keys, load_recipe
+from stillhouse.config.flags import recipe_from_words
+from stillhouse.config.loading import flatten, keys, load_recipe
 from tests import stand_ins
 
 ROOT = Path(__file__).parents[2]

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from stillhouse import StillhouseError
 from stillhouse.engines import Engine
-from stillhouse.objective.objective import Objective
+from stillhouse.losses.objective import Objective
 from tests import tiny
 from tests.ranks import ENGINES, USUAL, assert_engines_agree, assert_same_metrics, on_two_ranks
 

@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, LlavaConfig, LlavaForConditionalGeneration
 
 import stillhouse
+from stillhouse.config.loading import load_recipe
 from stillhouse.engines import Engine, engine_for, join_world
 from stillhouse.engines.blocks import lay_out
 from stillhouse.engines.zero_import import import_deepspeed
-from stillhouse.objective.root import Root
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.losses.root import Root
 from stillhouse.training.keeper import Keeper
 from tests import tiny
 from tests.ranks import ENGINES, USUAL, on_two_ranks

@@ -9,7 +9,7 @@ import stillhouse
 from stillhouse import InputError, StillhouseError
 from stillhouse.exporting import ctranslate
 from tests import tiny
-from tests.modalities.speech import whisper
+from tests.tasks.speech import whisper
 
 needs_runtime = pytest.mark.skipif(find_spec("faster_whisper") is None, reason="needs the extra [ctranslate2]")
 

@@ -12,7 +12,7 @@ from stillhouse import InputError, StillhouseError
 from stillhouse.exporting import merged
 from tests import tiny, tiny_rna
 from tests.commands.test_cli import command
-from tests.modalities.vision import tiny_vision
+from tests.tasks.vision import tiny_vision
 
 
 def assert_has_the_adapters_logits(export, base, adapter, text="a<new>b"):

@@ -9,12 +9,12 @@ import pytest
 import stillhouse
 from stillhouse import InputError
 from stillhouse.data.example import Example
-from stillhouse.modalities.speech.audio import read_audio
-from stillhouse.modalities.vision.encoding import pictures_of
-from stillhouse.modalities.vision.labelling import VisionLabeller
+from stillhouse.tasks.speech.audio import read_audio
+from stillhouse.tasks.vision.encoding import pictures_of
+from stillhouse.tasks.vision.labelling import VisionLabeller
 from tests import tiny
-from tests.modalities.speech import whisper
-from tests.modalities.vision import tiny_vision
+from tests.tasks.speech import whisper
+from tests.tasks.vision import tiny_vision
 
 
 def read(path):

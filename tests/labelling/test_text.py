@@ -9,7 +9,7 @@ import stillhouse
 from stillhouse import InputError, StillhouseError
 from stillhouse.cli import app
 from stillhouse.data.readers import plain_text
-from stillhouse.modalities.text.labelling import TextLabeller
+from stillhouse.tasks.text.labelling import TextLabeller
 from tests import tiny
 
 TAUGHT = {"a": "one two", "b": "three", "loop": "x y x y x y x y x y", "long": "abcdefghijklmnopqrstuvwxyz"}

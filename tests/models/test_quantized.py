@@ -11,8 +11,8 @@ from stillhouse import InputError
 from stillhouse.models import loading, products, quantized
 from stillhouse.models.quantized import bitsandbytes, quantize
 from tests import tiny, tiny_rna
-from tests.modalities.speech import whisper
 from tests.ranks import assert_engines_agree
+from tests.tasks.speech import whisper
 
 pytestmark = pytest.mark.skipif(bitsandbytes() is None, reason="needs the extra [quantize]")
 IDS = torch.arange(3, 23)[None]

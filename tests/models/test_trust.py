@@ -8,8 +8,8 @@ import torch
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.config.schema import Model
 from stillhouse.models.loading import find_model
-from stillhouse.recipe.schema import Model
 from tests import tiny
 
 

@@ -3,9 +3,9 @@
 import pytest
 
 from tests import tiny, tiny_rna, unreported
-from tests.modalities.speech import whisper
-from tests.modalities.vision import tiny_vision
 from tests.reporting.pages import MARKUP, TOKEN
+from tests.tasks.speech import whisper
+from tests.tasks.vision import tiny_vision
 
 BRIEF = {"train.batch_size": 4, "optim.lr": 1e-2, "engine.device": "cpu", "track.samples": 2}
 

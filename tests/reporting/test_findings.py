@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM
 
 import stillhouse
 from stillhouse import Interrupted
+from stillhouse.config.loading import load_recipe
 from stillhouse.engines import Engine
-from stillhouse.modalities.speech.audio import read_audio
-from stillhouse.objective.root import Root
-from stillhouse.recipe.loading import load_recipe
+from stillhouse.losses.root import Root
 from stillhouse.reporting import page, speed
+from stillhouse.tasks.speech.audio import read_audio
 from stillhouse.training import findings as finding
 from stillhouse.training import reporter
 from tests import tiny, tiny_rna

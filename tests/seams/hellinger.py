@@ -1,6 +1,6 @@
 """A divergence from outside the package. Once this file is imported, `loss.divergence=hellinger` selects it."""
 
-from stillhouse.objective.divergences import Divergence
+from stillhouse.losses.divergences import Divergence
 
 
 class Hellinger(Divergence, name="hellinger"):

@@ -10,8 +10,8 @@ from transformers import T5Config, T5ForConditionalGeneration
 
 import stillhouse
 from stillhouse import InputError
-from stillhouse.modalities import Modality
-from stillhouse.objective.divergences import Divergence
+from stillhouse.losses.divergences import Divergence
+from stillhouse.tasks import Modality
 from tests import tiny
 from tests.reporting.pages import Page, findings, plain
 

@@ -11,7 +11,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from stillhouse.batch import Batch, moved
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem
-from stillhouse.modalities import Modality
+from stillhouse.tasks import Modality
 
 
 class Translation(Modality):

@@ -7,8 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, get_cosine_with_mi
 
 import stillhouse
 from stillhouse import InputError, StillhouseError
-from stillhouse.objective.objective import Objective
-from stillhouse.recipe.schema import Optim
+from stillhouse.config.schema import Optim
+from stillhouse.losses.objective import Objective
 from stillhouse.training.schedule import learning_rate
 from tests import tiny
 

@@ -15,17 +15,17 @@ from stillhouse.caching.digests import files_digest, module_digest
 from stillhouse.caching.features import Features, why_not_frozen
 from stillhouse.caching.lessons import Lessons
 from stillhouse.caching.store import HEADER_BYTES, Store, digest
+from stillhouse.config import schema
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine, World
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
-from stillhouse.modalities import Modality
-from stillhouse.modalities.base import same_but_for_rounding
-from stillhouse.modalities.tower import Tower
+from stillhouse.losses.teacher import Lesson, Teacher
 from stillhouse.models.loading import Origin
 from stillhouse.models.vocabulary import Match
-from stillhouse.objective.teacher import Lesson, Teacher
-from stillhouse.recipe import schema
+from stillhouse.tasks import Modality
+from stillhouse.tasks.base import same_but_for_rounding
+from stillhouse.tasks.tower import Tower
 
 log = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from stillhouse.batch import Batch, moved
 from stillhouse.caching.store import Entry, Shelf, digest
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine
-from stillhouse.modalities.tower import Tower
+from stillhouse.tasks.tower import Tower
 
 
 @dataclass

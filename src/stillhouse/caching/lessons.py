@@ -10,11 +10,11 @@ from stillhouse.batch import Batch, moved
 from stillhouse.caching.store import Entry, Shelf, digest
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine, World
-from stillhouse.modalities import Modality
+from stillhouse.losses.chunked import Rows
+from stillhouse.losses.teacher import Lesson, Teacher
+from stillhouse.losses.top_k import Top
 from stillhouse.models.head import Head
-from stillhouse.objective.chunked import Rows
-from stillhouse.objective.teacher import Lesson, Teacher
-from stillhouse.objective.top_k import Top
+from stillhouse.tasks import Modality
 
 
 class Lessons:

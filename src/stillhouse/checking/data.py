@@ -10,9 +10,9 @@ import numpy as np
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.sets import Sets
 from stillhouse.data.store import Examples
-from stillhouse.modalities import Modality
-from stillhouse.modalities.masked.modality import Masked
-from stillhouse.modalities.speech.modality import Speech
+from stillhouse.tasks import Modality
+from stillhouse.tasks.masked.modality import Masked
+from stillhouse.tasks.speech.modality import Speech
 
 log = logging.getLogger(__name__)
 

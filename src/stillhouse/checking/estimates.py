@@ -11,8 +11,8 @@ import torch
 
 from stillhouse.checking.models import size_of
 from stillhouse.checking.trial import Load, Times, Trial
+from stillhouse.config.engine import launcher_number
 from stillhouse.data.plan import Plan
-from stillhouse.recipe.engine import launcher_number
 from stillhouse.run.metrics import memory
 from stillhouse.training.parts import Parts
 

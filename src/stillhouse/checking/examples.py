@@ -10,8 +10,8 @@ import numpy as np
 from stillhouse.data.example import Example
 from stillhouse.data.plan import Plan
 from stillhouse.data.store import Examples
-from stillhouse.modalities import Modality
-from stillhouse.modalities.masked.modality import Masked
+from stillhouse.tasks import Modality
+from stillhouse.tasks.masked.modality import Masked
 
 
 def describe_examples(modality: Modality, examples: Examples, plan: Plan, count: int) -> list[dict[str, Any]]:

@@ -12,8 +12,8 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from stillhouse.data.store import Examples
-from stillhouse.modalities.text.alignment import NONE
 from stillhouse.models.quantized import count_weights
+from stillhouse.tasks.text.alignment import NONE
 from stillhouse.training.build import Outline
 from stillhouse.training.parts import Parts
 

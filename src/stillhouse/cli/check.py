@@ -20,7 +20,7 @@ def check(
     and makes real updates to estimate memory, time and disk.
     """
     from stillhouse.checking.display import Display
-    from stillhouse.recipe.flags import recipe_from_words
+    from stillhouse.config.flags import recipe_from_words
     from stillhouse.terminal import show_notices
 
     show_notices()

@@ -17,7 +17,7 @@ def train(words: Words = None) -> None:
     DeepSpeed scripts, such as --model_name_or_path and --ds_zero_stage.
     """
     from stillhouse.commands.ranks import launch, needs_launch
-    from stillhouse.recipe.flags import recipe_from_words
+    from stillhouse.config.flags import recipe_from_words
     from stillhouse.terminal import show_notices
 
     show_notices()
@@ -37,7 +37,7 @@ def cache(words: Words = None) -> None:
 
     It takes train's arguments. With a full cache, training never loads the teacher's body.
     """
-    from stillhouse.recipe.flags import recipe_from_words
+    from stillhouse.config.flags import recipe_from_words
     from stillhouse.terminal import show_notices
 
     show_notices()

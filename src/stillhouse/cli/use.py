@@ -56,7 +56,7 @@ def evaluate(
 
 
 def _show(figures: dict[str, Any], as_json: bool) -> None:
-    from stillhouse.recipe.loading import flatten
+    from stillhouse.config.loading import flatten
 
     if as_json:
         print(json.dumps(figures))

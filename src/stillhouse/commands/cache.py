@@ -11,10 +11,10 @@ import numpy as np
 from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.train import read_data, resolved
+from stillhouse.config.loading import Overrides, RecipeLike, load_recipe
 from stillhouse.data.sets import Sets
 from stillhouse.engines import World, join_world
 from stillhouse.errors import InputError
-from stillhouse.recipe.loading import Overrides, RecipeLike, load_recipe
 from stillhouse.run.folder import RunFolder
 from stillhouse.terminal import progress
 from stillhouse.training.build import Outline, assemble

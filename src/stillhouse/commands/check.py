@@ -15,9 +15,9 @@ from stillhouse.checking.trial import run_trial, weigh
 from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.train import load_models, read_data, resolved
+from stillhouse.config.loading import Overrides, RecipeLike
 from stillhouse.engines import join_world
 from stillhouse.errors import InputError
-from stillhouse.recipe.loading import Overrides, RecipeLike
 from stillhouse.run.checkpoint import newest_checkpoint
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import finite

@@ -8,12 +8,12 @@ import torch
 
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.use import LOADING, ROWS, recipe_for
+from stillhouse.config.loading import Overrides
 from stillhouse.errors import InputError
 from stillhouse.exporting.ctranslate import CTranslate2
 from stillhouse.exporting.gguf import Gguf
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.samples import Samples, run_of, samples_of
-from stillhouse.recipe.loading import Overrides
 from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.training.build import outline
 

@@ -14,6 +14,7 @@ import torch
 
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.use import RUNNING, recipe_for
+from stillhouse.config.loading import Overrides, flatten
 from stillhouse.data.records import Problem
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
@@ -21,9 +22,8 @@ from stillhouse.errors import InputError, StillhouseError
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.labelling.journal import Journal
 from stillhouse.labelling.output import Filters, Output
-from stillhouse.modalities.labeller import Labeller, Question, labeller_for
 from stillhouse.models.loading import weights_digest
-from stillhouse.recipe.loading import Overrides, flatten
+from stillhouse.tasks.labeller import Labeller, Question, labeller_for
 from stillhouse.terminal import progress
 from stillhouse.training.build import frozen_model, outline
 

@@ -18,10 +18,10 @@ from typing import Any
 import psutil
 
 import stillhouse
+from stillhouse.config.engine import launcher_number
+from stillhouse.config.loading import load_training_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError, Interrupted, StillhouseError, disk_explained
-from stillhouse.recipe.engine import launcher_number
-from stillhouse.recipe.loading import load_training_recipe
-from stillhouse.recipe.schema import Recipe
 from stillhouse.run.files import replacing
 from stillhouse.run.signals import stop_requests
 

@@ -12,19 +12,19 @@ from torch import Tensor
 from stillhouse.batch import Batch
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.use import LOADING, ROWS, recipe_for
+from stillhouse.config.loading import Overrides
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
-from stillhouse.modalities import Modality
 from stillhouse.models.head import Tap
 from stillhouse.models.loading import load_model
 from stillhouse.models.mapped import stored_dtype
-from stillhouse.recipe.loading import Overrides
+from stillhouse.pruning.examples import WRITERS, drawn, written
+from stillhouse.pruning.importance import choose
+from stillhouse.pruning.stack import Shape, Stack
+from stillhouse.pruning.trial import Trial, divergence, predictions
 from stillhouse.run.files import check_vacant, new_folder, replacing
-from stillhouse.shrinking.examples import WRITERS, drawn, written
-from stillhouse.shrinking.importance import choose
-from stillhouse.shrinking.stack import Shape, Stack
-from stillhouse.shrinking.trial import Trial, divergence, predictions
+from stillhouse.tasks import Modality
 from stillhouse.training.build import frozen_model, outline
 from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, saved_settings
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
+from stillhouse.config.deepspeed import merge_deepspeed
+from stillhouse.config.engine import launcher_number
+from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_training_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.data.plan import Plan
 from stillhouse.data.sets import Sets, check_usable, default_share, make_absolute
 from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import located, weights_digest
-from stillhouse.recipe.deepspeed import merge_deepspeed
-from stillhouse.recipe.engine import launcher_number
-from stillhouse.recipe.loading import Overrides, RecipeLike, flatten, load_training_recipe
-from stillhouse.recipe.schema import Recipe
 from stillhouse.reporting.trackers import check_trackers
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import free_memory

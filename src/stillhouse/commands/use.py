@@ -8,14 +8,14 @@ from typing import Any
 import torch
 
 from stillhouse.commands.surroundings import command
+from stillhouse.config.loading import Overrides, flatten, load_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.data.sets import check_usable, make_absolute
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
-from stillhouse.modalities import Modality
 from stillhouse.models.loading import PRESETS, located
-from stillhouse.recipe.loading import Overrides, flatten, load_recipe
-from stillhouse.recipe.schema import Recipe
+from stillhouse.tasks import Modality
 from stillhouse.training.build import assemble, frozen_model, indexed, outline
 from stillhouse.training.notes import saved_settings
 from stillhouse.training.validation import validate

@@ -14,12 +14,12 @@ from typing import Any, Protocol
 import numpy as np
 from filelock import FileLock
 
+from stillhouse.config.schema import Data
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, task_name
 from stillhouse.data.sources import Source
 from stillhouse.data.store import VERSION, Store, is_whole, write_store
 from stillhouse.errors import InputError, disk_remedy
-from stillhouse.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from functools import reduce
 
 import numpy as np
 
+from stillhouse.config.schema import Data, Train
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Data, Train
 
 log = logging.getLogger(__name__)
 

@@ -11,12 +11,12 @@ from typing import Any
 
 import numpy as np
 
+from stillhouse.config.schema import Data
 from stillhouse.data.indexing import Indexer, Labels
 from stillhouse.data.records import Problem
 from stillhouse.data.sources import is_local
 from stillhouse.data.store import Examples, Store
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Data
 
 log = logging.getLogger(__name__)
 

@@ -2,10 +2,10 @@
 
 from importlib.util import find_spec
 
+from stillhouse.config.schema import Recipe
 from stillhouse.engines.single import Engine
 from stillhouse.engines.world import World, join_world
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Recipe
 
 __all__ = ["Engine", "World", "engine_for", "join_world"]
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from stillhouse.config.schema import Recipe
 from stillhouse.engines.single import Engine, T
 from stillhouse.engines.world import World
-from stillhouse.recipe.schema import Recipe
 
 
 class _WithSpare(nn.Module):

@@ -11,10 +11,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from stillhouse.config.schema import Recipe
 from stillhouse.engines.blocks import even_out_backward, lay_out
 from stillhouse.engines.single import Engine, T
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Recipe
 
 
 class Fsdp(Engine):

@@ -11,8 +11,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from stillhouse.config.schema import Recipe
 from stillhouse.engines.world import World
-from stillhouse.recipe.schema import Recipe
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}

@@ -13,9 +13,9 @@ import torch
 import torch.distributed as distributed
 from torch import Tensor
 
+from stillhouse.config.engine import launcher_number
+from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError, StillhouseError, first_line
-from stillhouse.recipe.engine import launcher_number
-from stillhouse.recipe.schema import Recipe
 
 T = TypeVar("T")
 # gloo raises plain RuntimeErrors.

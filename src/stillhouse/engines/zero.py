@@ -12,12 +12,12 @@ import torch
 from deepspeed import utils as state_by_name
 from torch import Tensor, nn
 
+from stillhouse.config.deepspeed import deepspeed_config, halves_weights
+from stillhouse.config.schema import Recipe
 from stillhouse.engines.blocks import lay_out
 from stillhouse.engines.single import MOMENTS, Engine, T
 from stillhouse.engines.world import World
 from stillhouse.errors import InputError
-from stillhouse.recipe.deepspeed import deepspeed_config, halves_weights
-from stillhouse.recipe.schema import Recipe
 
 
 class Zero0(Engine):

@@ -9,13 +9,13 @@ import torch
 from deepspeed import utils as state_by_name
 from torch import Tensor, nn
 
+from stillhouse.config.schema import Recipe
 from stillhouse.engines.blocks import even_out_backward
 from stillhouse.engines.fsdp import inference, shard
 from stillhouse.engines.single import T
 from stillhouse.engines.world import World
 from stillhouse.engines.zero import Zero
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Recipe
 
 
 class Zero3(Zero):

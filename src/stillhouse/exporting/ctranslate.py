@@ -15,9 +15,9 @@ from stillhouse.errors import InputError, StillhouseError, first_line
 from stillhouse.exporting.comparison import Output, identical, megabytes, require_same, trained_output
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.samples import Samples
-from stillhouse.modalities import Modality
-from stillhouse.modalities.speech.features import log_mel
-from stillhouse.modalities.speech.modality import Speech
+from stillhouse.tasks import Modality
+from stillhouse.tasks.speech.features import log_mel
+from stillhouse.tasks.speech.modality import Speech
 
 log = logging.getLogger(__name__)
 

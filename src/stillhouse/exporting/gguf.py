@@ -19,11 +19,11 @@ from stillhouse.exporting.llama_cpp import Ask, LlamaCpp
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.modelfile import modelfile
 from stillhouse.exporting.samples import TEXTS, Samples, run_of
-from stillhouse.modalities import Modality
-from stillhouse.modalities.text.generation import generate, positions
-from stillhouse.modalities.text.modality import Text
-from stillhouse.modalities.text.scoring import last_reply
 from stillhouse.models.files import optional_file
+from stillhouse.tasks import Modality
+from stillhouse.tasks.text.generation import generate, positions
+from stillhouse.tasks.text.modality import Text
+from stillhouse.tasks.text.scoring import last_reply
 
 log = logging.getLogger(__name__)
 

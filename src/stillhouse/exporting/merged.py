@@ -14,10 +14,10 @@ from stillhouse.data.records import Record
 from stillhouse.engines.single import DTYPES
 from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.samples import TEXTS, Samples
-from stillhouse.modalities import Modality
 from stillhouse.models.files import optional_file
 from stillhouse.models.head import Tap
 from stillhouse.reporting.card import carry_card
+from stillhouse.tasks import Modality
 from stillhouse.training.build import frozen_model, outline
 from stillhouse.training.notes import MODEL_NOTES
 

@@ -9,15 +9,15 @@ from tempfile import TemporaryDirectory
 
 import numpy as np
 
+from stillhouse.config.loading import load_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.indexing import Indexer, Labels
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
-from stillhouse.modalities import Modality
-from stillhouse.recipe.loading import load_recipe
-from stillhouse.recipe.schema import Recipe
+from stillhouse.tasks import Modality
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,7 @@ from stillhouse.data.readers import reader_for, rows
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import NOT_DATA, _in_order, _split_of
 from stillhouse.errors import InputError
-from stillhouse.modalities.labeller import Labeller, Question, with_media
+from stillhouse.tasks.labeller import Labeller, Question, with_media
 
 log = logging.getLogger(__name__)
 

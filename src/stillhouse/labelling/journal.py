@@ -15,8 +15,8 @@ from filelock import FileLock, Timeout
 
 from stillhouse.decoding import digest
 from stillhouse.errors import InputError
-from stillhouse.modalities.labeller import Label
 from stillhouse.run.files import writing
+from stillhouse.tasks.labeller import Label
 
 VERSION = 1
 

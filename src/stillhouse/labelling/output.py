@@ -14,9 +14,9 @@ from stillhouse.data.records import Problem
 from stillhouse.errors import InputError
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.labelling.journal import Journal
-from stillhouse.modalities.labeller import Fields, Label, with_media
-from stillhouse.modalities.words import repetition
 from stillhouse.run.files import replacing
+from stillhouse.tasks.labeller import Fields, Label, with_media
+from stillhouse.tasks.words import repetition
 
 VERSION = 1  # of a row's `labelled`
 

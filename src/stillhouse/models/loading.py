@@ -17,6 +17,7 @@ from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 from transformers.utils import cached_file
 
+from stillhouse.config.schema import Model, Recipe, Teacher
 from stillhouse.errors import InputError, StillhouseError, causes, disk_remedy, first_line, lacks_memory
 from stillhouse.models.files import weight_files
 from stillhouse.models.hub import hub_remedy, reach
@@ -25,7 +26,6 @@ from stillhouse.models.quantized import quantize
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.rna.tokenizer import rna_tokenizer
-from stillhouse.recipe.schema import Model, Recipe, Teacher
 
 log = logging.getLogger(__name__)
 

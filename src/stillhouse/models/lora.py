@@ -10,10 +10,10 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 from transformers.utils import cached_file
 
+from stillhouse.config.schema import Lora
 from stillhouse.errors import InputError
 from stillhouse.models.loading import Origin, explained
 from stillhouse.models.quantized import bitsandbytes
-from stillhouse.recipe.schema import Lora
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,8 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from stillhouse.config.loading import flatten, load_recipe
 from stillhouse.credentials import scrubber
-from stillhouse.recipe.loading import flatten, load_recipe
 from stillhouse.reporting import verdict
 from stillhouse.reporting.curves import training_charts, validation_charts
 from stillhouse.reporting.privacy import short_name, without_secrets

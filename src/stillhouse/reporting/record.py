@@ -21,9 +21,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stillhouse.config.loading import flatten, load_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
-from stillhouse.recipe.loading import flatten, load_recipe
-from stillhouse.recipe.schema import Recipe
 from stillhouse.reporting.privacy import scrubbed, short_name
 from stillhouse.run import VERSION as FOLDER_VERSION
 from stillhouse.run.files import replacing

@@ -13,16 +13,16 @@ import numpy as np
 
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
-from stillhouse.modalities import Modality
-from stillhouse.modalities.masked.modality import Masked
-from stillhouse.modalities.speech.modality import Speech
-from stillhouse.modalities.speech.prompts import has_spaces
-from stillhouse.modalities.text.generation import generate
-from stillhouse.modalities.text.modality import Text
-from stillhouse.modalities.text.scoring import reply_start
-from stillhouse.modalities.vision.encoding import pictures_of
-from stillhouse.modalities.vision.modality import VisionLanguage
 from stillhouse.models.head import Tap
+from stillhouse.tasks import Modality
+from stillhouse.tasks.masked.modality import Masked
+from stillhouse.tasks.speech.modality import Speech
+from stillhouse.tasks.speech.prompts import has_spaces
+from stillhouse.tasks.text.generation import generate
+from stillhouse.tasks.text.modality import Text
+from stillhouse.tasks.text.scoring import reply_start
+from stillhouse.tasks.vision.encoding import pictures_of
+from stillhouse.tasks.vision.modality import VisionLanguage
 
 Spans = list[list[str]]
 

@@ -9,9 +9,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from stillhouse.config.loading import flatten
+from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError, first_line
-from stillhouse.recipe.loading import flatten
-from stillhouse.recipe.schema import Recipe
 from stillhouse.reporting.privacy import without_secrets
 from stillhouse.reporting.record import Figures, read_rows
 from stillhouse.reporting.verdict import is_number

@@ -9,10 +9,10 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from stillhouse.config.loading import dump_recipe, flatten, load_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.data.records import Problem
 from stillhouse.errors import InputError
-from stillhouse.recipe.loading import dump_recipe, flatten, load_recipe
-from stillhouse.recipe.schema import Recipe
 from stillhouse.run import VERSION
 from stillhouse.run.checkpoint import steps_in
 from stillhouse.run.files import recover, replacing, writing

@@ -16,21 +16,21 @@ from torch import Tensor
 from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache, home
 from stillhouse.caching.store import Store
+from stillhouse.config.schema import Recipe
 from stillhouse.data.indexing import Indexer
 from stillhouse.data.sets import Sets, index_sets
 from stillhouse.engines import World, engine_for
 from stillhouse.errors import InputError
-from stillhouse.modalities import Modality, modality_for
+from stillhouse.losses.chunked import Rows
+from stillhouse.losses.divergences import Divergence, make_divergence
+from stillhouse.losses.fused import fused
+from stillhouse.losses.objective import Objective
+from stillhouse.losses.teacher import HeadlessTeacher, Teacher
 from stillhouse.models.loading import Origin, check_quantizing, find_model
 from stillhouse.models.lora import make_trainable, with_adapter
 from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
-from stillhouse.objective.chunked import Rows
-from stillhouse.objective.divergences import Divergence, make_divergence
-from stillhouse.objective.fused import fused
-from stillhouse.objective.objective import Objective
-from stillhouse.objective.teacher import HeadlessTeacher, Teacher
-from stillhouse.recipe.schema import Recipe
+from stillhouse.tasks import Modality, modality_for
 from stillhouse.training.classes import check_classes
 from stillhouse.training.feed import Feed
 from stillhouse.training.notes import inherit_budget

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from stillhouse.batch import Batch
+from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
-from stillhouse.recipe.schema import Recipe
 
 SPARE_TOKENS = 8  # besides one for each of a class's bytes: special tokens and spaces before it, and one after
 

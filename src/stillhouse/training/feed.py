@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from stillhouse.batch import Batch
+from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.engines import World
-from stillhouse.modalities import Modality
-from stillhouse.recipe.schema import Recipe
+from stillhouse.tasks import Modality
 from stillhouse.training.classes import class_weights
 
 # Tokens per pass. On a CPU, products reach their speed at a few hundred rows; more only costs memory.

@@ -19,21 +19,21 @@ import psutil
 import torch
 
 from stillhouse.caching.store import digest
+from stillhouse.config.schema import Model
 from stillhouse.data.example import Example
 from stillhouse.data.sets import Sets
 from stillhouse.data.store import Examples
 from stillhouse.engines import World
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import StillhouseError, first_line
-from stillhouse.modalities import Modality
 from stillhouse.models.files import weight_files
 from stillhouse.models.loading import Origin, find_model, weights_digest
 from stillhouse.models.quantized import count_weights
-from stillhouse.recipe.schema import Model
 from stillhouse.reporting.record import TRAINING_ROWS, VERSION
 from stillhouse.reporting.samples import choose, view_of
 from stillhouse.reporting.speed import hardware, measure_speed
 from stillhouse.run.files import replacing
+from stillhouse.tasks import Modality
 from stillhouse.terminal import progress
 from stillhouse.training.build import Outline, frozen_model
 from stillhouse.training.feed import Feed

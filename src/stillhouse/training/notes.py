@@ -6,12 +6,12 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from stillhouse.config.loading import flatten, load_recipe
+from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
 from stillhouse.models.hub import reach
 from stillhouse.models.loading import Origin, explained
-from stillhouse.recipe.loading import flatten, load_recipe
-from stillhouse.recipe.schema import Recipe
 
 MODEL_NOTES, MODEL_NOTES_VERSION = "stillhouse.json", 1
 BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps")

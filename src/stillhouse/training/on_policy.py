@@ -7,7 +7,7 @@ import numpy as np
 
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine
-from stillhouse.modalities import Modality
+from stillhouse.tasks import Modality
 
 
 def with_samples(

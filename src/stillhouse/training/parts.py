@@ -10,12 +10,12 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache
+from stillhouse.config.schema import Recipe
 from stillhouse.data.plan import Plan
 from stillhouse.data.sets import Sets
 from stillhouse.engines import Engine, World
-from stillhouse.modalities import Modality
-from stillhouse.objective.objective import Objective
-from stillhouse.recipe.schema import Recipe
+from stillhouse.losses.objective import Objective
+from stillhouse.tasks import Modality
 from stillhouse.training.ahead import Ahead
 from stillhouse.training.feed import Feed
 from stillhouse.training.on_policy import with_samples

@@ -2,7 +2,7 @@
 
 import math
 
-from stillhouse.recipe.schema import Optim
+from stillhouse.config.schema import Optim
 
 
 def learning_rate(optim: Optim, step: int, steps: int) -> float:

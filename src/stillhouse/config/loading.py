@@ -1,0 +1,165 @@
+"""Builds a Recipe from a YAML file and dotted overrides, with errors that name the key."""
+
+import copy
+import difflib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from stillhouse.config import syntax
+from stillhouse.config.schema import Recipe
+from stillhouse.credentials import SECRET_NAME, scrubber
+from stillhouse.errors import InputError
+
+RecipeLike = Recipe | Mapping[str, Any] | str | Path | None
+Overrides = Mapping[str, Any] | Sequence[str]
+
+
+def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
+    """A checked recipe from a YAML file or a mapping, and overrides as `{"optim.lr": 1e-4}` or `["optim.lr=1e-4"]`."""
+    tree: dict[str, Any] = {}
+    places: dict[str, str] = {}
+    if isinstance(recipe, Recipe):
+        recipe = recipe.model_dump(exclude_unset=True)
+    elif isinstance(recipe, str | Path):
+        recipe, places = _read(Path(recipe))
+    for key, value in (recipe or {}).items():
+        _assign(tree, str(key), value)
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        _assign(tree, key, value)
+        places = {name: place for name, place in places.items() if not f"{name}.".startswith(f"{key}.")}
+    tree.setdefault("model", {})
+    _refuse_credentials(tree, places)
+    try:
+        return Recipe.model_validate(tree)
+    except ValidationError as error:
+        # A value that fits no member of a union is reported once for each member: keep the first.
+        found = {_key(detail["loc"]): _explain(detail) for detail in reversed(error.errors())}
+        raise InputError("\n".join(places.get(key, "") + found[key] for key in reversed(found))) from None
+
+
+def load_training_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
+    loaded = load_recipe(recipe, overrides)
+    data = loaded.data
+    if not (data.train or any(task.train for task in data.tasks.values())):
+        raise InputError("data.train is required. Add it to the recipe, or pass data.train=...")
+    if not loaded.output:
+        raise InputError("output is required. Add it to the recipe, or pass output=...")
+    validates = data.validation or data.validation_share != 0 or any(task.validation for task in data.tasks.values())
+    if not validates and (loaded.train.patience or loaded.train.best_by != "loss"):
+        raise InputError("train.patience and train.best_by need validation. Set data.validation, or remove them.")
+    return loaded
+
+
+def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    """Every dotted key. `*` stands for a name or a position of the user's."""
+    for name, field in section.model_fields.items():
+        options = (field.annotation, *get_args(field.annotation))
+        inner = next((option for option in options if isinstance(option, type) and issubclass(option, BaseModel)), None)
+        if inner is None:
+            yield prefix + name, field
+        else:
+            yield from keys(inner, f"{prefix}{name}.{'*.' if get_origin(field.annotation) in (dict, list) else ''}")
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat
+
+
+def dump_recipe(recipe: Recipe) -> str:
+    return syntax.dump(recipe.model_dump(mode="json"))
+
+
+def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
+    """The file's sections, however it mixes dotted and nested keys, and each key's place for messages."""
+    content, lines = syntax.read_file(path)
+    if not isinstance(content, dict | None):
+        raise InputError(f"{path} is not a recipe: it must be a mapping of keys, such as `model:` and `data:`.")
+    places = {key: f"{path}, line {line}: " for key, line in lines.items()}
+
+    def join(ours: dict[str, Any], theirs: dict[str, Any], prefix: str, place: str) -> None:
+        for name, value in theirs.items():
+            if name not in ours:
+                ours[name] = copy.deepcopy(value)
+            elif isinstance(value, dict) and isinstance(ours[name], dict):
+                join(ours[name], value, f"{prefix}{name}.", place)
+            else:
+                raise InputError(f"{place}the key '{prefix}{name}' appears twice, dotted and nested. Remove one.")
+
+    tree: dict[str, Any] = {}
+    for key, value in (content or {}).items():
+        if key.count(".") > syntax.MAX_NESTING:
+            raise InputError(f"{path}: a key is nested more than {syntax.MAX_NESTING} levels deep.")
+        branch: dict[str, Any] = {}
+        if value is not None or key not in Recipe.model_fields:  # a section whose keys are all commented out
+            _assign(branch, key, value)
+        join(tree, branch, "", places.get(key, f"{path}: "))
+    return tree, places
+
+
+def _refuse_credentials(tree: dict[str, Any], places: dict[str, str]) -> None:
+    """A recipe is saved, compared and passed on, so the one safe place for a credential is outside it."""
+    scrub = scrubber()
+    for key, value in flatten(tree).items():
+        named = key.startswith("engine.deepspeed_config.") and SECRET_NAME.search(key) and value
+        if named or scrub(text := f"{key} {value}") != text:
+            raise InputError(
+                f"{places.get(key, '')}{scrub(key)} holds a token, key or login, which would be saved with the run. "
+                "Remove it, and use `hf auth login` or the environment: HF_TOKEN, WANDB_API_KEY, COMET_API_KEY."
+            )
+
+
+def _split(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
+    if not equals or not key:
+        raise InputError(f"'{override}' is not an override. Write key=value, such as optim.lr=1e-4.")
+    key = key.removeprefix("--")
+    structured = text.startswith(("[", "{", '"', "'")) and text.endswith(("]", "}", '"', "'"))
+    if not structured and not re.fullmatch(r"[\w.+~-]*", text):
+        return key, text  # a path or a sentence, whose `#` or `: ` is not YAML
+    return key, syntax.read_value(text, key)
+
+
+def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+    *parents, last = key.split(".")
+    for parent in parents:
+        if not isinstance(tree.get(parent), dict):
+            tree[parent] = {}
+        tree = tree[parent]
+    if isinstance(value, Mapping) and last in Recipe.model_fields and isinstance(tree.get(last), dict):
+        tree[last].update(copy.deepcopy(value))
+    else:
+        tree[last] = str(value) if isinstance(value, Path) else copy.deepcopy(value)
+
+
+def _key(location: tuple[int | str, ...]) -> str:
+    """The dotted key of a pydantic error, without the names of union members."""
+    parts = [str(part) for part in location]
+    return ".".join(part for part in parts if not re.search(r"\[|^(bool|str|int|float|constrained-\w+)$", part))
+
+
+def _explain(detail: Mapping[str, Any]) -> str:
+    key = _key(detail["loc"])
+    if detail["type"] == "extra_forbidden":
+        if isinstance(detail["input"], dict):
+            key = next(iter(flatten(detail["input"], f"{key}.")), key)
+        known = [name for name, _ in keys()]
+        same_ending = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+        nearest = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0)
+        return f"Unknown key {key}. Did you mean {nearest[0]}?"
+    if detail["type"] == "missing":
+        return f"{key} is required. Add it to the recipe, or pass {key}=..."
+    if detail["type"] == "model_type":
+        starred = re.sub(r"^(data\.(tasks|curriculum))\.[^.]+", r"\1.*", key)
+        example = next((key + name[len(starred) :] for name, _ in keys() if name.startswith(f"{starred}.")), key)
+        return f"{key} is a section, not a value. Set a key in it, such as {example}."
+    if detail["type"] == "value_error":
+        return f"{key or 'Recipe'}: {detail['ctx']['error']}."
+    return f"{key}: {detail['msg']}, not {detail['input']!r}."

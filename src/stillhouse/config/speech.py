@@ -1,0 +1,18 @@
+"""The `speech` keys, for speech models."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from stillhouse.config.section import Section
+
+
+class Speech(Section):
+    task: Literal["transcribe", "translate"] = "transcribe"
+    """What the text is, for rows whose `task` does not say: the words spoken, or their English translation."""
+    lowercase: bool = False
+    """Put transcripts that are all in capitals, as LibriSpeech's are, in lower case."""
+    spec_augment: float = Field(default=0.0, ge=0, le=0.5)
+    """SpecAugment: the share of each clip's frames, and of its mel bins, that is masked in training (usually 0.05)."""
+    normalizer: Literal["multilingual", "english", "none"] = "multilingual"
+    """How texts are compared for WER and CER. `multilingual` ignores case and punctuation; `english` is Whisper's."""

@@ -1,0 +1,105 @@
+"""What a modality provides for `label`: rows to questions, the model's answers, and those as training rows."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, ClassVar
+
+import jiwer
+
+from stillhouse.data.media import Media
+from stillhouse.data.records import Record
+from stillhouse.errors import InputError
+from stillhouse.tasks.base import Modality
+from stillhouse.tasks.words import words
+
+Fields = dict[str, Any]
+
+
+@dataclass
+class Question:
+    """Fields are JSON, but for media: a `Path` or `bytes`, at any depth."""
+
+    record: Record
+    asked: Fields  # all that the answer depends on
+    rest: Fields  # the row's other fields, which are passed on
+    reference: str | None = None
+    size: int = 0  # questions of like size share a batch
+
+
+@dataclass
+class Label:
+    text: str = ""
+    confidence: float = 0.0  # the geometric mean of its tokens' probabilities
+    ended: bool = False
+    fields: Fields = field(default_factory=dict)  # what else was found out for the row, as JSON
+    problem: str = ""  # why there is no text
+
+
+class Labeller(ABC):
+    """Subclass it in the modality's `labelling` module."""
+
+    known: ClassVar[dict[str, type["Labeller"]]] = {}
+
+    name: ClassVar[str]  # the modality's
+    batch_size: ClassVar[int]
+    suffixes: ClassVar[tuple[str, ...]] = ()  # of the files that are an input each
+
+    def __init_subclass__(cls) -> None:
+        cls.known[cls.name] = cls
+
+    def __init__(self, modality: Any, prompt: str, most: int) -> None:
+        """`prompt` goes before each question, and `most` bounds an answer's tokens."""
+        self.modality, self.prompt, self.most = modality, prompt, most
+        self.notices: set[str] = set()
+
+    def is_corpus(self, folder: Path) -> bool:
+        """Whether the folder has a layout of its own, and so is more than the files in it."""
+        return False
+
+    @abstractmethod
+    def fields_of(self, line: str) -> Fields:
+        """The row that a file's path, or a line of a text file, stands for."""
+
+    @abstractmethod
+    def questions(self, record: Record) -> list[Question]:
+        """Decodes nothing, as it also runs for the rows that are answered already. Raises UnusableRow."""
+
+    @abstractmethod
+    def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
+        """Each question's labels. An input that is too long for one example gives several."""
+
+    @abstractmethod
+    def row(self, question: Question, label: Label) -> Fields:
+        """The fields that `train` reads."""
+
+    def errors(self, question: Question, labels: Sequence[Label]) -> tuple[int, int]:
+        """The word errors against the question's reference, and the words in that."""
+        said = [word for label in labels for word in words(label.text)]
+        found = jiwer.process_words(" ".join(words(question.reference or "")), " ".join(said))
+        wrong = found.substitutions + found.deletions
+        return wrong + found.insertions, wrong + found.hits
+
+
+def labeller_for(modality: Modality, prompt: str, most: int) -> Labeller:
+    module = f"{type(modality).__module__.rpartition('.')[0]}.labelling"
+    if module.startswith(f"{__package__}.") and find_spec(module):
+        import_module(module)
+    if modality.name not in Labeller.known:
+        raise InputError(
+            f"MODEL: {modality.student.base} is a {modality.name} model, which writes no answers. To learn from it, "
+            "name it as teacher.name in `train`."
+        )
+    return Labeller.known[modality.name](modality, prompt, most)
+
+
+def with_media(value: Any, change: Callable[[Media], Any]) -> Any:
+    """A copy of the fields, with each of their media changed."""
+    if isinstance(value, dict):
+        return {name: with_media(item, change) for name, item in value.items()}
+    if isinstance(value, list):
+        return [with_media(item, change) for item in value]
+    return change(value) if isinstance(value, Path | bytes) else value

@@ -1,0 +1,228 @@
+"""The masked modality: our RNA model, or any masked language model of transformers."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, AutoTokenizer
+
+from stillhouse.batch import Batch
+from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example
+from stillhouse.data.readers import fasta, plain_text
+from stillhouse.data.records import Problem, Record
+from stillhouse.data.sets import Sets
+from stillhouse.data.sources import FileSource, Source
+from stillhouse.data.store import Examples
+from stillhouse.errors import InputError
+from stillhouse.models.loading import Origin
+from stillhouse.models.rna import mrna2vec
+from stillhouse.models.rna.config import RnaConfig
+from stillhouse.models.vocabulary import Match
+from stillhouse.tasks.base import Modality
+from stillhouse.tasks.masked.alphabet import Alphabet
+from stillhouse.tasks.masked.encoding import REGIONS, MaskedEncoder
+from stillhouse.tasks.masked.masking import Masker, model_inputs, padded
+from stillhouse.tasks.masked.prediction import Predictor
+from stillhouse.tasks.masked.teachers import as_codons, match_alphabets
+
+log = logging.getLogger(__name__)
+
+EXPERT_SETTINGS = ("num_experts", "num_experts_per_tok", "router_aux_loss_coef")
+# These count positions from after the pad token's id, so their 514 stands for 512 tokens.
+ROBERTA_KIN = ("roberta", "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "xmod")
+
+
+class Masked(Modality):
+    name = "masked"
+    auto_class = AutoModelForMaskedLM
+    varies = "masks are drawn anew each epoch"
+    fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
+    own_keys = ("masked.*",)
+    kept_keys = (
+        "data.max_length",
+        "data.overlong",
+        "data.max_unusable",
+        "masked.rate",
+        "masked.windows",
+        "masked.flank",
+    )
+
+    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+        super().__init__(recipe, student, teacher)
+        self.tokenizer = student.processor(AutoTokenizer)
+        self.alphabet = Alphabet(self.tokenizer, "model")
+        self.in_codons = teacher is not None and isinstance(teacher.config, mrna2vec.CodonConfig)
+        self.teacher_tokenizer = teacher.processor(AutoTokenizer) if teacher and not self.in_codons else None
+        self._settle_loss()
+        room = self._room()
+        self._check_keys(room)
+        self.encoder = MaskedEncoder(self.alphabet, recipe, room, self.in_codons)
+        replacements = self.alphabet.targets[self.alphabet.targets < student.config.vocab_size]
+        if teacher:
+            replacements = replacements[self.match(teacher).table.numpy()[replacements] >= 0]
+        self.masker = Masker(self.alphabet, replacements, recipe.masked.rate, recipe.train.seed)
+
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
+        remote = "AutoModelForMaskedLM" in (getattr(config, "auto_map", None) or {})
+        decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
+        other = decodes or hasattr(config, "vision_config")
+        known = remote or type(config) in MODEL_FOR_MASKED_LM_MAPPING
+        return (known and not other) or isinstance(config, mrna2vec.CodonConfig)
+
+    def _settle_loss(self) -> None:
+        loss, config = self.recipe.loss, self.student.config
+        if isinstance(config, RnaConfig) and not config.use_experts:
+            if idle := [name for name in EXPERT_SETTINGS if name in self.recipe.model.config]:
+                raise InputError(f"model.config.{idle[0]} needs experts. Set model.config.use_experts=true.")
+            if loss.balance:
+                raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
+            loss.balance = 0.0
+        if self.in_codons:
+            if not self.alphabet.rna:
+                raise InputError("teacher.name: mRNA2vec can only teach a model that reads RNA base by base.")
+            silenced = "hidden" in loss.model_fields_set and not loss.hidden
+            if loss.distill or silenced or loss.divergence != "forward_kl" or loss.temperature != 1:
+                raise InputError(
+                    "teacher.name: mRNA2vec has no token head, so it teaches hidden states only. Remove loss.distill, "
+                    "loss.divergence and loss.temperature, and keep loss.hidden above 0."
+                )
+            if self.recipe.train.best_by == "forward_kl":
+                raise InputError("train.best_by: mRNA2vec has no token head to give a forward_kl. Use loss or hidden.")
+            loss.distill, loss.hidden = 0.0, loss.hidden or 1.0
+
+    def _room(self) -> int:
+        """Resolves `data.max_length`, and returns how many tokens that leaves between the two ends."""
+        data, overhead = self.recipe.data, self.alphabet.overhead
+        limits = {self.student.base: _limit(self.student.config, self.tokenizer)}
+        if self.teacher and self.in_codons:
+            # Three separators cost it three tokens and the student three, not nine.
+            separators = 6 if self.recipe.masked.windows == "codons" else 0
+            limits[self.teacher.base] = 3 * (mrna2vec.MAX_TOKENS - 2) + overhead - separators
+        elif self.teacher:
+            limits[self.teacher.base] = _limit(self.teacher.config, self.teacher_tokenizer)
+        name, limit = min(limits.items(), key=lambda entry: entry[1])
+        data.max_length = data.max_length or min(limit, 2048)
+        if not self.recipe.output and limit < data.max_length <= limits[self.student.base]:
+            log.warning(f"{name} takes {limit} tokens, so that is the limit here, not {data.max_length}.")
+            data.max_length = limit  # outside training, it is the one that was saved with the student
+        if data.max_length > limit:
+            raise InputError(f"data.max_length is {data.max_length}; {name} takes {limit}. Lower it.")
+        if data.max_length <= overhead:
+            raise InputError(f"data.max_length leaves no room beside {overhead} special tokens. Raise it.")
+        return data.max_length - overhead
+
+    def _check_keys(self, room: int) -> None:
+        recipe, settings = self.recipe, self.recipe.masked
+        if settings.embeddings and (recipe.data.train or recipe.data.validation or recipe.data.tasks):
+            raise InputError("masked.embeddings is for `predict`. Remove it, and run that with the trained model.")
+        if prompted := [name for name, task in recipe.data.tasks.items() if task.prompt]:
+            raise InputError(f"data.tasks.{prompted[0]}.prompt does not apply to a masked model. Remove it.")
+        if settings.windows != "codons":
+            if recipe.output and settings.flank != type(settings)().flank:
+                raise InputError("masked.flank sizes the windows of masked.windows=codons. Set that, or remove it.")
+        elif not self.alphabet.rna or self.alphabet.separator is None:
+            raise InputError("masked.windows=codons needs an RNA model with a separator token. Use tile or crop.")
+        elif 4 * settings.flank + 3 > room:
+            raise InputError(
+                f"masked.flank: four windows of {settings.flank} bases do not fit in the {recipe.data.max_length} "
+                f"tokens that data.max_length and the models allow. Lower it to {(room - 3) // 4} or less."
+            )
+
+    def match(self, teacher: Origin) -> Match:
+        width = self.student.config.vocab_size
+        if self.in_codons:  # no column is shared, and `collate` writes its inputs
+            nothing = torch.zeros(0, dtype=torch.long)
+            return Match(nothing, nothing, torch.zeros(width, dtype=torch.long))
+        theirs = Alphabet(self.teacher_tokenizer, "teacher")
+        return match_alphabets(self.alphabet, theirs, width, teacher.config.vocab_size)
+
+    def load(self, origin: Origin, dtype: Any) -> Any:
+        model = super().load(origin, dtype)
+        if origin.config.model_type == "ernierna":  # it never uses these, so no rank would get their gradient
+            model.base_model.embeddings.token_type_embeddings.requires_grad_(False)
+        return model
+
+    def open(self, spec: str, key: str, split: str) -> Source:
+        """For an RNA model, a text file is FASTA under another name."""
+        source = super().open(spec, key, split)
+        if self.alphabet.rna and isinstance(source, FileSource):
+            files = {path: fasta.read if read is plain_text.read else read for path, read in source.files.items()}
+            return replace(source, files=files)
+        return source
+
+    def fingerprint(self) -> Any:
+        return [self.name, self.encoder.fingerprint()]
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        return self.encoder.encode(records)
+
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
+    def review(self, sets: Sets) -> None:
+        """Takes the validation sets' sequences out of training."""
+        if not (len(sets.train) and sets.validation):
+            return
+
+        def shared(hashes: Callable[[Examples], np.ndarray]) -> np.ndarray:
+            return np.isin(hashes(sets.train), np.concatenate(list(map(hashes, sets.validation.values()))))
+
+        def sequences(rows: Examples) -> np.ndarray:
+            return np.fromiter((rows[n].details["seed"][0] for n in range(len(rows))), np.uint64, len(rows))
+
+        copies = np.zeros(len(sets.train), bool)
+        if not self.recipe.data.group_by:
+            copies |= shared(lambda examples: examples.column("group"))
+        if self.recipe.data.group_by or self.recipe.masked.windows == "codons":  # groups are not whole sequences
+            question = ["copies of", [np.unique(sequences(rows)).tolist() for rows in sets.validation.values()]]
+            copies[sets.train.remember(question, lambda: np.flatnonzero(shared(sequences)).tolist())] = True
+        if copies.all():
+            log.warning("Every training sequence is also in validation, so validation measures memory only.")
+        elif copies.any():
+            log.warning(f"{copies.sum():,} training examples are also in validation, and are left out of training.")
+            sets.train = sets.train.where(~copies)
+
+    def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
+        puzzles = [self.masker(example, epoch) for example in examples]
+        inputs = model_inputs([puzzle.shown for puzzle in puzzles], self.alphabet.pad)
+        selected = padded([puzzle.selected for puzzle in puzzles], 0).bool()
+        positions, real = (flags.flatten().nonzero()[:, 0] for flags in (selected, inputs["attention_mask"]))
+        targets = padded([puzzle.truth for puzzle in puzzles], 0).flatten()[positions]
+        batch = Batch(inputs, positions, targets, positions // selected.shape[1], real)
+        if isinstance(self.student.config, RnaConfig):  # only our model's prior asks which positions are selected
+            batch.inputs["selected"] = selected
+        if self.teacher:
+            batch.teacher_inputs = {"selected": selected if isinstance(self.teacher.config, RnaConfig) else None}
+            if self.in_codons:
+                codons, batch.pooled, batch.teacher_real = as_codons(puzzles, self.alphabet)
+                batch.teacher_inputs |= codons
+        return batch
+
+    def baselines(self, examples: Iterable[Example]) -> dict[str, float]:
+        """Guessing the same targets from the set's own token frequencies, with no context."""
+        seen, asked = np.zeros((2, self.student.config.vocab_size))
+        for example in examples:
+            puzzle = self.masker(example, None)
+            np.add.at(seen, example.tokens[example.supervised], 1)
+            np.add.at(asked, puzzle.truth[puzzle.selected], 1)
+        loss = -(asked[seen > 0] * np.log(seen[seen > 0] / seen.sum())).sum() / asked.sum()
+        return {"baseline_loss": float(loss), "baseline_accuracy": float(asked[seen.argmax()] / asked.sum())}
+
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
+        return zip(inputs, Predictor(model, self.encoder, self.open).outputs(inputs), strict=True)
+
+
+def _limit(config: Any, tokenizer: Any) -> int:
+    positions = getattr(config, "max_position_embeddings", None) or 2**31
+    if isinstance(config, RnaConfig):
+        return positions
+    if any(kin in config.model_type for kin in ROBERTA_KIN):
+        positions -= config.pad_token_id + 1
+    elif config.model_type in ("mpnet", "ernierna") or positions % 32 == 2:  # other packages' 514 and 1,026 too
+        positions -= 2
+    return min(positions, tokenizer.model_max_length)

@@ -1,0 +1,297 @@
+"""The speech modality: Whisper, in any size, multilingual or English-only."""
+
+import json
+import logging
+import math
+import os
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import (
+    AutoFeatureExtractor,
+    AutoModelForSpeechSeq2Seq,
+    AutoTokenizer,
+    GenerationConfig,
+    WhisperProcessor,
+)
+
+from stillhouse.batch import Batch
+from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example, group_of
+from stillhouse.data.media import MediaSource
+from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.sets import Sets
+from stillhouse.data.sources import Source
+from stillhouse.errors import InputError
+from stillhouse.models.files import optional_file
+from stillhouse.models.loading import Origin, explained
+from stillhouse.tasks.base import Modality
+from stillhouse.tasks.speech.attention import attend_by_head
+from stillhouse.tasks.speech.audio import stream_audio, windows
+from stillhouse.tasks.speech.corpora import open_corpus
+from stillhouse.tasks.speech.decoding import decode, detect_language, listen
+from stillhouse.tasks.speech.encoding import AUDIO, SUBFOLDERS, SpeechEncoder
+from stillhouse.tasks.speech.features import log_mel, spec_augment
+from stillhouse.tasks.speech.prompts import Prompts, has_spaces
+from stillhouse.tasks.speech.scoring import Scorer
+from stillhouse.tasks.speech.tower import STRIDE, AudioTower
+
+log = logging.getLogger(__name__)
+
+SILENCE = 1e-4  # a few steps of 16-bit audio; Whisper invents words for silence
+# The generation settings that are Whisper's own. Random weights and adapters get them too.
+TABLES = ("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id", "max_length")
+BANS = ("suppress_tokens", "begin_suppress_tokens")
+SWITCHED_OFF = {
+    "apply_spec_augment": (False, "a resumed run would draw other masks; set speech.spec_augment instead"),
+    "encoder_layerdrop": (0.0, "ranks that skip different layers would wait for each other for ever"),
+    "decoder_layerdrop": (0.0, "ranks that skip different layers would wait for each other for ever"),
+}
+
+
+class Speech(Modality):
+    name = "speech"
+    auto_class = AutoModelForSpeechSeq2Seq
+    fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "task", "difficulty")
+    own_keys = ("speech.*", "data.language")
+    kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
+    scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
+    varies = None  # SpecAugment is for the student alone
+    tower: AudioTower
+
+    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+        super().__init__(recipe, student, teacher)
+        self.tokenizer, self.extractor, self.prompts = _processors(student)
+        self.teacher_tokenizer, self.teacher_extractor = None, self.extractor
+        if teacher:
+            self.teacher_tokenizer, self.teacher_extractor, theirs = _processors(teacher)
+            self._check_teacher(theirs)
+        self.generation = _generation(student)
+        self._check_recipe()
+        self.limit_length(student.config.max_target_positions, "max_target_positions")
+        frames = student.config.max_source_positions
+        self.encoder = SpeechEncoder(recipe, self.tokenizer, self.prompts, self.extractor, frames, self.language)
+        self.spellings = getattr(self.tokenizer, "english_spelling_normalizer", None)
+        if recipe.speech.normalizer == "english" and self.spellings is None:
+            raise InputError(
+                f"speech.normalizer: `english` needs normalizer.json, which {student.adapter or student.base} lacks. "
+                "Copy it from an openai/whisper model, or use `multilingual`."
+            )
+        self.scorer = Scorer(recipe.speech.normalizer, self.spellings or {})
+        extractors = {"model": self.extractor, "teacher": self.teacher_extractor}
+        self.tower = AudioTower(extractors, self._clips, self.prompts.end)
+        if recipe.speech.spec_augment:
+            self.tower.varies = "SpecAugment draws new masks each epoch"
+        self._student: Any = None
+        self._taught: dict[str, set[int]] = {name: set() for name in BANS}
+        self._spoken: set[str] = set()
+
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
+        return config.model_type == "whisper"
+
+    def _check_teacher(self, theirs: Prompts) -> None:
+        if theirs.multilingual != self.prompts.multilingual:
+            raise InputError(
+                "teacher.name: one model is English-only and the other multilingual, so their tokens differ. "
+                "Choose two `.en` models, or two without it."
+            )
+        shapes = [
+            (one.sampling_rate, one.n_samples, one.hop_length) for one in (self.extractor, self.teacher_extractor)
+        ]
+        if shapes[0] != shapes[1]:
+            raise InputError(
+                f"teacher.name: the teacher's sampling rate, window and hop are {shapes[1]}, and the student's "
+                f"{shapes[0]}. Choose models that differ at most in their mel bins."
+            )
+
+    def _check_recipe(self) -> None:
+        recipe, config = self.recipe, self.student.config
+        if recipe.loss.hidden_layers:
+            raise InputError("loss.hidden_layers: a speech model matches its encoder's output only. Remove the key.")
+        if prompted := [name for name, task in recipe.data.tasks.items() if task.prompt]:
+            raise InputError(f"data.tasks.{prompted[0]}.prompt does not apply to a speech model. Remove it.")
+        try:
+            key = "data.language"
+            named = recipe.data.language or getattr(self.generation, "language", None)
+            self.language = self.prompts.language(named) if isinstance(named, str) else None
+            key = "speech.task"
+            self.prompts(self.language or next(iter(self.prompts.languages), "en"), recipe.speech.task)
+        except UnusableRow as reason:
+            raise InputError(f"{key}: {reason}.") from None
+        for name, (off, why) in SWITCHED_OFF.items():
+            if recipe.model.config.get(name):
+                raise InputError(f"model.config.{name} cannot be used: {why}. Remove the key.")
+            if getattr(config, name) and recipe.output:
+                log.warning("%s sets %s. It is switched off: %s.", self.student.base, name, why)
+            setattr(config, name, off)
+
+    def load(self, origin: Origin, dtype: Any) -> Any:
+        model = super().load(origin, dtype)
+        model.get_encoder().embed_positions.requires_grad_(False)  # sinusoids
+        if origin.attention is None and self.recipe.engine.precision == "bf16":
+            attend_by_head(model)
+        if origin is self.student:
+            self._student = weakref.proxy(model)  # the report loads its own models once this one is let go
+            model.generation_config = self._generates_by = self._settings(model.generation_config)
+        return model
+
+    def _settings(self, loaded: Any) -> Any:
+        """The student's generation settings. They are saved, so that plain `generate` writes as `eval` does."""
+        settings = {name: value for name, value in loaded.to_diff_dict().items() if not name.startswith("_")}
+        settings |= {
+            name: getattr(self.generation, name) for name in (*TABLES, *BANS) if hasattr(self.generation, name)
+        }
+        for name, taught in self._taught.items():
+            settings[name] = [token for token in settings.get(name) or () if token not in taught] or None
+        if self.prompts.multilingual and "lang_to_id" in settings:
+            language = min(self._spoken) if len(self._spoken) == 1 else self.recipe.data.language and self.language
+            settings |= {"language": language, "task": self.recipe.speech.task, "forced_decoder_ids": None}
+        return GenerationConfig(**settings)
+
+    def review(self, sets: Sets) -> None:
+        """Whisper never writes symbols such as : " / ( or a leading space. What it is taught must not be banned."""
+
+        def read() -> list[list[Any]]:
+            found: list[set[Any]] = [set(), set(), set()]
+            for number in range(len(sets.train)):
+                details, tokens = (example := sets.train[number]).details, example.tokens.tolist()
+                words = tokens[len(self.prompts(details["language"], details["goal"])) : -1]
+                for known, new in zip(found, (words, words[:1], [details["language"]]), strict=True):
+                    known.update(new)
+            return list(map(sorted, found))
+
+        words, firsts, languages = sets.train.remember("words, first words, languages", read)
+        self._taught["suppress_tokens"].update(words)
+        self._taught["begin_suppress_tokens"].update(firsts)
+        self._spoken.update(languages)
+
+    def open(self, spec: str, key: str, split: str) -> Source:
+        return MediaSource(open_corpus(spec, key, split), [*AUDIO, *self.recipe.data.columns.values()], SUBFOLDERS)
+
+    def fingerprint(self) -> Any:
+        return [self.name, self.encoder.fingerprint()]
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        return self.encoder.encode(records, task)
+
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
+    def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
+        clips = self._clips(examples)
+        features = clean = log_mel(self.extractor, clips)
+        frames = [math.ceil(len(clip) / self.extractor.hop_length) for clip in clips]
+        if epoch is not None and (share := self.recipe.speech.spec_augment):
+            seeds = [np.random.default_rng([self.recipe.train.seed, epoch, group_of(clip.tobytes())]) for clip in clips]
+            features = torch.stack(list(map(spec_augment, clean, frames, [share] * len(clips), seeds)))
+        if self.teacher_extractor.feature_size != self.extractor.feature_size:
+            clean = log_mel(self.teacher_extractor, clips)
+        batch = self.tower.bare(examples)
+        batch.inputs["input_features"] = features
+        batch.teacher_inputs = {"input_features": clean} if self.teacher and clean is not features else None
+        return batch
+
+    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
+        trains = [name for name, weight in self._student.named_parameters() if weight.requires_grad]
+        if self.recipe.loss.hidden and trains and not any(".encoder." in name for name in trains):
+            raise InputError(
+                "loss.hidden matches the encoder's output, and nothing in the encoder trains. Remove loss.hidden, or "
+                "change model.freeze or lora.targets."
+            )
+
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
+        if known := self.tower.known(examples):
+            heard = self.tower.inputs(known)["encoder_outputs"]
+        else:
+            heard = listen(model, log_mel(self.extractor, self._clips(examples)))
+        starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
+        most = (self.recipe.data.max_length or 0) - len(starts[0])
+        return list(map(self.text, decode(model, heard, starts, self.prompts, most)))
+
+    def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
+        return self.scorer(examples, answers)
+
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
+        """Each file's transcript. `max_new_tokens` holds for each window of a long one."""
+        paths = [Path(os.path.expanduser(name)) for name in inputs]  # noqa: PTH111
+        if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113
+            raise InputError(f"{missing[0]} is not a file. A speech model takes the paths of recordings.")
+        for name, path in zip(inputs, paths, strict=True):
+            try:
+                yield name, self._transcribe(model, path, max_new_tokens)
+            except UnusableRow as reason:
+                raise InputError(f"{path}: {reason}. Check that it plays, or convert it to WAV.") from None
+
+    def _transcribe(self, model: Any, path: Path, max_new_tokens: int) -> str:
+        """Long files are cut at pauses, not by Whisper's timestamps, which training without them erodes."""
+        rate, task, texts = self.extractor.sampling_rate, self.recipe.speech.task, []
+        language = self.language if self.prompts.multilingual else "en"
+        for clip in windows(stream_audio(path, rate), self.extractor.n_samples, rate):
+            if np.abs(clip).max() < SILENCE:
+                continue
+            heard = listen(model, log_mel(self.extractor, [clip]))
+            language = language or detect_language(model, heard, self.prompts)
+            start = self.prompts(language, task)
+            most = min(max_new_tokens, model.config.max_target_positions - len(start))
+            [tokens] = decode(model, heard, [start], self.prompts, most)
+            if len(tokens) == most:
+                log.warning("%s: a window's text was cut at %d tokens. See --max-new-tokens.", path, most)
+            texts.append(self.text(tokens))
+        return (" " if has_spaces(language, task) else "").join(filter(None, texts))
+
+    def save(self, folder: Path, notices: set[str]) -> None:
+        WhisperProcessor(self.extractor, self.tokenizer).save_pretrained(folder)
+        self.extractor.save_pretrained(folder)  # preprocessor_config.json, which other runtimes read
+        self._generates_by.save_pretrained(folder)  # an adapter would have none
+        if self.spellings is not None:
+            (folder / "normalizer.json").write_text(json.dumps(self.spellings), encoding="utf-8")
+
+    def _clips(self, examples: Sequence[Example]) -> list[np.ndarray]:
+        clips = []
+        for example in examples:
+            try:
+                clips.append(self.encoder.samples(example))
+                if len(clips[-1]) != example.details["samples"]:
+                    raise UnusableRow("it is shorter")
+            except UnusableRow as reason:
+                raise InputError(
+                    f"{example.file}, line {example.line}: the recording changed after the run began: {reason}. "
+                    "Put it back, and run the command again."
+                ) from None
+        return clips
+
+    def text(self, tokens: list[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode(tokens).strip()
+
+
+def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
+    tokenizer, config, where = origin.processor(AutoTokenizer), origin.config, f"{origin.key}.name: {origin.base}"
+    names = ("preprocessor_config.json", "processor_config.json")
+    own = origin.adapter and any(optional_file(origin.adapter, name) for name in names)
+    with explained(f"{origin.key}.name", f"the feature extractor of {origin.base}"):
+        extractor = AutoFeatureExtractor.from_pretrained(
+            origin.adapter if own else origin.base, trust_remote_code=origin.trust_remote_code
+        )
+    extractor.dither = 0.0  # noise from torch's global generator, which is not seeded while batches are collated
+    takes = config.num_mel_bins, config.max_source_positions * STRIDE
+    if (gives := (extractor.feature_size, extractor.nb_max_frames)) != takes:
+        raise InputError(
+            f"{where} takes {takes} mel bins and frames, but its feature extractor makes {gives}. Save the right "
+            "preprocessor_config.json beside it."
+        )
+    return tokenizer, extractor, Prompts(tokenizer, config, _generation(origin), where)
+
+
+def _generation(origin: Origin) -> Any:
+    """Read apart from the weights: it says whether the model is multilingual, and random weights need it too."""
+    with explained(f"{origin.key}.name", f"the generation settings of {origin.base}"):
+        names = [
+            name for name in (origin.adapter, origin.base) if name and optional_file(name, "generation_config.json")
+        ]
+        return GenerationConfig.from_pretrained(names[0]) if names else None

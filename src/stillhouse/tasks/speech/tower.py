@@ -1,0 +1,69 @@
+"""Whisper's encoder, as a part whose output can be cached. A piece is an example's clip."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from transformers.modeling_outputs import BaseModelOutput
+
+from stillhouse.batch import Batch
+from stillhouse.data.example import Example
+from stillhouse.models.loading import Origin
+from stillhouse.tasks.speech.encoding import REVISION
+from stillhouse.tasks.speech.features import log_mel
+from stillhouse.tasks.text.packing import padded
+from stillhouse.tasks.tower import Tensors, Tower
+
+STRIDE = 2  # mel frames to one encoder position
+MEL = ("feature_size", "sampling_rate", "hop_length", "n_fft", "n_samples", "padding_value")
+
+
+class AudioTower(Tower):
+    name = "audio encoder"
+    bulky = True
+
+    def __init__(
+        self, extractors: dict[str, Any], clips: Callable[[Sequence[Example]], list[np.ndarray]], pad: int
+    ) -> None:
+        """`extractors` has the student's under "model", and the teacher's."""
+        super().__init__()
+        self.extractors, self.clips, self.pad = extractors, clips, pad
+
+    def module(self, model: Any) -> nn.Module:
+        return model.get_encoder()
+
+    def settings(self, origin: Origin) -> Any:
+        shape = [REVISION, origin.config.encoder_attention_heads, origin.config.activation_function]
+        return shape + [getattr(self.extractors[origin.key], name) for name in MEL]
+
+    def pieces(self, example: Example) -> list[Any]:
+        details = example.details
+        return [[details["audio"]["digest"], details["offset"], details["samples"]]]
+
+    def decode(self, example: Example, numbers: Sequence[int]) -> list[Tensors]:
+        return [{"mel": log_mel(self.extractors["model"], self.clips([example]))[0]}]
+
+    def run(self, model: Any, decoded: Sequence[Tensors]) -> list[Tensors]:
+        states = model.get_encoder()(torch.stack([one["mel"] for one in decoded])).last_hidden_state
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind := states.device.type) else None
+        return [{"states": one} for one in states.to(dtype)]
+
+    def bare(self, examples: Sequence[Example]) -> Batch:
+        batch, extractor = padded(examples, self.pad), self.extractors["model"]
+        length = extractor.nb_max_frames // STRIDE
+        heard = [math.ceil(one.details["samples"] / (extractor.hop_length * STRIDE)) for one in examples]
+        return replace(
+            batch,
+            # Padding follows the text, so the causal mask hides it already.
+            inputs={"decoder_input_ids": batch.inputs["input_ids"], "use_cache": False},
+            real=torch.cat([row * length + torch.arange(count) for row, count in enumerate(heard)]),
+            extents=[(rows, count) for (rows, _), count in zip(batch.extents, heard, strict=True)],
+            matched="encoder_last_hidden_state",
+        )
+
+    def inputs(self, features: Sequence[Tensors]) -> dict[str, Any]:
+        return {"encoder_outputs": BaseModelOutput(torch.stack([one["states"] for one in features]))}

@@ -1,0 +1,221 @@
+"""The text modality: any causal language model of transformers."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
+
+from stillhouse.batch import Batch
+from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example
+from stillhouse.data.records import Problem, Record
+from stillhouse.data.sets import Sets
+from stillhouse.errors import InputError
+from stillhouse.models.loading import Origin
+from stillhouse.models.vocabulary import Match, related
+from stillhouse.tasks.base import Modality, same_but_for_rounding
+from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
+from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
+from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
+from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
+from stillhouse.tasks.text.packing import packed, padded
+from stillhouse.tasks.text.scoring import Answer, last_reply, reply_start, score_replies
+
+log = logging.getLogger(__name__)
+
+
+class Text(Modality):
+    name = "text"
+    auto_class = AutoModelForCausalLM
+    peft_task = "CAUSAL_LM"
+    own_keys = ("text.*", "data.mode", "loss.on_policy*")
+    kept_keys = ("data.tasks.*.prompt",)
+    packs = True
+    tested = ("packs", "shares")
+    varies = None
+    fields = (
+        *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
+        *("instruction", "input", "context", "output", "response", "system", "history", "tools", "task", "difficulty"),
+    )
+
+    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+        super().__init__(recipe, student, teacher)
+        self.tokenizer = student.processor(AutoTokenizer)
+        self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
+        self.encoder = TextEncoder(self.tokenizer, recipe.data, self.limit_length(2048))
+        if recipe.data.task and recipe.data.task not in recipe.data.tasks:
+            raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")
+        self.aligner: Aligner | None = None
+        if teacher and not related(self.tokenizer, self.teacher_tokenizer):
+            self._align(teacher)
+        # Whether a prompt's opening is computed once for a whole pack.
+        self.shares = not self.aligner
+        self._has_chats = False
+        self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
+
+    def _align(self, teacher: Origin) -> None:
+        loss = self.recipe.loss
+        if loss.hidden:
+            raise InputError("loss.hidden: the two tokenizers differ, so their positions do. Remove the key.")
+        theirs = TextEncoder(self.teacher_tokenizer, self.recipe.data, positions(teacher.config))
+        self.aligner = self.encoder.aligner = Aligner(self.encoder, theirs)
+        log.info("The teacher has another tokenizer, so the models are compared where their tokens begin together.")
+        if not loss.ce:
+            log.warning("With loss.ce=0, nothing trains the tokens that begin inside one of the teacher's.")
+
+    def match(self, teacher: Origin) -> Match:
+        if not self.aligner:
+            return super().match(teacher)
+        return self.aligner.match([one.config.get_text_config().vocab_size for one in (self.student, teacher)])
+
+    def as_teachers(self, example: Example, match: Match) -> Example:
+        return as_teachers(example) if self.aligner else super().as_teachers(example, match)
+
+    @property
+    def scores(self) -> dict[str, int]:  # type: ignore[override]
+        return {"exact_match": -1, "rouge_l": -1, "repetition": 1} if self.recipe.text.generate else {}
+
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
+        # BERT, BART and Whisper have causal classes too, but their checkpoints are not causal models.
+        encoder = config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not getattr(config, "is_decoder", False)
+        remote = "AutoModelForCausalLM" in (getattr(config, "auto_map", None) or {})
+        causal = config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        other = getattr(config, "is_encoder_decoder", False) or hasattr(config, "vision_config")
+        return remote or (causal and not encoder and not other)
+
+    def load(self, origin: Origin, dtype: Any) -> Any:
+        model = super().load(origin, dtype)
+        if origin.attention is None:
+            attend_by_document(model)
+        self.shares &= model.config._attn_implementation == NAME and sees_whole(model.config, self.encoder.max_length)
+        if origin is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
+            model.generation_config.eos_token_id = self.stops(model, chat=True)
+        return model
+
+    def fingerprint(self) -> Any:
+        return [self.name, self.encoder.fingerprint(), bool(self.recipe.data.curriculum)]
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        return self.encoder.encode(records, task)
+
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
+    def review(self, sets: Sets) -> None:
+        def has_chats() -> bool:
+            noted = np.flatnonzero(sets.train.column("details"))
+            return any("chat" in sets.train[int(number)].details for number in noted)
+
+        self._has_chats = sets.train.remember("has chats", has_chats)
+
+    def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
+        share = self.shares and not (self.recipe.loss.hidden or self.recipe.loss.balance)  # those need every position
+        batch = packed(examples, share) if self.packs else padded(examples, self.tokenizer.eos_token_id)
+        if self.aligner:
+            theirs = list(map(as_teachers, examples))
+            add_teacher(batch, packed(theirs) if self.packs else padded(theirs, 0), examples)
+        return batch
+
+    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
+        """Some models (BLOOM, recurrent ones) let a packed document see the one before it. Those are padded."""
+        tokens = np.resize(example.tokens, min(6, self.encoder.max_length))
+        short = replace(example, tokens=tokens, supervised=np.arange(len(tokens)) > 0)
+        other = replace(short, tokens=np.full_like(tokens, tokens[tokens != tokens[0]][:1].sum()))
+        rows = len(tokens) - 1
+        alone = read(padded([short, other], 0))
+        for first, second, own in zip(read(packed([short, short])), read(packed([other, short])), alone, strict=True):
+            leak, scale = (first[rows:] - second[rows:]).abs().max(), own[:rows].abs().max()
+            # Equal shapes round alike, so a leak shows finely. Against the padded pass only a gross difference does.
+            if leak > 1e-4 * scale or (second[rows:] - own[:rows]).abs().max() > 0.1 * scale:
+                self.packs = False
+        last = np.arange(len(tokens)) >= rows
+        asked, unlike = (
+            replace(one, tokens=np.r_[one.tokens[:-2], tokens[-2:]], supervised=last) for one in (short, other)
+        )
+        if self.packs and self.shares and rows > 1:  # layers other than attention would miss the shared tokens
+            passes = packed([asked, asked], share=True), packed([asked, asked]), packed([asked, unlike])
+            for ours, plain, control in zip(*map(read, passes), strict=True):
+                self.shares &= same_but_for_rounding(ours[1], plain[1], control[1], self.recipe.engine.precision)
+        if not self.packs:
+            log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
+
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
+        """Each example's last reply, written anew from the tokens before it. None where there is no whole reply."""
+        stops = self.stops(model, any(example.details.get("chat") for example in examples))
+        starts = {n: at for n, one in enumerate(examples) if (at := last_reply(one, stops, self.encoder.max_length))}
+        prompts = [examples[number].tokens[:start].tolist() for number, start in starts.items()]
+        replies = generate(model, prompts, stops, self.recipe.text.max_new_tokens, self.recipe.train.micro_batch_size)
+        answers: list[Answer | None] = [None] * len(examples)
+        for (number, start), reply in zip(starts.items(), replies, strict=True):
+            reference = [token for token in examples[number].tokens[start:].tolist() if token not in stops]
+            texts = [self.tokenizer.decode(tokens).strip() for tokens in (reference, reply.content)]
+            answers[number] = Answer(texts[0], texts[1], reply.ended)
+        return answers
+
+    def sample(self, model: Any, examples: Sequence[Example], seeds: Sequence[Any]) -> list[Example]:
+        """A chat's last reply is drawn anew, up to its first end token. A document goes on from its middle."""
+        stops, limit = self.stops(model, self._has_chats), self.encoder.max_length
+        starts = list(map(reply_start, examples))
+        starts = [max(1, len(one.tokens) // 2) if at == 1 else at for at, one in zip(starts, examples, strict=True)]
+        prompts = [one.tokens[:start].tolist() for one, start in zip(examples, starts, strict=True)]
+        draw, unknown = sampler(seeds), self._unknown.to(model.device)
+
+        def choose(logits: Tensor, numbers: list[int]) -> Tensor:
+            return draw(logits.masked_fill(unknown, -torch.inf), numbers)
+
+        replies = generate(model, prompts, stops, self.recipe.loss.on_policy_tokens, choose=choose)
+        sampled = []
+        for example, prompt, reply in zip(examples, prompts, replies, strict=True):
+            tokens = np.array(prompt + reply.tokens, np.int32)[:limit]
+            supervised, details = np.arange(len(tokens)) >= len(prompt), example.details | {"sampled": 1}
+            sampled.append(replace(example, tokens=tokens, supervised=supervised, details=details, size=len(tokens)))
+        return list(map(self.aligner.sample, sampled)) if self.aligner else sampled
+
+    @cached_property
+    def _unknown(self) -> Tensor:
+        """[vocab] the student's head columns that are padding, or tokens that the teacher could not read."""
+        assert self.teacher
+        match = self.match(self.teacher)
+        return torch.ones(len(match.table), dtype=torch.bool).index_fill_(0, match.student, False)
+
+    def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
+        return score_replies(examples, answers)
+
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
+        """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
+        limit = positions(model.config)
+        prompts = [self._prompt(text) for text in inputs]
+        for number, length in enumerate(map(len, prompts), 1):
+            if not 0 < length < limit:
+                raise InputError(f"Input {number} has {length} tokens; the model takes 1 to {limit - 1}.")
+        stops, size = self.stops(model, self._prompts_as_chat), self.recipe.train.batch_size
+        for start in range(0, len(prompts), size):
+            for number, reply in enumerate(generate(model, prompts[start : start + size], stops, max_new_tokens)):
+                yield inputs[start + number], self.tokenizer.decode(reply.content)
+
+    def _prompt(self, text: str) -> list[int]:
+        task = self.recipe.data.tasks.get(self.recipe.data.task or "")
+        if task and task.prompt:
+            text = f"{task.prompt}\n\n{text}".strip()
+        if chat := self._prompts_as_chat:
+            text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
+        return self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
+
+    def save(self, folder: Path, notices: set[str]) -> None:
+        super().save(folder, notices)
+        if self.student.random and not self._has_chats:  # it has never seen the template of the tokenizer it borrowed
+            (folder / "chat_template.jinja").unlink(missing_ok=True)
+        elif PLAIN_TEMPLATE in notices:
+            (folder / "chat_template.jinja").write_text(self.encoder.template.template, encoding="utf-8")
+
+    def stops(self, model: Any, chat: bool) -> list[int]:
+        return stop_tokens(model, self.tokenizer, self.encoder.template.end_token if chat else None)

@@ -1,0 +1,65 @@
+"""Greedy answers to a batch of prompts, each with the probability that it begins with "yes" rather than "no"."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LogitsProcessorList
+
+from stillhouse.batch import moved
+from stillhouse.data.example import Example
+from stillhouse.tasks.text.generation import GREEDY
+from stillhouse.tasks.vision.encoding import pictures_of
+from stillhouse.tasks.vision.scoring import Answer
+from stillhouse.tasks.vision.tower import FEATURES, VisionTower, connected
+
+
+def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: list[int], most: int) -> list[Answer]:
+    """Each example's last reply is generated anew, from the tokens before it."""
+    processor, tokenizer = tower.processor, tower.processor.tokenizer
+    prompts = [torch.from_numpy(example.tokens[: example.details["prompt"]]).long() for example in examples]
+    ids = pad_sequence(prompts, batch_first=True, padding_value=stops[0], padding_side="left")
+    mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left")
+    known = tower.known(examples) or []
+    pictures = [] if known else [picture for example in examples for picture in pictures_of(example)]
+    inputs = {"input_ids": ids, "attention_mask": mask} | processor.inputs(ids, pictures) | tower.inputs(known)
+    inputs = moved(inputs, model.device)
+    if known:
+        inputs["mm_encoder_outputs"] = connected(model, inputs.pop(FEATURES))
+    yes, no = (_openings(tokenizer, word) for word in ("yes", "no"))
+    odds: list[Tensor] = []  # for each step, [batch]
+    best: list[Tensor] = []  # likewise: the chosen token's log-probability
+
+    def note(_: Tensor, logits: Tensor) -> Tensor:
+        odds.append(logits[:, yes].float().logsumexp(-1) - logits[:, no].float().logsumexp(-1))
+        best.append(logits.float().log_softmax(-1).amax(-1))
+        return logits
+
+    config = model.config.get_text_config()
+    room = (getattr(config, "max_position_embeddings", None) or 2**31) - ids.shape[1]
+    outputs = model.generate(
+        **inputs,
+        max_new_tokens=min(most, room),
+        **GREEDY,
+        eos_token_id=stops,
+        pad_token_id=stops[0],
+        suppress_tokens=[model.config.image_token_id],
+        logits_processor=LogitsProcessorList([note]),
+    )[:, ids.shape[1] :].tolist()
+    answers, chosen = [], torch.stack(best, 1)
+    for row, output in enumerate(outputs):
+        step = next((step for step, token in enumerate(output) if tokenizer.decode([token]).strip()), 0)
+        text = tokenizer.decode([token for token in output if token not in stops]).strip()
+        end = next((step + 1 for step, token in enumerate(output) if token in stops), None)
+        confidence = chosen[row, :end].mean().exp().item()
+        answers.append(Answer(text, odds[step][row].double().sigmoid().item(), confidence, end is not None))
+    return answers
+
+
+def _openings(tokenizer: Any, word: str) -> list[int]:
+    """The first token that is not blank, of each spelling of the word."""
+    spellings = [space + form for space in ("", " ") for form in (word, word.title())]
+    encoded = tokenizer(spellings, add_special_tokens=False)["input_ids"]
+    return sorted({next(token for token in tokens if tokenizer.decode([token]).strip()) for tokens in encoded})

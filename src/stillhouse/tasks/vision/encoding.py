@@ -1,0 +1,189 @@
+"""Records to examples. An image's tokens are whole or absent, and only the replies are targets.
+
+An example's details: `media` (see data/media.py), `frames` (for each: which of the media, and its place if that is a
+video), `pixels` (its budget), `prompt` (the number of tokens before its last reply) and `answer` (that reply).
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example, group_of
+from stillhouse.data.media import fetch, reference
+from stillhouse.data.records import Problem, Record, UnusableRow, task_name
+from stillhouse.errors import InputError
+from stillhouse.tasks.text.chat import Transcript
+from stillhouse.tasks.text.encoding import TextEncoder
+from stillhouse.tasks.vision.driving import BDD_FOLDERS, derived_rows
+from stillhouse.tasks.vision.frames import Frame, Size, decode, fitted, load, thinned
+from stillhouse.tasks.vision.processing import PictureTemplate, Processor, mark
+from stillhouse.tasks.vision.rows import IMAGES, QUESTIONS, SLOT, TURNS, VIDEOS, Row, RowReader, first, stray_media
+from stillhouse.tasks.vision.scoring import UNDEFINED
+
+REVISION = 4  # raise it when the same records would give other examples
+SHRINKS = (1, 2, 4)  # a row that is too long has its pixels divided by these, before it loses frames
+_UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
+
+
+class VisionEncoder:
+    def __init__(self, processor: Processor, recipe: Recipe, max_length: int, pixels: int) -> None:
+        self.processor, self.recipe, self.max_length, self.pixels = processor, recipe, max_length, pixels
+        self.text = TextEncoder(processor.tokenizer, recipe.data, max_length)
+        self.template = PictureTemplate(processor)
+        self.reader = RowReader(recipe.vision, [*recipe.vision.folders, "images", *BDD_FOLDERS])
+        self._tasks: Counter[str] = Counter()  # these three are of the last source that was encoded
+        self._sees, self._file = True, ""
+
+    def fingerprint(self) -> Any:
+        vision = self.recipe.vision.model_dump(exclude={"max_new_tokens"})
+        image = [self.processor.settings(), self.processor.text_for((64, 64))]
+        return [REVISION, self.text.fingerprint(), self.template.template, image, vision]
+
+    def notices(self) -> list[str]:
+        tasks, notices = self.recipe.data.tasks, sorted(self.template.notices)
+        if self._file and not self._sees:
+            notices.append(f"No usable row of {self._file} has an image or a video.")
+        if self._tasks[""] and any(task.prompt for task in tasks.values()):
+            notices.append(
+                f"{self._tasks['']:,} rows of {self._file} belong to no task, so they get no task's prompt. "
+                "Give them a `task` field or, in eval, set data.task."
+            )
+        for name in sorted(self._tasks.keys() - {"", "mix", *tasks} if tasks else ())[:5]:
+            notices.append(
+                f"The task '{name}' of {self._tasks[name]:,} rows is not one of data.tasks, so it has no prompt."
+            )
+        return notices
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        self._tasks, self._sees, self._file = Counter(), task == "mix", ""
+        for plain, run in groupby(map(self._noted, records), _is_document):
+            if plain:
+                yield from (self._document(item) for item in self.text.encode(run, task))
+                continue
+            for record in run:
+                try:
+                    rows = derived_rows(record.fields, record.file, task, self.reader) or [record.fields]
+                    yield from [item for fields in rows for item in self._row(replace(record, fields=fields), task)]
+                except UnusableRow as error:
+                    yield Problem(record.file, record.line, str(error))
+
+    def _noted(self, record: Record) -> Record:
+        self._file = self._file or record.file
+        return record
+
+    def _document(self, item: Example | Problem) -> Example | Problem:
+        if isinstance(item, Example) and self.processor.origin.config.image_token_id in item.tokens:
+            return Problem(item.file, item.line, "its text has the model's image token, but it names no image")
+        return item
+
+    def _row(self, record: Record, task: str) -> Iterator[Example | Problem]:
+        fields, tasks = record.fields, self.recipe.data.tasks
+        task = task or task_name(fields.get("task"), tasks)
+        prompt = tasks[task].prompt if task in tasks else None
+        row = self.reader.read(fields, record.file, bool(prompt))
+        opening = next((message for message in row.chat.messages if message["role"] == "user"), row.chat.messages[0])
+        question = opening["content"]
+        if prompt:
+            shown = len(question) - len(question.lstrip(SLOT))
+            opening["content"] = question[:shown] + f"{prompt}\n\n{question[shown:]}".strip()
+        self._tasks[task] += 1
+        self._sees |= bool(row.slots)
+
+        frames = [frame for slot in row.slots for frame in slot]
+        sizes = {frame: picture.size for frame, picture in zip(frames, decode(frames), strict=True)}
+        stored = {media: reference(media, record.file) for media in dict.fromkeys(frame.media for frame in frames)}
+        group = group_of(stored[frames[0].media]["digest"] if frames else question)
+        slots, pixels, transcripts = self._fit(row, sizes)
+        frames = [frame for slot in slots for frame in slot]
+        for transcript in transcripts:
+            if (found := self._tokens(transcript)) is None:
+                continue
+            tokens, supervised, details = found
+            if shown_frames := self._within(tokens, frames, sizes, pixels):
+                media = list(dict.fromkeys(frame.media for frame in shown_frames))
+                details["media"], details["pixels"] = [stored[one] for one in media], pixels
+                details["frames"] = [[media.index(frame.media), frame.number, frame.stamp] for frame in shown_frames]
+            difficulty = str(fields.get("difficulty") or "")
+            yield Example(tokens, supervised, record.file, record.line, group, details, 0, task, difficulty)
+        if row.cuts:
+            yield Problem(record.file, record.line, "; ".join(row.cuts), cut=True)
+
+    def _fit(self, row: Row, sizes: dict[Frame, Size]) -> tuple[list[list[Frame]], int, list[Transcript]]:
+        """The most frames and pixels at which the whole row fits, or else at which a part of a reply does."""
+        limit, most = self.max_length, max(map(len, row.slots), default=1)
+        budgets = [(most, self.pixels // divisor) for divisor in SHRINKS]
+        if all(len({self.processor.text_for(fitted(size, one)) for _, one in budgets}) == 1 for size in sizes.values()):
+            budgets = budgets[:1]  # this model would see less for the same tokens
+        budgets += [(count, budgets[-1][1]) for count in range(most - 1, 0, -1)]
+        lengths, chosen = [], None
+        for count, pixels in budgets:
+            slots = [thinned(slot, count) for slot in row.slots]
+            transcripts = self._render(row, [[fitted(sizes[frame], pixels) for frame in slot] for slot in slots])
+            masks = [self.text.tokenize(transcript)[1] for transcript in transcripts]
+            lengths.append(max(map(len, masks)))
+            if lengths[-1] <= limit or (chosen is None and any(mask[:limit].any() for mask in masks)):
+                chosen = slots, count, pixels, transcripts
+            if lengths[-1] <= limit:
+                break
+        if chosen is None:
+            remedy = "; raise it, or lower vision.max_pixels" if sizes else ""
+            raise UnusableRow(f"its prompt leaves no room for a reply within data.max_length={limit}{remedy}")
+        slots, count, pixels, transcripts = chosen
+        if lengths[0] > limit:
+            reason = f"it has {lengths[0]} tokens, over data.max_length={limit}"
+            if self.recipe.data.overlong == "skip":
+                raise UnusableRow(reason)
+            losses = [f"{pixels} pixels a frame"] * (pixels < self.pixels) + [f"{count} frames"] * (count < most)
+            losses += ["only the start of its text"] * (lengths[-1] > limit)
+            row.cuts.append(f"{reason}, so it keeps {' and '.join(losses)}")
+        return slots, pixels, transcripts
+
+    def _render(self, row: Row, sizes: list[list[Size]]) -> list[Transcript]:
+        marks = ("".join(map(mark, slot)) for slot in sizes)
+        messages = [one | {"content": re.sub(SLOT, lambda _: next(marks), one["content"])} for one in row.chat.messages]
+        return self.template.transcripts(replace(row.chat, messages=messages))
+
+    def _tokens(self, transcript: Transcript) -> tuple[np.ndarray, np.ndarray, dict[str, Any]] | None:
+        """Up to the last target within the limit, which is never inside an image."""
+        tokens, replies = self.text.tokenize(transcript)
+        if not len(kept := np.flatnonzero(replies[: self.max_length])):
+            return None
+        starts = kept[~replies[kept - 1]]
+        start, end = sorted(transcript.replies)[len(starts) - 1]
+        answer = transcript.text[start:end].removesuffix(self.template.end_token).strip()
+        gaps = [found.span() for found in _UNLABELLED.finditer(transcript.text)]
+        supervised = replies & ~self.text.tokenize(Transcript(transcript.text, gaps))[1] if gaps else replies
+        length = kept[-1] + 1
+        return tokens[:length], supervised[:length], {"prompt": int(starts[-1]), "answer": answer}
+
+    def _within(self, tokens: np.ndarray, frames: list[Frame], sizes: dict[Frame, Size], pixels: int) -> list[Frame]:
+        """The frames whose tokens are here. A transcript may end before the row's later images."""
+        image = self.processor.origin.config.image_token_id
+        name = self.processor.tokenizer.convert_ids_to_tokens(image)
+        totals = np.cumsum([0, *(self.processor.text_for(fitted(sizes[one], pixels)).count(name) for one in frames)])
+        if (count := (tokens == image).sum()) not in totals:
+            raise UnusableRow(f"its text has the model's image token {name} where there is no image")
+        return frames[: int(np.searchsorted(totals, count))]
+
+
+def pictures_of(example: Example, numbers: Sequence[int] | None = None) -> list[Image.Image]:
+    details = example.details
+    media = [fetch(stored, example.file) for stored in details.get("media", [])]
+    frames = [Frame(media[which], number, stamp) for which, number, stamp in details.get("frames", [])]
+    try:
+        return load(frames if numbers is None else [frames[number] for number in numbers], details.get("pixels", 0))
+    except UnusableRow as error:
+        raise InputError(f"{example.file}, line {example.line}: {error}. It changed during the run.") from None
+
+
+def _is_document(record: Record) -> bool:
+    fields = record.fields
+    others = (*IMAGES, *VIDEOS, *TURNS, *QUESTIONS)
+    return ("text" in fields or "input_ids" in fields) and first(fields, others) is None and not stray_media(fields)

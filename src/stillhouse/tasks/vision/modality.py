@@ -1,0 +1,177 @@
+"""The vision modality: image-text-to-text models of transformers that put image tokens among a decoder's own."""
+
+import copy
+import inspect
+import logging
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from transformers import AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from stillhouse.batch import Batch
+from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example
+from stillhouse.data.media import MediaSource
+from stillhouse.data.records import Problem, Record
+from stillhouse.data.sets import Sets, warn_of_overlap
+from stillhouse.data.sources import Source
+from stillhouse.errors import InputError
+from stillhouse.models.loading import Origin, explained
+from stillhouse.tasks.base import Modality
+from stillhouse.tasks.text.generation import stop_tokens
+from stillhouse.tasks.text.packing import padded
+from stillhouse.tasks.vision.answering import answer
+from stillhouse.tasks.vision.driving import START
+from stillhouse.tasks.vision.encoding import VisionEncoder, pictures_of
+from stillhouse.tasks.vision.frames import fitted
+from stillhouse.tasks.vision.processing import PROBE, Processor
+from stillhouse.tasks.vision.queries import queries
+from stillhouse.tasks.vision.rows import IMAGES, LISTS, TURNS, VIDEOS, ListCells
+from stillhouse.tasks.vision.scoring import AVERAGED, Answer, score_tasks
+from stillhouse.tasks.vision.tower import VisionTower, take_features
+
+log = logging.getLogger(__name__)
+
+TOWER = "vision_tower"  # in `model.freeze`, it stands for whatever the model calls its own
+PIXELS, TILED_PIXELS = 512**2, 1024**2
+
+
+class VisionLanguage(Modality):
+    name = "vision"
+    auto_class = AutoModelForImageTextToText
+    fields = (
+        *("image", "images", "image_mask", "video", "start", "end", "frame_numbers", "question", "answer", "prompt"),
+        *("completion", "messages", "conversations", "system", "text", "task", "difficulty", START, "description"),
+    )
+    frozen = (TOWER,)
+    own_keys = ("vision.*", "data.tasks.*.score")
+    kept_keys = (
+        *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.horizon"),
+        *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
+    )
+    scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
+    varies = None
+    tower: VisionTower
+
+    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+        super().__init__(recipe, student, teacher)
+        vision = recipe.vision
+        pixels = vision.max_pixels = vision.max_pixels or (TILED_PIXELS if vision.tiling else PIXELS)
+        self.processor = Processor(student, pixels, vision.tiling)
+        self.teacher_processor = Processor(teacher, pixels, vision.tiling) if teacher else None
+        self.tokenizer = self.processor.tokenizer
+        self.teacher_tokenizer = self.teacher_processor and self.teacher_processor.tokenizer
+        self.tower = VisionTower({"model": self.processor, "teacher": self.teacher_processor or self.processor})
+        self.encoder = VisionEncoder(self.processor, recipe, self.limit_length(2048), pixels)
+        blank = self.tokenizer(self.processor.text_for(PROBE), add_special_tokens=False)["input_ids"]
+        if getattr(student.config, "image_token_id", None) not in blank:
+            raise self.processor.refusal("has another image token in its configuration than in its processor")
+        if self.teacher_processor:
+            self._check_teacher(self.teacher_processor, pixels)
+        if recipe.output and TOWER in (freeze := recipe.model.freeze or []):
+            freeze[freeze.index(TOWER)] = self._tower_name()
+
+    @classmethod
+    def accepts(cls, config: Any) -> bool:
+        listed = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        return listed and hasattr(config, "vision_config") and not getattr(config, "is_encoder_decoder", False)
+
+    def _tower_name(self) -> str:
+        with explained("model.name", self.student.base), torch.device("meta"):
+            model = self.auto_class.from_config(copy.deepcopy(self.student.config))
+        tower = model.get_encoder("image")
+        if tower is model:
+            raise InputError(f"model.freeze: cannot tell which part of {self.student.base} sees. Name that module.")
+        return next(name for name, module in model.named_modules() if module is tower).rpartition(".")[2]
+
+    def _check_teacher(self, theirs: Processor, pixels: int) -> None:
+        """Both models read one sequence of tokens, so an image must be the same tokens to both."""
+        for size in (PROBE, fitted((4000, 3000), pixels), fitted((1080, 1920), pixels)):
+            texts = [processor.text_for(size) for processor in (self.processor, theirs)]
+            if texts[0] != texts[1]:
+                counts = [len(self.tokenizer.tokenize(texts[0])), len(theirs.tokenizer.tokenize(texts[1]))]
+                raise InputError(
+                    f"teacher.name: a {size[0]} x {size[1]} image is {counts[0]} tokens to the student, and "
+                    f"{counts[1]} other tokens to the teacher. Choose a teacher that cuts images as the student does."
+                )
+
+    def load(self, origin: Origin, dtype: Any) -> Any:
+        model = super().load(origin, dtype)
+        processor = self.processor if origin is self.student else self.teacher_processor
+        assert processor
+        # A model takes any keyword, so it would train on without an input that it does not know.
+        given = processor.inputs(torch.zeros(1, 1).long(), [Image.new("RGB", PROBE)])
+        if unknown := given.keys() - inspect.signature(model.forward).parameters.keys():
+            raise processor.refusal(f"would ignore its processor's '{min(unknown)}'")
+        take_features(model)
+        if origin is self.student:  # so that plain `generate` stops where replies end
+            model.generation_config.eos_token_id = self.stops(model)
+        return model
+
+    def open(self, spec: str, key: str, split: str) -> Source:
+        theirs = {ours: name.strip().lower() for ours, name in self.recipe.data.columns.items()}
+        rows = ListCells(super().open(spec, key, split), [*LISTS, *(theirs[name] for name in LISTS if name in theirs)])
+        return MediaSource(rows, [*IMAGES, *VIDEOS, *TURNS, "name", *theirs.values()], self.encoder.reader.folders)
+
+    def fingerprint(self) -> Any:
+        return [self.name, self.encoder.fingerprint()]
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        return self.encoder.encode(records, task)
+
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
+    def review(self, sets: Sets) -> None:
+        if sets.train and not self.recipe.data.group_by:
+            warn_of_overlap(sets, "first image, video or question")
+
+    def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
+        pictures = [picture for example in examples for picture in pictures_of(example)]
+        batch = padded(examples, self.tokenizer.eos_token_id)
+        ids = batch.inputs["input_ids"]
+        batch.inputs |= self.processor.inputs(ids, pictures)
+        if self.teacher_processor and self.teacher_processor.settings() != self.processor.settings():
+            theirs = self.teacher_processor.inputs(ids, pictures)
+            batch.teacher_inputs = {name: value for name, value in theirs.items() if "token_type" not in name}
+        return batch
+
+    def generate(self, model: Any, examples: Sequence[Example]) -> list[Answer | None]:
+        """A document has no question, and gets no answer."""
+        asked = [example for example in examples if "answer" in example.details]
+        most = self.recipe.vision.max_new_tokens
+        answers = iter(answer(model, self.tower, asked, self.stops(model), most) if asked else [])
+        return [next(answers) if "answer" in example.details else None for example in examples]
+
+    def score(self, examples: Sequence[Example], answers: Sequence[Answer | None]) -> dict[str, Any]:
+        asked = [example for example, given in zip(examples, answers, strict=True) if given]
+        if not asked:
+            return {}
+        kinds = {name: task.score for name, task in self.recipe.data.tasks.items()}
+        references = [example.details["answer"] for example in asked]
+        return score_tasks([example.task for example in asked], references, list(filter(None, answers)), kinds)
+
+    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
+        data, stops = self.recipe.data, self.stops(model)
+        for name, record in queries(inputs, data, lambda path: self.open(path, "INPUT", "validation")):
+            examples = []
+            for item in self.encode([record], data.task or ""):
+                if isinstance(item, Example) and "answer" in item.details:
+                    examples.append(item)
+                elif isinstance(item, Problem) and item.cut:
+                    log.warning("%s, line %d: %s.", item.file, item.line, item.reason)
+                else:
+                    reason = item.reason if isinstance(item, Problem) else "it asks nothing"
+                    raise InputError(f"{item.file}, line {item.line}: {reason}.")
+            for example in examples:
+                yield name, answer(model, self.tower, [example], stops, max_new_tokens)[0].text
+
+    def save(self, folder: Path, notices: set[str]) -> None:
+        self.processor.save(folder)
+
+    def stops(self, model: Any) -> list[int]:
+        return stop_tokens(model, self.tokenizer, self.encoder.template.end_token)

@@ -1,0 +1,154 @@
+"""A model's own processor under the pixel budget: the tokens that stand for a picture, and its pixel inputs.
+
+A video goes to the model as its frames. So transformers' video processors, which need torchvision, are left out.
+"""
+
+import re
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import transformers
+from PIL import Image
+from torch import Tensor
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from stillhouse.data.records import UnusableRow
+from stillhouse.errors import InputError, first_line
+from stillhouse.models.loading import Origin
+from stillhouse.tasks.text.chat import ChatTemplate
+from stillhouse.tasks.text.formats import Message
+from stillhouse.tasks.vision.frames import Size
+
+TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
+PROBE: Size = (32, 32)
+_ONE_THREAD = threading.Lock()  # another may be reading ahead, and a call sets the tokenizer's options
+_MARKED = re.compile("\0(\\d+)x(\\d+)\0")
+
+
+def mark(size: Size) -> str:
+    """Stands for a picture in a message's text, until `PictureTemplate` renders it."""
+    return f"\0{size[0]}x{size[1]}\0"
+
+
+class Processor:
+    def __init__(self, origin: Origin, pixels: int, tiling: bool) -> None:
+        self.origin = origin
+        self.own = origin.processor(_processor_class(origin.config))
+        if not all(getattr(self.own, name, None) for name in ("tokenizer", "image_processor", "image_token")):
+            raise self.refusal("has no processor with a tokenizer, an image processor and an image token")
+        self.tokenizer, self.image_token = self.own.tokenizer, str(self.own.image_token)
+        self._texts: dict[Size, str] = {}
+        self._limit(pixels, tiling)
+
+    def _limit(self, pixels: int, tiling: bool) -> None:
+        """On the processor itself, so that the saved one has the budget under plain transformers too."""
+        images = self.own.image_processor
+        switches = [name for name in TILING_SWITCHES if hasattr(images, name)]
+        if tiling and not switches:
+            raise InputError(f"vision.tiling: {self.origin.base} has no tiling to turn on. Raise vision.max_pixels.")
+        for name in switches:
+            setattr(images, name, tiling)
+        if "do_image_splitting" in switches and hasattr(images, "max_image_size"):
+            images.do_resize = False  # SmolVLM would first enlarge every picture to 2,048 pixels a side
+        elif hasattr(images, "merge_size") and images.size.longest_edge:  # for Qwen these two "edges" are areas
+            images.size.shortest_edge, images.size.longest_edge = min(images.size.shortest_edge, pixels), pixels
+
+    def refusal(self, cause: str) -> InputError:
+        return InputError(
+            f"{self.origin.key}.name: {self.origin.base} {cause}. "
+            "Choose a model that follows the conventions of SmolVLM or Qwen2.5-VL."
+        )
+
+    def text_for(self, size: Size) -> str:
+        """The special tokens that the processor writes in place of a picture of this size."""
+        if size not in self._texts:
+            try:
+                ids = self._call([Image.new("RGB", size)])["input_ids"][0]
+            except ValueError as error:
+                raise UnusableRow(f"the model cannot take a {size[0]} x {size[1]} image: {first_line(error)}") from None
+            self._texts[size] = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return self._texts[size]
+
+    def inputs(self, ids: Tensor, pictures: Sequence[Image.Image]) -> dict[str, Tensor]:
+        """What the model takes besides `ids` [batch, length], whose image tokens stand for these pictures in order."""
+        types = {name: table[ids] for name, table in self._token_types.items()}
+        return self.pixels(pictures) | types if pictures else types
+
+    def pixels(self, pictures: Sequence[Image.Image]) -> dict[str, Tensor]:
+        # As one sample: the model deals features to image tokens in order, and no row is padded with blank images.
+        made = self._call(pictures)
+        return {name: made[name] for name in made if name not in ("input_ids", "attention_mask", *self._token_types)}
+
+    @cached_property
+    def _token_types(self) -> dict[str, Tensor]:
+        """Inputs with a value for each token, such as Qwen's `mm_token_type_ids`, as tables [vocab] by token id."""
+        made, tables = self._call([Image.new("RGB", PROBE)]), {}
+        for name in (name for name in made if name.endswith("token_type_ids")):
+            table = torch.zeros(max(len(self.tokenizer), self.origin.config.get_text_config().vocab_size)).long()
+            tables[name] = table.index_put_((made["input_ids"][0],), made[name][0].long())
+        return tables
+
+    def _call(self, pictures: Sequence[Image.Image]) -> Any:
+        text = self.image_token * len(pictures)
+        with _ONE_THREAD:
+            return self.own(text=[text], images=[list(pictures)], add_special_tokens=False, return_tensors="pt")
+
+    def settings(self) -> str:
+        return self.own.image_processor.to_json_string()
+
+    def save(self, folder: Path) -> None:
+        self.own.save_pretrained(folder)
+        self.own.image_processor.save_pretrained(folder)  # where a video processor looks when it has no settings
+
+
+class PictureTemplate(ChatTemplate):
+    """Renders marks as the template and the processor would render images, so reply spans count their tokens."""
+
+    def __init__(self, processor: Processor) -> None:
+        self.processor = processor
+        template = processor.own.chat_template or processor.tokenizer.chat_template
+        if not (template := template.get("default") if isinstance(template, dict) else template):
+            raise processor.refusal("has no chat template")
+        super().__init__(processor.tokenizer, template)
+        try:
+            self.render([{"role": "user", "content": mark(PROBE) + "Hi"}], prompt=True)
+        except UnusableRow as error:
+            raise processor.refusal(f"fails on a plain question about an image: {error}") from None
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
+        sizes = [(int(w), int(h)) for message in messages for w, h in _MARKED.findall(message["content"])]
+        parted = [message | {"content": _parts(message["content"])} for message in messages]
+        first, *rest = super().render(parted, tools, prompt).split(self.processor.image_token)
+        if len(rest) != len(sizes):
+            raise UnusableRow(
+                f"the chat template shows {len(rest)} '{self.processor.image_token}' for {len(sizes)} images"
+            )
+        return first + "".join(self.processor.text_for(size) + text for size, text in zip(sizes, rest, strict=True))
+
+
+def _parts(content: str) -> list[dict[str, str]]:
+    parts: list[dict[str, str]] = []
+    for number, text in enumerate(_MARKED.split(content)[::3]):
+        parts += [{"type": "image"}] * (number > 0) + [{"type": "text", "text": text}] * bool(text)
+    return parts or [{"type": "text", "text": ""}]
+
+
+def _processor_class(config: Any) -> Any:
+    def from_pretrained(name: str, **options: Any) -> Any:
+        if type(config) not in PROCESSOR_MAPPING:
+            return transformers.AutoProcessor.from_pretrained(name, **options)
+        own = PROCESSOR_MAPPING[type(config)]
+        if "video_processor" not in own.get_attributes():
+            return own.from_pretrained(name, **options)
+        # SmolVLM2's cannot be built without its video parts. For images it is Idefics3's.
+        base = transformers.Idefics3Processor if config.model_type == "smolvlm" else own
+        attributes = [attribute for attribute in base.get_attributes() if attribute != "video_processor"]
+        stills = type(own.__name__, (base,), {"get_attributes": classmethod(lambda _: attributes)})
+        return stills.from_pretrained(name, **options)  # type: ignore[attr-defined]
+
+    return SimpleNamespace(from_pretrained=from_pretrained)
