@@ -96,7 +96,9 @@ class Merged:
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
         trusted = self.modality.student.trust_remote_code
         options = {"attn_implementation": name} if (name := self.modality.student.attention) else {}
-        return self.modality.auto_class.from_pretrained(folder, dtype=dtype, trust_remote_code=trusted, **options)
+        return self.modality.auto_class.from_pretrained(
+            folder, dtype=dtype, trust_remote_code=trusted, use_kernels=False, **options
+        )
 
 
 def merge(model: Any) -> Any:

@@ -183,6 +183,7 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
             config=origin.config,
             dtype=stored_dtype(origin.base) if mapped else dtype,
             use_safetensors=True,
+            use_kernels=False,  # on CUDA, the default fetches code from the hub and runs it
             output_loading_info=True,
             ignore_mismatched_sizes=True,
             **options,

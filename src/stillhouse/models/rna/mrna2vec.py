@@ -48,7 +48,7 @@ def codon_config(file: str) -> Any:
 
 def load_codon_encoder(file: str, config: Any, dtype: torch.dtype | str) -> Any:
     model, report = T5EncoderModel.from_pretrained(
-        None, config=config, state_dict=_weights(file), dtype=dtype, output_loading_info=True
+        None, config=config, state_dict=_weights(file), dtype=dtype, output_loading_info=True, use_kernels=False
     )
     if odd := sorted([*report["missing_keys"], *report["unexpected_keys"]]):
         raise _not_mrna2vec(file, f"{len(odd)} tensors, such as {odd[0]}, are missing or are not a T5 encoder's")

@@ -54,7 +54,7 @@ def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: l
         text = tokenizer.decode([token for token in output if token not in stops]).strip()
         end = next((step + 1 for step, token in enumerate(output) if token in stops), None)
         confidence = chosen[row, :end].mean().exp().item()
-        answers.append(Answer(text, odds[step][row].double().sigmoid().item(), confidence, end is not None))
+        answers.append(Answer(text, odds[step][row].cpu().double().sigmoid().item(), confidence, end is not None))
     return answers
 
 
