@@ -221,3 +221,37 @@ def test_a_removed_model_is_written_again(recipe, tmp_path, validation):
     shutil.rmtree(result.model)
     tiny.run(recipe, tmp_path / "run", data__validation=validation)
     assert contents(result.model) == before
+
+
+@pytest.mark.parametrize("relocate", [shutil.copytree, shutil.move])
+def test_a_copied_or_moved_run_never_trains_into_its_old_folder(recipe, tmp_path, relocate):
+    old, new = tmp_path / "a", tmp_path / "b"
+    tiny.run(recipe, old, train__max_steps=4)
+    relocate(old, new)
+    before = contents(old)
+    with pytest.raises(InputError, match=f"run {new}, but its output is {old}.*output={new}"):
+        stillhouse.train(new / "recipe.yaml", ["train.max_steps=8"])
+    assert stillhouse.train(new / "recipe.yaml", ["train.max_steps=8", f"output={new}"]).steps == 8
+    assert stillhouse.train(new / "recipe.yaml").steps == 8
+    assert contents(old) == before
+
+
+@pytest.mark.parametrize(("deleted", "steps"), [("*", 4), ("*", 8), ("*", 12), ("step-8", 4), ("step-8", 6)])
+def test_a_model_is_not_replaced_after_its_checkpoints_were_deleted(recipe, tmp_path, deleted, steps):
+    tiny.run(recipe, tmp_path / "run", train__max_steps=8, train__save_every=4)
+    for folder in (tmp_path / "run" / "checkpoints").glob(deleted):
+        shutil.rmtree(folder)
+    before = contents(tmp_path / "run")
+    with pytest.raises(InputError, match="replace it"):
+        tiny.run(recipe, tmp_path / "run", train__max_steps=steps)
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_run_that_died_with_a_model_but_no_checkpoint_starts_again(recipe, tmp_path, validation, monkeypatch):
+    recipe |= {"data.validation": validation, "train.eval_every": 1, "train.max_steps": 4}
+    at_call(monkeypatch, Engine, "update", 3, lambda: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        tiny.run(recipe, tmp_path / "run")
+    assert (tmp_path / "run" / "model").is_dir()
+    assert not (tmp_path / "run" / "checkpoints").exists()
+    assert tiny.run(recipe, tmp_path / "run").steps == 4

@@ -23,6 +23,7 @@ from stillhouse.run.metrics import free_memory
 from stillhouse.training.build import Outline, assemble, indexed, outline
 from stillhouse.training.keeper import Keeper
 from stillhouse.training.loop import run_loop
+from stillhouse.training.notes import saved_step
 from stillhouse.training.parts import Parts
 from stillhouse.training.reporter import Reporter
 from stillhouse.training.state import State
@@ -88,7 +89,9 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
     sets.hold_out(recipe.data.validation_share or 0)
     if recipe.data.validation_share:
         run.modality.review(sets)
-    return run, sets, Plan(sets.train, recipe.data, recipe.train)
+    plan = Plan(sets.train, recipe.data, recipe.train)
+    world.lead(lambda: folder.check_model_is_kept(saved_step(folder.model), plan.steps))
+    return run, sets, plan
 
 
 def load_models(run: Outline, world: World, sets: Sets, plan: Plan, folder: RunFolder, held: ExitStack) -> Parts:

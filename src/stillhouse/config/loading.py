@@ -3,6 +3,7 @@
 import copy
 import difflib
 import re
+import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, get_args, get_origin
@@ -49,10 +50,24 @@ def load_training_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -
         raise InputError("data.train is required. Add it to the recipe, or pass data.train=...")
     if not loaded.output:
         raise InputError("output is required. Add it to the recipe, or pass output=...")
+    overridden = overrides if isinstance(overrides, Mapping) else dict(map(_split, overrides))
+    if isinstance(recipe, str | Path) and "output" not in overridden:
+        _check_own_folder(Path(recipe), loaded.output)
     validates = data.validation or data.validation_share != 0 or any(task.validation for task in data.tasks.values())
     if not validates and (loaded.train.patience or loaded.train.best_by != "loss"):
         raise InputError("train.patience and train.best_by need validation. Set data.validation, or remove them.")
     return loaded
+
+
+def _check_own_folder(file: Path, output: str) -> None:
+    """The recipe.yaml of a run that was copied or moved still names the old folder."""
+    folder = file.resolve().parent
+    is_a_runs = file.resolve().name == "recipe.yaml" and (folder / "run.json").exists()
+    if is_a_runs and Path(output).expanduser().resolve() != folder:
+        raise InputError(
+            f"{file} is in the run {folder}, but its output is {output}. If the run was copied or moved, add "
+            f"{shlex.quote(f'output={folder}')} to go on with it. To train elsewhere, give that folder as output=..."
+        )
 
 
 def keys(section: type[BaseModel] = Recipe, prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -43,6 +43,8 @@ class RunFolder:
         """Without `writes` it refuses all that it otherwise would, and leaves the disk as it is."""
         self.path, self.writes = path, writes
         self.checkpoints, self.model, self.metrics = path / "checkpoints", path / "model", path / "metrics.jsonl"
+        # There until the first checkpoint. It tells a run that was killed early from one that lost its checkpoints.
+        self.starting = path / ".starting"
 
     @contextmanager
     def claimed(self) -> Iterator[None]:
@@ -103,7 +105,26 @@ class RunFolder:
                 "Choose another output. To resume that run, train with its recipe.yaml."
             )
 
+    def check_model_is_kept(self, model_step: int | None, steps: int) -> None:
+        """Refuses a run of `steps` steps that would put a less trained model in place of the saved one."""
+        if not self.model.exists() or self.starting.exists():
+            return
+        checkpoints = steps_in(self.checkpoints)
+        if not checkpoints:
+            raise InputError(
+                f"output: {self.path} holds a trained model but no checkpoint, so training would start again and "
+                f"replace it. Choose another output. To go on from its weights, also set model.name={self.path}."
+            )
+        checkpoint_step = int(checkpoints[-1].name.removeprefix("step-"))
+        if model_step and model_step > max(checkpoint_step, steps):
+            raise InputError(
+                f"output: {self.path} holds the model of step {model_step}, and this run would replace it with that of "
+                f"step {max(checkpoint_step, steps)}. Train for at least {model_step} steps, or choose another output."
+            )
+
     def describe(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str]) -> None:
+        if not steps_in(self.checkpoints):
+            self._write(self.starting.name, [])
         self._write("run.json", [json.dumps({"version": VERSION, "data": digests, "weights": weights}, indent=1)])
         self._write("recipe.yaml", [dump_recipe(recipe)])
 

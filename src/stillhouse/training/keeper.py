@@ -20,7 +20,7 @@ from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkp
 from stillhouse.run.files import replacing
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import Metrics, finite, memory
-from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, settings_to_save
+from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, saved_step, settings_to_save
 from stillhouse.training.parts import Parts
 from stillhouse.training.reporter import warning_only
 from stillhouse.training.state import State
@@ -107,6 +107,7 @@ class Keeper:
                 metrics.flush()
                 target = self.folder.checkpoints / f"step-{state.step}"
                 save_checkpoint(target, tensors, saved | {"metrics_rows": metrics.rows}, parts.recipe.train.keep)
+                self.folder.starting.unlink(missing_ok=True)
                 self._written = metrics.rows
             finally:
                 deque(tensors, 0)  # after a failed write too, the other ranks wait in the gathering of the rest
@@ -118,14 +119,7 @@ class Keeper:
 
     def settle_model(self) -> None:
         """At the end: saves the last weights if they are the ones to keep, and says what `model/` holds."""
-
-        def saved_step() -> int | None:
-            try:
-                return json.loads((self.folder.model / MODEL_NOTES).read_bytes())["step"]
-            except (OSError, ValueError, KeyError):
-                return None
-
-        state, saved = self.state, self.parts.world.lead(saved_step)
+        state, saved = self.state, self.parts.world.lead(lambda: saved_step(self.folder.model))
         wanted = state.best_step or state.step
         if saved != wanted and (saved is None or wanted == state.step):
             self.save_model()

@@ -48,3 +48,11 @@ def _earlier(origin: Origin, patterns: Iterable[str]) -> dict[str, Any]:
 
 def _matching(settings: dict[str, Any], patterns: Iterable[str]) -> dict[str, Any]:
     return {key: settings[key] for pattern in patterns for key in settings if fnmatchcase(key, pattern)}
+
+
+def saved_step(model: Path) -> int | None:
+    """The step at which a run saved the model in this folder."""
+    try:
+        return json.loads((model / MODEL_NOTES).read_bytes())["step"]
+    except (OSError, ValueError, KeyError):
+        return None
