@@ -1,6 +1,7 @@
 """What a recipe names resolves to the right files, and never to a mixture of splits or, by mistake, to the hub."""
 
 import gzip
+import hashlib
 import json
 import sys
 from importlib.machinery import ModuleSpec
@@ -113,6 +114,22 @@ def test_saved_data_sets():
     Path("d/dataset_dict.json").write_text('{"splits": ["train", "validation"]}')
     assert texts("d") == texts("d/train") == ["d/train/b.arrow", "d/train/a.arrow"]
     assert texts("d", "validation") == ["d/validation/a.arrow"]
+
+
+@pytest.mark.parametrize(
+    ("name", "stored"),
+    {
+        "a.jsonl": "json_rows",
+        "a.csv": "delimited",
+        "a.arrow": "columnar",
+        "a.md": "plain_text",
+        "a.fa": "fasta",
+    }.items(),
+)
+def test_a_fingerprint_is_that_of_the_first_release(name, stored):
+    Path(name).write_bytes(b"x")
+    expected = hashlib.sha256(f"{stored}:{hashlib.sha256(b'x').hexdigest()}".encode()).hexdigest()
+    assert open_source(name, "data.train").fingerprint() == expected
 
 
 def test_the_fingerprint_follows_the_content_alone():

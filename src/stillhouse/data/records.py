@@ -1,7 +1,9 @@
 """What a reader yields: a row as it stands in its file, or the reason why it cannot be used."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 
@@ -31,6 +33,21 @@ class Problem:
 
 class UnusableRow(Exception):
     """Raised while one row is converted, with the reason. The row is listed and the others go on."""
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A function from a file to its rows. `name` is hashed into stored fingerprints, so it must never change."""
+
+    name: str
+    read: Callable[[Path], Iterator[Record | Problem]]
+
+    def __call__(self, path: Path) -> Iterator[Record | Problem]:
+        return self.read(path)
+
+
+def reader(name: str) -> Callable[[Callable[[Path], Iterator[Record | Problem]]], Reader]:
+    return partial(Reader, name)
 
 
 def task_name(value: Any, tasks: Collection[str]) -> str:

@@ -50,7 +50,7 @@ class FileSource:
 
     def fingerprint(self) -> str:
         # The same bytes are other rows under another reader.
-        parts = (f"{read.__module__.rpartition('.')[2]}:{digest(path)}" for path, read in self.files.items())
+        parts = (f"{read.name}:{digest(path)}" for path, read in self.files.items())
         return hashlib.sha256(" ".join(parts).encode()).hexdigest()
 
     def records(self) -> Iterator[Record | Problem]:

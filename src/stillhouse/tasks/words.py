@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 
+from rapidfuzz.distance import LCSseq
+
 GRAM = 4
 LONGEST_WORD = 20  # characters; a longer run, such as 0.000000..., counts as several words
 
@@ -20,12 +22,7 @@ def words(text: str) -> list[str]:
 
 def rouge_l(reference: Sequence[str], answer: Sequence[str]) -> float:
     """The F1 of the longest common subsequence of words (Lin 2004), without stemming."""
-    lengths = [0] * (len(answer) + 1)
-    for word in reference:
-        before, lengths = lengths, [0]
-        for place, other in enumerate(answer):
-            lengths.append(before[place] + 1 if word == other else max(before[place + 1], lengths[-1]))
-    return 2 * lengths[-1] / max(1, len(reference) + len(answer))
+    return 2 * LCSseq.similarity(reference, answer) / max(1, len(reference) + len(answer))
 
 
 def repetition(texts: Iterable[str]) -> float:

@@ -1,12 +1,10 @@
 """Which reader opens which file. A new format is one module with a `read` function, and one line in `READERS`."""
 
-from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stillhouse.data.readers import columnar, delimited, fasta, json_rows, plain_text
-from stillhouse.data.records import Problem, Record
-
-Reader = Callable[[Path], Iterator[Record | Problem]]
+from stillhouse.data.records import Reader
+from stillhouse.decoding import unpacked_suffix
 
 READERS: dict[str, Reader] = {
     ".jsonl": json_rows.read,
@@ -23,5 +21,5 @@ READERS: dict[str, Reader] = {
 
 
 def reader_for(path: Path) -> Reader | None:
-    """The reader for the file's suffix, in any case and with or without `.gz`."""
-    return READERS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+    """The reader for the file's suffix, in any case and with or without that of a compression."""
+    return READERS.get(unpacked_suffix(path))

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stillhouse.data.readers import rows
-from stillhouse.data.records import Record, UnusableRow
+from stillhouse.data.records import Record, UnusableRow, reader
 from stillhouse.decoding import CHUNK
 from stillhouse.errors import InputError, first_line
 
@@ -18,6 +18,7 @@ BATCH_ROWS = 128
 ROW_REMEDY = "Split long documents, and keep large media in files."
 
 
+@reader("columnar")
 def read_parquet(path: Path) -> Iterator[Record]:
     with _open(path, "Parquet") as file:
         yield from read_batches(str(path), _groups(path, pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)))
@@ -35,13 +36,14 @@ def _groups(path: Path, table: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
         first += group.num_rows
 
 
+@reader("columnar")
 def read_arrow(path: Path) -> Iterator[Record]:
     """Both forms: the stream that `datasets` writes, and the file that Feather and Polars write."""
     with _open(path, "Arrow") as file:
         is_stream = file.read(6) != b"ARROW1"
         file.seek(0)
-        reader = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
-        batches = reader if is_stream else map(reader.get_batch, range(reader.num_record_batches))
+        table = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
         yield from read_batches(str(path), batches)
 
 

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from stillhouse.data.readers.rows import MAX_ROW_SIZE, too_large
-from stillhouse.data.records import Problem, Record
-from stillhouse.decoding import open_text
+from stillhouse.data.records import Problem, Record, reader
+from stillhouse.decoding import damage, open_text
 from stillhouse.errors import InputError
 
 SUFFIXES = (".fasta", ".fa", ".fas", ".fsa", ".fna", ".ffn", ".frn", ".faa", ".afa", ".mfa")
 
 
+@reader("fasta")
 def read(path: Path) -> Iterator[Record | Problem]:
     header, start, size = None, 1, 0
     parts: list[str] = []
@@ -33,6 +34,8 @@ def read(path: Path) -> Iterator[Record | Problem]:
 
 def _record(path: Path, line: int, header: str, parts: list[str]) -> Record | Problem:
     name, description = [*header.split(maxsplit=1), "", ""][:2]
+    if reason := damage(header + "".join(parts)):
+        return Problem(str(path), line, reason)
     if not parts:
         return Problem(str(path), line, f"the record '{name}' has no sequence")
     return Record(str(path), line, {"id": name, "description": description, "sequence": "".join(parts)})

@@ -6,35 +6,43 @@ import json
 import re
 import tokenize
 from collections.abc import Iterator
-from itertools import pairwise
+from contextlib import suppress
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, TextIO
 
+import ijson
+
 from stillhouse.data.readers import rows
-from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.decoding import CHUNK, open_text
-from stillhouse.errors import InputError
+from stillhouse.data.records import Problem, Record, UnusableRow, reader
+from stillhouse.decoding import CHUNK, damage, open_text
+from stillhouse.errors import InputError, first_line
 
 # Files joined with `cat` keep their byte-order marks, and DOS tools end a file with Ctrl-Z.
 BLANK = " \t\n\ufeff\x1a"
 NOT_BLANK = re.compile(f"[^{BLANK}]")
 SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
-SURROGATE = re.compile("[\ud800-\udfff]")
 # Read by line, such a file would give those inner objects that happen to fit on one line as its rows.
 COMMENT_FIRST = re.compile(r"((//|/\*|#|```).*\n\s*)+(\[|\{ *\n)")
 TOO_DEEP = f"the row is nested more than {rows.MAX_NESTING} levels deep"
 MAX_PYTHON_CELL = 1_000_000  # Python's parser takes hundreds of bytes for each character
+# Python writes a missing value as NaN, which is not JSON.
+PYTHON_NAN = re.compile(r'(?<=[^\\]": )NaN(?=\s*([,}]|$))|(?<=[^\\]":)NaN(?=[,}])')
+Events = Iterator[tuple[int, str, Any]]  # ijson's events and values, each with its line
 ROW_REMEDY = "Write one object a line, or a bare array of objects, and split long documents."
 
 
+@reader("json_rows")
 def read(path: Path) -> Iterator[Record | Problem]:
     with open_text(path) as file:
         head = file.read(CHUNK).lstrip(BLANK)
         file.seek(0)
         if COMMENT_FIRST.match(head):
             raise InputError(f"{path}:1: a comment or a code fence comes before the JSON. Remove it.")
-        by_line = not head.startswith("[") and not _starts_indented(head)
-        yield from _read_lines(path, file) if by_line else _Stream(path, file).read()
+        if head.startswith("[") or _starts_indented(head):
+            yield from _read_stream(path, file, in_array=head.startswith("["))
+        else:
+            yield from _read_lines(path, file)
 
 
 def parse_cell(text: str, name: str) -> Any:
@@ -83,6 +91,17 @@ class _Parser:
         except UnusableRow as reason:
             return Problem(self.file, line, str(reason)), end
 
+    def build(self, event: str, value: Any, events: Events) -> Any:
+        """The value that begins with this event."""
+        if not event.startswith("start"):
+            return value
+        items = []
+        for _, inner, value in events:
+            if inner.startswith("end"):
+                break
+            items.append(self.build(inner, value, events))
+        return items if event == "start_array" else self._object(list(zip(items[::2], items[1::2], strict=True)))
+
     def _object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         value: dict[str, Any] = {}
         for name, item in pairs:
@@ -94,12 +113,14 @@ class _Parser:
     def fields(self, value: Any, text: str) -> dict[str, Any]:
         if not isinstance(value, dict):
             raise UnusableRow(f'the row is not a JSON object such as {{"text": ...}}: it begins {text[:20]!r}')
+        if reason := damage(text):
+            raise UnusableRow(reason)
         if self.repeated is not None:
             raise UnusableRow(f"the key {self.repeated!r} appears twice in one object")
         if text.count("{") + text.count("[") > rows.MAX_NESTING and _nesting(value) > rows.MAX_NESTING:
             raise UnusableRow(TOO_DEEP)
-        if SURROGATE_ESCAPE.search(text) and SURROGATE.search(json.dumps(value, ensure_ascii=False)):
-            raise UnusableRow("a string holds half of a character (a lone surrogate), which cannot be tokenized")
+        if SURROGATE_ESCAPE.search(text) and (reason := damage(json.dumps(value, ensure_ascii=False))):
+            raise UnusableRow(reason)
         return dict(zip(rows.field_names(value), value.values(), strict=True))
 
 
@@ -128,77 +149,50 @@ def _read_lines(path: Path, file: TextIO) -> Iterator[Record | Problem]:
                 found.append(row)
         except (ValueError, RecursionError) as error:
             column = f" at column {error.colno}" if isinstance(error, json.JSONDecodeError) else ""
-            found = [Problem(str(path), line, _cause(error) + column)]
+            found = [Problem(str(path), line, damage(text) or _cause(error) + column)]
         yield from found
 
 
-class _Stream:
-    """Rows that may span lines, through a sliding window. No row can be found after a syntax error, so it is fatal."""
+def _read_stream(path: Path, file: TextIO, in_array: bool) -> Iterator[Record | Problem]:
+    """Rows that may span lines. No row can be found after a syntax error, so it is fatal."""
+    parser, events = _Parser(path), _events(path, file, in_array)
+    for line, event, value in islice(events, in_array, None):
+        if event == "end_array":
+            continue
+        parser.repeated = None
+        try:
+            row = parser.build(event, value, events)
+            text = json.dumps(row, ensure_ascii=False)
+            yield Record(str(path), line, parser.fields(row, text))
+        except UnusableRow as reason:
+            yield Problem(str(path), line, str(reason))
 
-    def __init__(self, path: Path, file: TextIO) -> None:
-        self.path, self.file, self.parser = path, file, _Parser(path)
-        self.text, self.position, self.line = "", 0, 1
 
-    def read(self) -> Iterator[Record | Problem]:
-        if self._peek() != "[":
-            while self._peek():
-                yield self._row()
-                self._take(",")
-            return
-        self._take("[")
-        while not self._take("]"):
-            if not self._peek():
-                raise self._broken("the array is never closed, so the file is cut short", "Copy it again.")
-            yield self._row()
-            if not self._take(",") and self._peek() not in ("]", ""):
-                raise self._broken("invalid JSON: a comma or ] should come before this", "Correct the file.")
-        if self._peek():
-            raise self._broken("more follows the array", 'Make each row an object, such as {"messages": [...]}.')
-
-    def _row(self) -> Record | Problem:
-        while True:
-            try:
-                row, end = self.parser.parse(self.text, self.position, self.line)
-            except json.JSONDecodeError as error:
-                # The window's edge shows as an open string, or as an error within a token's length of the edge.
-                at_edge = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if at_edge and self._extend():
-                    continue
-                self.line += error.doc.count("\n", self.position, error.pos)
-                raise self._broken(_cause(error), "Correct the file, or copy it again if it is cut short.") from error
-            except (ValueError, RecursionError) as error:
-                raise self._broken(_cause(error), "Remove the row.") from error
-            # A bare number may go on past the edge.
-            if isinstance(row, Record) or end < len(self.text) - 16 or not self._extend():
-                self._advance(end)
-                return row
-
-    def _extend(self) -> bool:
-        """Doubles what is left of the window, so that a long row is parsed only a few times."""
-        held = len(self.text) - self.position
-        if held > rows.MAX_ROW_SIZE:
-            raise rows.too_large(self.path, self.line, ROW_REMEDY)
-        if more := self.file.read(min(max(CHUNK, held), rows.MAX_ROW_SIZE + 1 - held)):
-            self.text, self.position = self.text[self.position :] + more, 0
-        return bool(more)
-
-    def _advance(self, position: int) -> None:
-        self.line += self.text.count("\n", self.position, position)
-        self.position = position
-
-    def _peek(self) -> str:
-        """The next character that is not blank, or nothing at the end of the file."""
-        while not (found := NOT_BLANK.search(self.text, self.position)):
-            self._advance(len(self.text))
-            if not self._extend():
-                return ""
-        self._advance(found.start())
-        return found[0]
-
-    def _take(self, character: str) -> bool:
-        if taken := self._peek() == character:
-            self.position += 1
-        return taken
-
-    def _broken(self, cause: str, remedy: str) -> InputError:
-        return InputError(f"{self.path}:{self.line}: {cause}. {remedy}")
+def _events(path: Path, file: TextIO, in_array: bool) -> Events:
+    events = ijson.sendable_list()
+    # The C back ends refuse integers over 64 bits, and turn half of a character into a question mark.
+    parse = ijson.get_backend("python").basic_parse_coro(events, use_float=True, multiple_values=not in_array)
+    line, depth, row_size = 1, 0, 0
+    try:
+        for text in iter(lambda: file.readline(CHUNK), ""):
+            if (row_size := row_size + len(text)) > rows.MAX_ROW_SIZE:
+                raise rows.too_large(path, line, ROW_REMEDY)
+            # A bad byte becomes the escape of a lone surrogate, so that only its row is lost.
+            parse.send(PYTHON_NAN.sub("null", text.strip("\x1a") or " ").encode(errors="backslashreplace"))
+            for event, value in events:
+                depth += event.startswith("start") - event.startswith("end")
+                if depth > 2 * rows.MAX_NESTING:
+                    raise InputError(f"{path}:{line}: {TOO_DEEP}. Remove it.")
+                row_size = row_size if depth > in_array else 0
+                yield line, event, value
+            events.clear()
+            line += text.endswith("\n")
+        parse.close()
+    except (ijson.JSONError, ValueError, StopIteration) as error:
+        raise InputError(
+            f"{path}:{line}: invalid JSON ({first_line(error)}). Correct the file, or copy it again if it is cut "
+            'short. Each row must be an object, such as {"messages": [...]}.'
+        ) from error
+    finally:
+        with suppress(ijson.JSONError, ValueError):  # it complains of being left half way
+            parse.close()

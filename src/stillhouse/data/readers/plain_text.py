@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from stillhouse.data.records import Problem, Record
-from stillhouse.decoding import open_text
+from stillhouse.data.records import Problem, Record, reader
+from stillhouse.decoding import open_text, refuse_damage
 
 PIECE_SIZE = 1 << 20
 
 
+@reader("plain_text")
 def read(path: Path) -> Iterator[Record | Problem]:
     with open_text(path) as file:
         line, text = 1, file.read(PIECE_SIZE + 1)
@@ -17,10 +18,10 @@ def read(path: Path) -> Iterator[Record | Problem]:
             return
         while len(text) > PIECE_SIZE:
             end = _piece_end(text)
-            yield Record(str(path), line, {"text": text[:end]}, continues=True)
+            yield Record(str(path), line, {"text": refuse_damage(text[:end], path, line)}, continues=True)
             line += text.count("\n", 0, end)
             text = text[end:] + file.read(end)
-        yield Record(str(path), line, {"text": text})
+        yield Record(str(path), line, {"text": refuse_damage(text, path, line)})
 
 
 def pieces(text: str) -> Iterator[str]:

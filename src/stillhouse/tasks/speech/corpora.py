@@ -7,9 +7,9 @@ from itertools import chain, islice
 from pathlib import Path
 
 from stillhouse.data.readers import Reader, reader_for, rows
-from stillhouse.data.records import Problem, Record
+from stillhouse.data.records import Problem, Record, reader
 from stillhouse.data.sources import NOT_DATA, FileSource, Source, _pick_split, open_source
-from stillhouse.decoding import open_text
+from stillhouse.decoding import open_text, refuse_damage
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 CHAPTER = ".trans.txt"
@@ -54,6 +54,7 @@ def _own_reader(path: Path) -> Reader | None:
     return None
 
 
+@reader("corpora")
 def _read_chapter(path: Path) -> Iterator[Record | Problem]:
     """LibriSpeech: each line is the name of a recording beside the file, without its suffix, and then the words."""
     for number, line in _lines(path):
@@ -63,6 +64,7 @@ def _read_chapter(path: Path) -> Iterator[Record | Problem]:
         yield Record(str(path), number, fields | {"language": "en" if LIBRISPEECH.fullmatch(line) else ""})
 
 
+@reader("corpora")
 def _read_ljspeech(path: Path) -> Iterator[Record | Problem]:
     """`name|text|text with numbers spelt out`, without a header. Whisper writes as the first text does."""
     column = 1 + _names_speakers([_cells(line) for _, line in islice(_lines(path), 100)])
@@ -84,5 +86,6 @@ def _names_speakers(sample: list[list[str]]) -> bool:
 
 def _lines(path: Path) -> Iterator[tuple[int, str]]:
     with open_text(path) as file:
-        lines = rows.lines(path, file, "Give each recording a line of its own.")
-        yield from ((number, text) for number, line in lines if (text := line.lstrip("\ufeff").strip()))
+        for number, line in rows.lines(path, file, "Give each recording a line of its own."):
+            if text := line.lstrip("\ufeff").strip():
+                yield number, refuse_damage(text, path, number)
