@@ -21,8 +21,8 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 import stillhouse
 from stillhouse.config.loading import load_recipe
-from stillhouse.tasks.vision.modality import VisionLanguage
-from stillhouse.training.build import frozen_model, indexed, outline
+from stillhouse.tasks.vision.task import VisionLanguage
+from stillhouse.training.build import frozen_model, indexed, resolve_run
 
 DATA, OUTPUT = (Path(word).absolute() for word in sys.argv[1:3])
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -41,8 +41,8 @@ SAYS |= {"rainy": "rain", "snowy": "snow", "partly_cloudy": "cloudy", "city_stre
 class Remembering(VisionLanguage):
     """The latest modality of a kind is the one that is used."""
 
-    def load(self, origin, dtype):
-        model = super().load(origin, dtype)
+    def load(self, source, dtype):
+        model = super().load(source, dtype)
         tower = model.get_encoder("image")
         compute = tower.forward
 
@@ -126,10 +126,10 @@ def control(recipe, name, adapter, shuffle):
     if not file.exists():
         recipe = recipe.model_copy(deep=True)
         recipe.model.adapter, recipe.lora = adapter, None
-        run = outline(recipe)
-        model, examples, answers = frozen_model(run.modality, run.modality.student, torch.bfloat16), [], []
-        with indexed(run) as sets, torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
-            scored = sets.validation["tasks"]
+        run = resolve_run(recipe)
+        model, examples, answers = frozen_model(run.task, run.task.student, torch.bfloat16), [], []
+        with indexed(run) as splits, torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+            scored = splits.validation["tasks"]
             for mask in scored.labelled("task").values():
                 rows = [scored[number] for number in np.flatnonzero(mask)]
                 donors = [rows[n] for n in np.random.default_rng(0).permutation(len(rows))] if shuffle else rows
@@ -137,9 +137,9 @@ def control(recipe, name, adapter, shuffle):
                     shown = {key: donor.details[key] for key in ("media", "frames")}
                     examples.append(replace(row, details=row.details | shown))
                 for start in range(len(answers), len(examples), 12):
-                    answers += run.modality.generate(model, examples[start : start + 12])
+                    answers += run.task.generate(model, examples[start : start + 12])
         said = [[row.task, row.details["answer"], one.text] for row, one in zip(examples, answers, strict=True)]
-        file.write_text(json.dumps(run.modality.score(examples, answers) | {"answers": said}))
+        file.write_text(json.dumps(run.task.score(examples, answers) | {"answers": said}))
     return json.loads(file.read_text())
 
 
@@ -161,16 +161,16 @@ def plainly_asked():
 
 
 def lines(tasks):
-    for task, figures in tasks.items():
-        yield task, figures
-        yield from ((f"{task}: {field}", values) for field, values in figures.get("fields", {}).items())
+    for task, metrics in tasks.items():
+        yield task, metrics
+        yield from ((f"{task}: {field}", values) for field, values in metrics.get("fields", {}).items())
 
 
-def cell(figures):
+def cell(metrics):
     others = [
-        f"{short} {figures[name]:.2f}" for name, short in (("f1", "F1"), ("average_precision", "AP")) if name in figures
+        f"{short} {metrics[name]:.2f}" for name, short in (("f1", "F1"), ("average_precision", "AP")) if name in metrics
     ]
-    return str(round(figures["accuracy"] * figures["examples"])) + (f" ({', '.join(others)})" if others else "")
+    return str(round(metrics["accuracy"] * metrics["examples"])) + (f" ({', '.join(others)})" if others else "")
 
 
 def main():
@@ -182,9 +182,9 @@ def main():
         columns = [dict(lines(one["tasks"])) for one in (untrained, result.after["tasks"], shuffled)]
         print(f"\n{result.output.name}, {result.steps} steps\n")
         print("| Task | Rows | Majority class | Untrained | Trained | Trained, images shuffled |\n" + "|---" * 6 + "|")
-        for task, figures in columns[1].items():
-            majority = round(figures["majority_accuracy"] * figures["examples"])
-            print(f"| {task} | {figures['examples']} | {majority} |", *(f"{cell(one[task])} |" for one in columns))
+        for task, metrics in columns[1].items():
+            majority = round(metrics["majority_accuracy"] * metrics["examples"])
+            print(f"| {task} | {metrics['examples']} | {majority} |", *(f"{cell(one[task])} |" for one in columns))
 
 
 if __name__ == "__main__":

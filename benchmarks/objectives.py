@@ -73,10 +73,10 @@ def main(data: Path, runs: Path, only: list[str]) -> None:
             model, tokens = trained(name, start) if isinstance(start, dict) else (start, 0)
             keys = SCORING | ({} if model == TEACHER else {"teacher.name": TEACHER})
             if name == "long":
-                figures = stillhouse.evaluate(model, data / "gsm8k/validation.jsonl", FAST | {"text.generate": False})
+                metrics = stillhouse.evaluate(model, data / "gsm8k/validation.jsonl", FAST | {"text.generate": False})
             else:
-                figures = {one: stillhouse.evaluate(model, runs / f"{one}.jsonl", keys) for one in ("gsm8k", "oasst1")}
-            file.write_text(json.dumps(figures | {"trained_tokens": tokens}), encoding="utf-8")
+                metrics = {one: stillhouse.evaluate(model, runs / f"{one}.jsonl", keys) for one in ("gsm8k", "oasst1")}
+            file.write_text(json.dumps(metrics | {"trained_tokens": tokens}), encoding="utf-8")
             gc.collect()
         return json.loads(file.read_bytes()) if file.exists() else None
 

@@ -19,15 +19,17 @@ SEEDS = (0, 1)
 
 
 def main(data: Path, runs: Path) -> None:
-    def measure(name: str, recipe: str, changes: dict, sets: tuple[str, ...] = SETS, also: dict | None = None) -> None:
+    def measure(
+        name: str, recipe: str, changes: dict, splits: tuple[str, ...] = SETS, also: dict | None = None
+    ) -> None:
         paths = {"output": runs / name, "data.train": data / "archiveii/train.csv", "data.validation": data / SETS[0]}
         result = stillhouse.train(RECIPES / recipe, paths | changes)
         size = sum(tensor.size for tensor in load_file(result.model / "model.safetensors").values())
         print(f"{name}: {size:,} parameters, step {result.best_step} of {result.steps}")
-        for file in sets:
-            figures = stillhouse.evaluate(result.model, data / file, SHORT | (also or {} if file == SETS[0] else {}))
+        for file in splits:
+            metrics = stillhouse.evaluate(result.model, data / file, SHORT | (also or {} if file == SETS[0] else {}))
             shown = (
-                f"{key} {value:.3f}" if isinstance(value, float) else f"{key} {value}" for key, value in figures.items()
+                f"{key} {value:.3f}" if isinstance(value, float) else f"{key} {value}" for key, value in metrics.items()
             )
             print(f"  {file}: {', '.join(shown)}", flush=True)
 

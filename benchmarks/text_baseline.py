@@ -10,7 +10,7 @@ import numpy as np
 
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.store import Examples
-from stillhouse.training.build import indexed, outline
+from stillhouse.training.build import indexed, resolve_run
 
 
 def target_counts(examples: Examples, vocabulary: int) -> np.ndarray:
@@ -19,12 +19,12 @@ def target_counts(examples: Examples, vocabulary: int) -> np.ndarray:
 
 
 def main(folder: Path) -> None:
-    run = outline(load_recipe(folder / "recipe.yaml"))
-    vocabulary = len(run.modality.tokenizer)
-    with indexed(run) as sets:
-        sets.hold_out(run.recipe.data.validation_share or 0)
-        seen = target_counts(sets.train, vocabulary) + 1
-        for name, examples in sets.validation.items():
+    run = resolve_run(load_recipe(folder / "recipe.yaml"))
+    vocabulary = len(run.task.tokenizer)
+    with indexed(run) as splits:
+        splits.hold_out(run.recipe.data.validation_share or 0)
+        seen = target_counts(splits.train, vocabulary) + 1
+        for name, examples in splits.validation.items():
             print(f"{name}: {np.average(-np.log(seen / seen.sum()), weights=target_counts(examples, vocabulary)):.3f}")
 
 

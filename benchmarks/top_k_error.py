@@ -12,7 +12,7 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.engines import join_world
 from stillhouse.losses.divergences import kl
 from stillhouse.losses.top_k import pooled, top_of
-from stillhouse.training.build import assemble, indexed, outline
+from stillhouse.training.build import assemble, indexed, resolve_run
 
 SIZES = (8, 32, 128)
 
@@ -20,19 +20,21 @@ SIZES = (8, 32, 128)
 def measure(data: str, options: argparse.Namespace) -> None:
     keys = {"model.name": options.student, "teacher.name": options.teacher, "data.max_length": 256}
     recipe = load_recipe(keys | {"data.validation": data, "engine.precision": "fp32"})
-    with join_world(recipe) as world, indexed(run := outline(recipe)) as sets:
-        parts, examples = assemble(run, world, sets, training=False), next(iter(sets.validation.values()))
-        ours, theirs = parts.objective.outcomes
+    with join_world(recipe) as world, indexed(run := resolve_run(recipe)) as splits:
+        trainer, examples = assemble(run, world, splits, training=False), next(iter(splits.validation.values()))
+        ours, theirs = trainer.objective.outcomes
         found: dict[int | None, list[tuple[float, torch.Tensor]]] = {k: [] for k in (None, *SIZES)}
-        for batch in parts.feed.batches([examples[n] for n in range(0, len(examples), len(examples) // 8)][:8], None):
-            batch, lesson = parts.cache.complete(batch, training=False)
-            hidden = parts.engine.infer(parts.objective.read, batch, batch.inputs)[0].requires_grad_()
-            log_q = ours(hidden @ parts.objective.tap.head().weight.T)
+        for batch in trainer.loader.micro_batches(
+            [examples[n] for n in range(0, len(examples), len(examples) // 8)][:8], None
+        ):
+            batch, teacher_output = trainer.cache.complete(batch, training=False)
+            hidden = trainer.engine.infer(trainer.objective.read, batch, batch.inputs)[0].requires_grad_()
+            log_q = ours(hidden @ trainer.objective.hook.head().weight.T)
             for k, results in found.items():
-                if k and (top := top_of(lesson.rows, theirs, k, 1.0)):
+                if k and (top := top_of(teacher_output.rows, theirs, k, 1.0)):
                     total = kl(top.log_p, pooled(log_q, top.columns)).sum()
                 else:
-                    total = kl(theirs(lesson.rows.products(slice(None))), log_q).sum()
+                    total = kl(theirs(teacher_output.rows.products(slice(None))), log_q).sum()
                 results.append((total.item(), torch.autograd.grad(total, hidden, retain_graph=True)[0]))
     totals = {k: sum(total for total, _ in results) for k, results in found.items()}
     gradients = {k: torch.cat([gradient for _, gradient in results]) for k, results in found.items()}

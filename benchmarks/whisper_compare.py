@@ -19,12 +19,12 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import Example
 from stillhouse.engines.single import DTYPES
 from stillhouse.tasks.speech.scoring import Scorer
-from stillhouse.training.build import frozen_model, outline
+from stillhouse.training.build import frozen_model, resolve_run
 
 
 def measure(name: str, options: argparse.Namespace) -> list[str]:
     keys = {"model.name": name, "data.language": options.language, "engine.precision": options.precision}
-    speech, dtype = outline(load_recipe(keys)).modality, DTYPES[options.precision]
+    speech, dtype = resolve_run(load_recipe(keys)).task, DTYPES[options.precision]
     model = frozen_model(speech, speech.student, dtype)
     cells = [name, f"{sum(weight.numel() for weight in model.parameters()) / 1e6:.1f}M"]
 
@@ -45,9 +45,9 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
             continue
         texts = transcribe(examples)
         plain, english = (Scorer(kind, speech.spellings) for kind in ("multilingual", "english"))
-        figures, (low, high) = plain(examples, texts), interval(plain, examples, texts)
+        metrics, (low, high) = plain(examples, texts), interval(plain, examples, texts)
         cells.append(
-            f"WER {figures['wer']:.1%} ({low:.1%} to {high:.1%}), CER {figures['cer']:.1%}, "
+            f"WER {metrics['wer']:.1%} ({low:.1%} to {high:.1%}), CER {metrics['cer']:.1%}, "
             f"English WER {english(examples, texts)['wer']:.1%}"
         )
         if options.transcripts:

@@ -22,15 +22,15 @@ def modality_of(*models):
     return next((kind for kind, pattern in kinds.items() if re.search(pattern, names)), "text")
 
 
-def make_model(name, modality):
+def make_model(name, task):
     folder = Path(name)
     if name == "rna-small" or folder.exists():
         return
-    if modality == "speech":
+    if task == "speech":
         whisper.save(folder, len(name), decoder_layers=4, max_target_positions=32)
-    elif modality == "vision":
+    elif task == "vision":
         tiny_vision.save(folder, *tiny_vision.smolvlm(), seed=len(name))
-    elif modality == "masked":
+    elif task == "masked":
         tiny_rna.save(folder)
     else:
         tiny.save(folder, _chat_model(len(name)))
@@ -46,7 +46,7 @@ def _chat_model(seed):
     return model
 
 
-def make_data(name, modality):
+def make_data(name, task):
     """A file of rows, or a recording, image or video, by the name's ending."""
     path = Path(name)
     if path.exists():
@@ -64,14 +64,14 @@ def make_data(name, modality):
     elif path.suffix == ".fasta":
         tiny_rna.write_fasta(path, tiny_rna.sequences(4 * ROWS, seed=seed))
     else:
-        write_rows(path, _rows(path, modality, seed), modality)
+        write_rows(path, _rows(path, task, seed), task)
 
 
-def write_rows(path, rows, modality):
+def write_rows(path, rows, task):
     """Also makes the media that the rows name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     for media in re.findall(r'"([\w/-]+\.(?:wav|flac|mp3|jpg|png|mp4))"', json.dumps(rows)):
-        make_data(str(path.parent / media), modality)
+        make_data(str(path.parent / media), task)
     if path.suffix == ".csv":
         with path.open("w", newline="") as file:
             writer = csv.DictWriter(file, rows[0])
@@ -84,13 +84,13 @@ def write_rows(path, rows, modality):
         tiny.write_rows(path, rows)
 
 
-def _rows(path, modality, seed):
+def _rows(path, task, seed):
     numbers = range(ROWS)
-    if modality == "speech":
+    if task == "speech":
         return [{"audio": f"{path.stem}/{n}.wav", "text": whisper.WORDS[n], "speaker": seed + n // 2} for n in numbers]
-    if modality == "masked":
+    if task == "masked":
         return [{"sequence": sequence} for sequence in tiny_rna.sequences(ROWS, seed=seed)]
-    if modality == "text":
+    if task == "text":
         return tiny.sums(ROWS, seed)
     if "clips" in path.name:
         return [{"video": f"{path.stem}.mp4", "question": "Crash?", "answer": "yes", "accident_start_frame": 35}]

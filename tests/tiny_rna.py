@@ -9,7 +9,7 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.data.records import Record
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.rna.tokenizer import rna_tokenizer
-from stillhouse.training.build import outline
+from stillhouse.training.build import resolve_run
 
 SHAPE = {
     "hidden_size": 32,
@@ -91,13 +91,13 @@ def recipe(folder, **config):
     }
 
 
-def modality(**keys):
+def make_task(**keys):
     """In `keys`, `__` stands for the dot."""
     keys = {key.replace("__", "."): value for key, value in keys.items()}
-    return outline(load_recipe({"model.name": "rna-small"} | keys)).modality
+    return resolve_run(load_recipe({"model.name": "rna-small"} | keys)).task
 
 
-def encoded(modality, *rows):
+def encoded(task, *rows):
     """Rows are sequences, or mappings of fields."""
     fields = [{"sequence": row} if isinstance(row, str) else row for row in rows]
-    return list(modality.encode([Record("rows", line, row) for line, row in enumerate(fields, 1)], ""))
+    return list(task.encode([Record("rows", line, row) for line, row in enumerate(fields, 1)], ""))

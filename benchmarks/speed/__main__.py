@@ -66,10 +66,10 @@ def work(function: str, settings: dict[str, Any]) -> None:
     module, _, name = function.partition(".")
     run = getattr(import_module(f"{__package__}.{module}"), name)
     began = time.perf_counter()
-    figures = run(settings) | {"whole": time.perf_counter() - began}
+    metrics = run(settings) | {"whole": time.perf_counter() - began}
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    figures["peak"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
-    Path(settings["folder"], "figures.json").write_text(json.dumps(figures))
+    metrics["peak"] = torch.cuda.max_memory_allocated() if torch.cuda.is_available() else peak
+    Path(settings["folder"], "figures.json").write_text(json.dumps(metrics))
 
 
 def show(suite: str, results: dict[str, dict[str, Any]], machine: dict[str, Any]) -> None:
@@ -118,14 +118,14 @@ def main() -> None:
             results, products = {}, None
             for name, function, settings in contenders(suite, machine):
                 try:
-                    figures = in_a_process(function, common | settings)
+                    metrics = in_a_process(function, common | settings)
                 except subprocess.CalledProcessError:  # such as a peer that is not installed, or runs out of memory
                     if not results:
                         raise
                     print(f"\n{suite}: '{name}' failed with the error above, and is left out.")
                     continue
-                products = figures.get("products", products)
-                results[name] = settings | figures | {"products": products}
+                products = metrics.get("products", products)
+                results[name] = settings | metrics | {"products": products}
             show(suite, results, machine)
 
 

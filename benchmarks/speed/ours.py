@@ -9,8 +9,8 @@ import stillhouse
 from benchmarks.speed.products import needed
 from benchmarks.speed.workloads import LR, read_rows, write_rows
 from stillhouse.config.loading import load_recipe
-from stillhouse.data.plan import Plan
-from stillhouse.training.build import indexed, outline
+from stillhouse.data.sampler import Sampler
+from stillhouse.training.build import indexed, resolve_run
 
 
 def train(settings: dict[str, Any], changes: dict[str, Any] | None = None) -> dict[str, Any]:
@@ -33,9 +33,9 @@ def train(settings: dict[str, Any], changes: dict[str, Any] | None = None) -> di
         rows = list(map(json.loads, lines))
 
     resolved = load_recipe(recipe)
-    with indexed(outline(resolved)) as sets:
-        plan = Plan(sets.train, resolved.data, resolved.train)
-        updates = [[sets.train[number] for number in plan[step]] for step in range(plan.steps)]
+    with indexed(resolve_run(resolved)) as splits:
+        sampler = Sampler(splits.train, resolved.data, resolved.train)
+        updates = [[splits.train[number] for number in sampler[step]] for step in range(sampler.steps)]
     (folder / "order.json").write_text(json.dumps([[one.line - 1 for one in update] for update in updates]))
     products = needed(suite, settings["student"], settings["teacher"], updates)
     return {"seconds": [row["seconds"] for row in rows], "losses": [row["loss"] for row in rows], "products": products}

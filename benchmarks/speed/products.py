@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from stillhouse.data.example import Example
-from stillhouse.models.products import product, uses_onednn
+from stillhouse.models.matmul import product, uses_onednn
 
 
 def machine(_: dict[str, Any]) -> dict[str, Any]:

@@ -16,15 +16,15 @@ from torch import Tensor
 from benchmarks.speed.workloads import TEXT, read_rows, write_rows
 from stillhouse.commands.surroundings import command
 from stillhouse.config.loading import load_recipe
-from stillhouse.data.plan import Plan
+from stillhouse.data.sampler import Sampler
 from stillhouse.engines import join_world
 from stillhouse.losses import chunked
 from stillhouse.losses.fused import fused
 from stillhouse.losses.objective import PER_TOKEN
-from stillhouse.training.build import assemble, indexed, outline
+from stillhouse.training.build import assemble, indexed, resolve_run
 from stillhouse.training.loop import update
-from stillhouse.training.parts import Parts
 from stillhouse.training.state import State
+from stillhouse.training.trainer import Trainer
 
 
 class ForwardKL(torch.autograd.Function):
@@ -48,17 +48,17 @@ def by_hand(logits: Tensor, teacher: Tensor, *_: Any) -> Tensor:
     return torch.stack([value, *[torch.ones_like(value)] * (len(PER_TOKEN) - 1)], -1)
 
 
-def choices(parts: Parts) -> dict[str, Any]:
+def choices(trainer: Trainer) -> dict[str, Any]:
     """For each, what makes a context in which it holds."""
-    objective, norm = parts.objective, type(parts.objective.model.model.norm)
+    objective, norm = trainer.objective, type(trainer.objective.model.model.norm)
 
     def setting(owner: Any, name: str, value: Any) -> Any:
         return lambda: patch.object(owner, name, value)
 
     return {
         "As shipped": nullcontext,
-        "No shared opening": setting(parts.modality, "shares", False),
-        **{f"{n:,} tokens a pass": setting(parts.recipe.train, "micro_batch_tokens", n) for n in (256, 1024, 2048)},
+        "No shared opening": setting(trainer.task, "shares", False),
+        **{f"{n:,} tokens a pass": setting(trainer.recipe.train, "micro_batch_tokens", n) for n in (256, 1024, 2048)},
         **{f"2^{n} logits a chunk": setting(chunked, "CPU_CHUNK", 2**n) for n in (22, 26)},
         "Forward KL's gradient by hand": setting(objective, "row_terms", by_hand),
         "The loss compiled": setting(objective, "row_terms", fused(objective.row_terms)),
@@ -76,16 +76,19 @@ def main() -> None:
         write_rows(rows := Path(folder, "rows.jsonl"), read_rows(options.data)[:8])
         keys = {"model.name": TEXT[0], "teacher.name": TEXT[1], "data.train": rows, "loss.ce": 0, "optim.lr": 0}
         recipe = load_recipe(keys | {"engine.precision": "fp32", "output": folder})
-        with join_world(recipe) as world, indexed(run := outline(recipe)) as sets:
-            parts, plan = assemble(run, world, sets, training=True), Plan(sets.train, recipe.data, recipe.train)
-            tried = dict(list(choices(parts).items())[: options.first])
+        with join_world(recipe) as world, indexed(run := resolve_run(recipe)) as splits:
+            trainer, sampler = (
+                assemble(run, world, splits, training=True),
+                Sampler(splits.train, recipe.data, recipe.train),
+            )
+            tried = dict(list(choices(trainer).items())[: options.first])
             found: dict[str, list[Any]] = {name: [] for name in tried}
-            update(parts, plan, State())
+            update(trainer, sampler, State())
             for _ in range(options.rounds):
                 for name, context in tried.items():
                     with context():
-                        found[name].append(update(parts, plan, State()))
-    best = {name: min(results, key=lambda figures: figures["seconds"]) for name, results in found.items()}
+                        found[name].append(update(trainer, sampler, State()))
+    best = {name: min(results, key=lambda metrics: metrics["seconds"]) for name, results in found.items()}
     print("| Choice | Seconds | Speed | Loss | Gradient norm |\n|---|---|---|---|---|")
     for name, one in best.items():
         speed = best["As shipped"]["seconds"] / one["seconds"]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stillhouse.data.example import Example
 
-FACTORS = ("weights", "class_weights", "given", "taught")
+FACTORS = ("weights", "class_weights", "ce_mask", "kd_mask")
 
 
 @dataclass
@@ -19,8 +19,8 @@ class Batch:
     inputs: dict[str, Any]  # the model's keyword arguments
     positions: Tensor  # [rows] the supervised positions
     targets: Tensor  # [rows]
-    owners: Tensor  # [rows] which of the collated examples each row belongs to
-    real: Tensor  # [real] the positions that are not padding, in the states that are matched
+    example_ids: Tensor  # [rows] which of the collated examples each row belongs to
+    state_positions: Tensor  # [real] the positions that are not padding, in the states that are matched
     matched: str | None = None  # the field of the model's output that is matched; None: the head's input
     teacher_inputs: dict[str, Any] | None = None  # arguments that differ for the teacher, besides token ids; None: omit
     weights: Tensor = None  # type: ignore[assignment]  # [rows] default: ones
@@ -28,14 +28,14 @@ class Batch:
     tasks: Tensor = None  # type: ignore[assignment]  # [rows] default: zeros
     # For a teacher with coarser tokens, these take the place of `real` in hidden-state matching.
     pooled: Tensor | None = None  # [matches, span] the student's positions, whose mean is matched
-    teacher_real: Tensor | None = None  # [matches] the teacher's positions
-    given: Tensor = None  # type: ignore[assignment]  # [rows] 0 where the student drew the target itself; default: ones
+    teacher_state_positions: Tensor | None = None  # [matches] the teacher's positions
+    ce_mask: Tensor = None  # type: ignore[assignment]  # [rows] 0 where the student drew the target itself; default: ones
     # For a teacher with another tokenizer.
     teacher_positions: Tensor | None = None  # [rows] where it has read the same bytes
-    taught: Tensor = None  # type: ignore[assignment]  # [rows] 0 where there is no such position; default: ones
+    kd_mask: Tensor = None  # type: ignore[assignment]  # [rows] 0 where there is no such position; default: ones
     # For the cache, whose entries are by example.
     examples: Sequence[Example] = ()
-    extents: Sequence[tuple[int, int]] = ()  # how many of `positions`, and of `real`, are each example's
+    lengths: Sequence[tuple[int, int]] = ()  # how many of `positions`, and of `real`, are each example's
     bare: bool = False  # `inputs` lack the media, whose features the cache will add
     decoded: dict[str, Any] = field(default_factory=dict)  # media read ahead, for what the cache lacks
 
@@ -49,14 +49,29 @@ class Batch:
     @property
     def counts(self) -> Tensor:
         """[3] what the loss is divided by, once summed over an update: supervised rows, real and matched positions."""
-        return torch.tensor([len(self.targets), len(self.real), len(self.real if self.pooled is None else self.pooled)])
+        return torch.tensor(
+            [
+                len(self.targets),
+                len(self.state_positions),
+                len(self.state_positions if self.pooled is None else self.pooled),
+            ]
+        )
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(**{one.name: moved(getattr(self, one.name), device) for one in fields(self)})
 
-    def emptied(self) -> "Batch":
+    def without_targets(self) -> "Batch":
         """The same forward pass with nothing to learn from, for a rank that must keep pace with the others."""
-        names = ["positions", "targets", "owners", "real", "tasks", "pooled", "teacher_real", "teacher_positions"]
+        names = [
+            "positions",
+            "targets",
+            "example_ids",
+            "state_positions",
+            "tasks",
+            "pooled",
+            "teacher_state_positions",
+            "teacher_positions",
+        ]
         present = {name: value for name in (*names, *FACTORS) if (value := getattr(self, name)) is not None}
         return replace(self, **{name: value[:0] for name, value in present.items()})
 

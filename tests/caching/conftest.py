@@ -2,7 +2,7 @@ import logging
 
 import pytest
 
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 
 
 @pytest.fixture(autouse=True)
@@ -14,10 +14,8 @@ def _fresh_cache(tmp_path, monkeypatch, caplog):
 @pytest.fixture
 def loads(monkeypatch):
     """Which models were loaded: "model" or "teacher"."""
-    keys, load = [], Modality.load
-    monkeypatch.setattr(
-        Modality, "load", lambda self, origin, dtype: keys.append(origin.key) or load(self, origin, dtype)
-    )
+    keys, load = [], Task.load
+    monkeypatch.setattr(Task, "load", lambda self, source, dtype: keys.append(source.key) or load(self, source, dtype))
     return keys
 
 

@@ -9,9 +9,9 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.engines import join_world
 from stillhouse.tasks.speech.encoding import SpeechEncoder
 from stillhouse.tasks.vision import answering
-from stillhouse.tasks.vision import tower as vision_tower
-from stillhouse.tasks.vision.tower import VisionTower
-from stillhouse.training.build import assemble, indexed, outline
+from stillhouse.tasks.vision import frozen_encoder as vision_tower
+from stillhouse.tasks.vision.frozen_encoder import VisionTower
+from stillhouse.training.build import assemble, indexed, resolve_run
 from tests import tiny
 from tests.ranks import assert_engines_agree, assert_same_metrics
 from tests.tasks.speech import whisper
@@ -68,8 +68,8 @@ def test_with_a_full_cache_no_recording_is_decoded_and_no_encoder_runs(speech, t
 @pytest.mark.parametrize(("keys", "clips"), [({}, 2), (OFF, 1)])
 def test_a_cpu_takes_more_clips_in_a_pass_when_their_encoder_is_cached(speech, keys, clips):
     recipe = load_recipe(speech | keys | {"output": "unused"})
-    with join_world(recipe) as world, indexed(run := outline(recipe)) as sets:
-        (passes,) = assemble(run, world, sets, training=True).feed.passes([1540] * 4)
+    with join_world(recipe) as world, indexed(run := resolve_run(recipe)) as splits:
+        (passes,) = assemble(run, world, splits, training=True).loader.split([1540] * 4)
     assert {len(one) for one in passes} == {clips}
 
 
@@ -90,7 +90,7 @@ def test_reading_ahead_in_another_thread_changes_nothing(speech, keys, tmp_path,
     tiny.run(speech | keys | {"cache.dir": str(tmp_path / "own")}, tmp_path / "in-turn")
     threads, samples = set(), SpeechEncoder.samples
     monkeypatch.setattr(SpeechEncoder, "samples", lambda *given: threads.add(threading.get_ident()) or samples(*given))
-    monkeypatch.setattr("stillhouse.training.parts.READS_AHEAD", ["cpu"])
+    monkeypatch.setattr("stillhouse.training.trainer.PREFETCHES", ["cpu"])
     tiny.run(speech | keys, tmp_path / "ahead")
     tiny.assert_same_run(tmp_path / "ahead", tmp_path / "in-turn")
     assert len(threads) == 2

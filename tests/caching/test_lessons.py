@@ -44,10 +44,10 @@ def test_the_command_fills_it_for_training_and_eval(recipe, teacher, validation,
     assert (result["examples"], result["fit"]) == (16, True) and not (tmp_path / "run").exists()
     loads.clear()
     tiny.run(recipe, tmp_path / "run")
-    figures = stillhouse.evaluate(student, validation, {"teacher.name": teacher, "text.generate": False})
+    metrics = stillhouse.evaluate(student, validation, {"teacher.name": teacher, "text.generate": False})
     assert "teacher" not in loads
     alone = stillhouse.evaluate(teacher, validation, {"text.generate": False})
-    assert [figures["teacher_loss"], figures["teacher_accuracy"]] == pytest.approx([alone["loss"], alone["accuracy"]])
+    assert [metrics["teacher_loss"], metrics["teacher_accuracy"]] == pytest.approx([alone["loss"], alone["accuracy"]])
 
 
 def test_a_soft_cap_and_a_teacher_that_cannot_pack_are_remembered(recipe, tmp_path):
@@ -78,7 +78,7 @@ def test_entries_of_another_row_template_or_teacher_are_never_used(recipe, chang
     taught = calls(Teacher, "teach")
     tiny.run(recipe, tmp_path / "cached")
     if change == "row":  # only that row is computed
-        assert [len(arguments[1].extents) for arguments in taught] == [1]
+        assert [len(arguments[1].lengths) for arguments in taught] == [1]
     tiny.run(recipe | OFF, tmp_path / "live")
     assert_same_metrics(tmp_path / "cached", tmp_path / "live")
     assert tiny.curve(tmp_path / "cached") != pytest.approx(tiny.curve(tmp_path / "first"), rel=1e-4)

@@ -61,21 +61,21 @@ def others(tmp_path_factory):
     }
 
 
-@pytest.mark.parametrize("modality", ["text", "speech", "vision", "masked"])
-def test_it_foretells_the_run_and_leaves_nothing(modality, recipe, others, tmp_path):
-    recipe = others.get(modality, recipe)
+@pytest.mark.parametrize("task", ["text", "speech", "vision", "masked"])
+def test_it_foretells_the_run_and_leaves_nothing(task, recipe, others, tmp_path):
+    recipe = others.get(task, recipe)
     recipe = recipe | {"data.validation": recipe["data.train"], "data.validation_share": None, "train.epochs": 2.5}
     output, before = tmp_path / "runs" / "run", contents(tmp_path)
     found = check(recipe, output)
     assert contents(tmp_path) == before
-    assert found == json.loads(json.dumps(found)) and found["data"]["modality"] == modality
+    assert found == json.loads(json.dumps(found)) and found["data"]["modality"] == task
 
     tiny.run(recipe, output)
     steps, validations = tiny.metrics(output), tiny.metrics(output, "validation")
     assert all(found["trial"]["first_update"][key] == steps[0][key] for key in ("loss", "grad_norm", "tokens"))
     assert (found["estimates"]["steps"], found["estimates"]["validations"]) == (len(steps), len(validations))
     foretold = found["data"]["validation"]["validation"]
-    assert foretold["trained_tokens"] == pytest.approx(validations[0]["tokens"], rel=0.15 * (modality == "masked"))
+    assert foretold["trained_tokens"] == pytest.approx(validations[0]["tokens"], rel=0.15 * (task == "masked"))
     assert foretold["overlap"] == {"identical": foretold["examples"], "related": 0}
     saved = sum(tensor.nbytes for tensor in tiny.last_tensors(output).values())
     assert found["estimates"]["checkpoint_gb"] == saved / 1e9
@@ -204,9 +204,9 @@ def test_the_heaviest_update_is_tried_once_adam_has_its_state(recipe, tmp_path, 
     recipe |= {"data.train": tiny.write_rows(tmp_path / "rows.jsonl", rows), "train.micro_batch_size": 1}
     tried, update = [], trial.update
 
-    def watched(parts, plan, state):
-        tried.append((state.position + 1, bool(parts.engine.optimizer.state)))
-        return update(parts, plan, state)
+    def watched(trainer, sampler, state):
+        tried.append((state.position + 1, bool(trainer.engine.optimizer.state)))
+        return update(trainer, sampler, state)
 
     monkeypatch.setattr(trial, "update", watched)
     heaviest = check(recipe, tmp_path / "run")["trial"]["heaviest_step"]
@@ -219,9 +219,9 @@ def test_time_is_the_pace_of_the_trial_over_the_whole_plan(recipe, tmp_path, mon
     """On a clock by which a token takes a second."""
     update = trial.update
 
-    def timed(parts, plan, state):
-        tokens = sum(parts.sets.train[number].size for number in plan[state.position])
-        return update(parts, plan, state) | {"seconds": tokens}
+    def timed(trainer, sampler, state):
+        tokens = sum(trainer.splits.train[number].size for number in sampler[state.position])
+        return update(trainer, sampler, state) | {"seconds": tokens}
 
     monkeypatch.setattr(trial, "update", timed)
     found = check(recipe, tmp_path / "run", train__epochs=40)
@@ -229,9 +229,9 @@ def test_time_is_the_pace_of_the_trial_over_the_whole_plan(recipe, tmp_path, mon
     assert found["estimates"]["seconds"] == pytest.approx(40 * found["data"]["train"]["tokens"])
 
 
-@pytest.mark.parametrize("modality", ["text", "vision"])
-def test_the_cache_is_sized_and_the_trial_does_not_fill_it(modality, recipe, others, teacher, tmp_path):
-    recipe = others.get(modality, recipe | {"teacher.name": teacher}) | {"cache.dir": str(tmp_path / "cache")}
+@pytest.mark.parametrize("task", ["text", "vision"])
+def test_the_cache_is_sized_and_the_trial_does_not_fill_it(task, recipe, others, teacher, tmp_path):
+    recipe = others.get(task, recipe | {"teacher.name": teacher}) | {"cache.dir": str(tmp_path / "cache")}
     first, again = (check(recipe, tmp_path / "run")["estimates"]["cache"] for _ in range(2))
     assert first == again and (first["filled"], first["fitting"]) == (0, 1)
     assert [path.name for path in Path(first["folder"]).parent.iterdir()] == ["v1"]
@@ -247,10 +247,10 @@ def test_the_teacher_costs_time_only_where_the_cache_lacks_its_rows(recipe, teac
     recipe |= {"teacher.name": teacher, "cache.dir": str(tmp_path / "cache"), "train.epochs": 3}
     update = trial.update
 
-    def timed(parts, plan, state):
-        rows = [parts.sets.train[number] for number in plan[state.position]]
-        seconds = sum(row.size * (1 + 10 * parts.cache.lessons.lacks([row], True)) for row in rows)
-        return update(parts, plan, state) | {"seconds": seconds}
+    def timed(trainer, sampler, state):
+        rows = [trainer.splits.train[number] for number in sampler[state.position]]
+        seconds = sum(row.size * (1 + 10 * trainer.cache.lessons.lacks([row], True)) for row in rows)
+        return update(trainer, sampler, state) | {"seconds": seconds}
 
     def per_token(**changes):
         found = check(recipe, tmp_path / "run", **changes)

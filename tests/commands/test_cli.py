@@ -34,10 +34,10 @@ def test_train_eval_and_predict(monkeypatch, capsys, recipe, tmp_path, teacher):
     assert f"train: {tmp_path / 'train.jsonl'}" in (tmp_path / "run" / "recipe.yaml").read_text()
 
     code, out, _ = command(monkeypatch, capsys, "eval", "run/model", "train.jsonl", "--json", f"teacher.name={teacher}")
-    figures = json.loads(out)
-    assert (code, figures["examples"]) == (0, 11)
-    assert figures["tokens"] == sum(len(row["answer"]) + 1 for row in tiny.sums(11))
-    assert figures["forward_kl"] > 0
+    metrics = json.loads(out)
+    assert (code, metrics["examples"]) == (0, 11)
+    assert metrics["tokens"] == sum(len(row["answer"]) + 1 for row in tiny.sums(11))
+    assert metrics["forward_kl"] > 0
 
     code, out, _ = command(monkeypatch, capsys, "predict", "run", "x=1?", "b", "--json", "--max-new-tokens", "3")
     outputs = stillhouse.predict("run", ["x=1?", "b"], max_new_tokens=3)

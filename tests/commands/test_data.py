@@ -10,7 +10,7 @@ import stillhouse
 from stillhouse import InputError
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import group_of
-from stillhouse.training.build import indexed, outline
+from stillhouse.training.build import indexed, resolve_run
 from tests import tiny
 
 LONG = {"question": "x" * 80, "answer": "y"}
@@ -59,8 +59,8 @@ def test_a_wrong_column_mapping_is_refused(student, tmp_path, mapping, message):
 
 def test_a_token_that_a_model_lacks_is_listed(student, tmp_path):
     rows = tiny.write_rows(tmp_path / "ids.jsonl", [{"input_ids": [5, 6, 7]}] * 5 + [{"input_ids": [5, 259]}])
-    figures = stillhouse.evaluate(student, rows)
-    assert (figures["examples"], figures["tokens"], figures["skipped"]) == (5, 10, 1)
+    metrics = stillhouse.evaluate(student, rows)
+    assert (metrics["examples"], metrics["tokens"], metrics["skipped"]) == (5, 10, 1)
 
 
 def test_rows_are_held_out_by_content(recipe, tmp_path):
@@ -123,8 +123,8 @@ def test_tool_arguments_keep_their_types_when_these_differ_by_row(recipe, tmp_pa
     asked = {"role": "user", "content": "?"}
     rows = [{"messages": [asked, {"role": "assistant", "tool_calls": [call]}]} for call in calls]
     tiny.write_rows(recipe["data.train"], rows)
-    with indexed(outline(load_recipe(recipe | {"output": tmp_path / "run"}))) as sets:
-        texts = [tiny.tokenizer().decode(sets.train[number].tokens) for number in range(len(rows))]
+    with indexed(resolve_run(load_recipe(recipe | {"output": tmp_path / "run"}))) as splits:
+        texts = [tiny.tokenizer().decode(splits.train[number].tokens) for number in range(len(rows))]
     for call, text in zip(calls, texts, strict=True):
         assert json.dumps(call) in text
 

@@ -11,9 +11,9 @@ import yaml
 import stillhouse
 from stillhouse.config.loading import flatten, load_recipe
 from stillhouse.data.indexing import Indexer
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 from stillhouse.tasks.text.labelling import TextLabeller
-from stillhouse.tasks.text.modality import Text
+from stillhouse.tasks.text.task import Text
 from tests import tiny
 from tests.compatibility.make_fixtures import FIXTURES, LONGER, MADE_IN
 from tests.reporting.pages import Page, findings
@@ -67,13 +67,13 @@ def test_the_index_stands_in_for_the_tokenizer(expected, monkeypatch):
 
 
 def test_the_cache_stands_in_for_the_teacher(expected, monkeypatch):
-    load = Modality.load
+    load = Task.load
 
-    def student_only(self, origin, dtype):
-        assert origin.key == "model", "the teacher was loaded"
-        return load(self, origin, dtype)
+    def student_only(self, source, dtype):
+        assert source.key == "model", "the teacher was loaded"
+        return load(self, source, dtype)
 
-    monkeypatch.setattr(Modality, "load", student_only)
+    monkeypatch.setattr(Task, "load", student_only)
     assert_resumes("recipe.yaml", expected)
 
 

@@ -22,17 +22,17 @@ def train(path):
     """First the recipes whose runs it starts from. Every other model, and all data, is a stand-in."""
     recipe = load_training_recipe(path)
     models = [recipe.model.name, recipe.model.adapter, recipe.teacher and recipe.teacher.name]
-    modality = stand_ins.modality_of(*models)
+    task = stand_ins.modality_of(*models)
     for name in filter(None, models):
         if name not in RECIPES:
-            stand_ins.make_model(name, modality)
+            stand_ins.make_model(name, task)
         elif not Path(name).exists():
             train(RECIPES[name])
     for key, named in flatten(recipe.data.model_dump()).items():
         if named and {"train", "validation", "mix"} & {*key.split(".")}:
             for name in named if isinstance(named, list) else [named]:
-                stand_ins.make_data(name, modality)
-    stillhouse.train(path, BRIEF | ({"vision.max_new_tokens": 2} if modality == "vision" else {}))
+                stand_ins.make_data(name, task)
+    stillhouse.train(path, BRIEF | ({"vision.max_new_tokens": 2} if task == "vision" else {}))
 
 
 @pytest.mark.parametrize("output", RECIPES, ids=lambda output: Path(output).name)

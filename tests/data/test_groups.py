@@ -4,17 +4,18 @@ import pytest
 
 from stillhouse import InputError
 from stillhouse.config.loading import load_recipe
-from stillhouse.training.build import indexed, outline
+from stillhouse.training.build import indexed, resolve_run
 from tests import tiny
 
 DRIVES = [row | {"drive": n % 8} for n, row in enumerate(tiny.sums(40))]
 
 
 def held_out_drives(recipe, rows):
-    with indexed(outline(load_recipe(recipe))) as sets:
-        sets.hold_out(0.25)
+    with indexed(resolve_run(load_recipe(recipe))) as splits:
+        splits.hold_out(0.25)
         return [
-            [rows[one[n].line - 1]["drive"] for n in range(len(one))] for one in (sets.train, *sets.validation.values())
+            [rows[one[n].line - 1]["drive"] for n in range(len(one))]
+            for one in (splits.train, *splits.validation.values())
         ]
 
 
@@ -42,7 +43,7 @@ def test_a_field_that_no_row_has_is_refused(recipe, tmp_path):
 def test_named_validation_that_shares_a_group_and_rows_without_one_are_pointed_out(recipe, tmp_path, caplog):
     recipe |= {"data.train": tiny.write_rows(tmp_path / "a.jsonl", DRIVES[:4] + tiny.sums(2)), "data.group_by": "drive"}
     recipe |= {"data.validation": tiny.write_rows(tmp_path / "b.jsonl", DRIVES[4:9])}
-    with caplog.at_level(logging.WARNING), indexed(outline(load_recipe(recipe))):
+    with caplog.at_level(logging.WARNING), indexed(resolve_run(load_recipe(recipe))):
         assert "data.train: 2 rows have no drive" in caplog.text
         assert "1 examples of 'validation' share their drive" in caplog.text
         assert "b.jsonl, line 5" in caplog.text
@@ -59,5 +60,5 @@ def test_a_file_is_one_group_however_it_is_spelt(recipe, tmp_path, fields, group
     names = [{"video": name} for name in ("v.mp4", "./v.mp4", str(tmp_path / "v.mp4"))] + [{"clip": "v"}]
     rows = [row | name for row, name in zip(tiny.sums(4), names, strict=True)]
     recipe |= {"data.train": tiny.write_rows(tmp_path / "clips.jsonl", rows), "data.group_by": fields}
-    with indexed(outline(load_recipe(recipe))) as sets:
-        assert len(set(sets.train.column("group"))) == groups
+    with indexed(resolve_run(load_recipe(recipe))) as splits:
+        assert len(set(splits.train.column("group"))) == groups

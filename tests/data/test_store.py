@@ -7,8 +7,8 @@ import pytest
 from stillhouse.config.schema import Data, Train
 from stillhouse.data import store as stores
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.plan import Plan
-from stillhouse.data.sets import Sets, default_share
+from stillhouse.data.sampler import Sampler
+from stillhouse.data.splits import Splits, default_share
 from stillhouse.data.store import INDEX, Examples, Store, write_store
 
 
@@ -42,10 +42,10 @@ def test_an_answer_is_remembered_for_the_same_examples_and_question(tmp_path):
 
 
 def test_the_groups_with_the_lowest_hashes_are_held_out(tmp_path):
-    sets = Sets(Examples.of([written(tmp_path / "store", [""] * 2000)]), {}, {})
-    sets.hold_out(0.01)
+    splits = Splits(Examples.of([written(tmp_path / "store", [""] * 2000)]), {}, {})
+    splits.hold_out(0.01)
     lowest = sorted(group_of(str(number)) for number in range(1000))[:10]
-    assert sorted(sets.validation["held_out"].column("group").tolist()) == sorted(lowest * 2)
+    assert sorted(splits.validation["held_out"].column("group").tolist()) == sorted(lowest * 2)
 
 
 def test_holding_out_and_planning_take_a_few_bytes_an_example(tmp_path):
@@ -56,13 +56,13 @@ def test_holding_out_and_planning_take_a_few_bytes_an_example(tmp_path):
     (folder / "store.json").write_text(json.dumps(Store(folder).facts | {"sizes": {"index.bin": index.nbytes}}))
     tracemalloc.start()
     try:
-        sets = Sets(Examples.of([Store(folder)]), {}, {})
-        sets.hold_out(default_share(count))
-        plan = Plan(sets.train, Data(), Train(epochs=2))
-        assert len(plan[0]) == len(plan[plan.steps // 2]) == plan.batch_size
+        splits = Splits(Examples.of([Store(folder)]), {}, {})
+        splits.hold_out(default_share(count))
+        sampler = Sampler(splits.train, Data(), Train(epochs=2))
+        assert len(sampler[0]) == len(sampler[sampler.steps // 2]) == sampler.batch_size
         held, peak = tracemalloc.get_traced_memory()
     finally:
         tracemalloc.stop()
-    assert len(sets.train) == count - 1000
+    assert len(splits.train) == count - 1000
     assert held < 18 * count
     assert peak < 26 * count

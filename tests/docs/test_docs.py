@@ -58,19 +58,19 @@ def test_a_tutorial_runs_as_written(page, tmp_path, monkeypatch, reports):
     monkeypatch.chdir(tmp_path)
     text = text_of(page)
     models = re.findall(r"\b(?:HuggingFaceTB|openai)/[\w-]+|\brna-small", text)
-    modality = stand_ins.modality_of(*models)
+    task = stand_ins.modality_of(*models)
     for name in models:
-        stand_ins.make_model(name, modality)
+        stand_ins.make_model(name, task)
     shown = re.findall(r"`([\w/.-]+)`:\n\n```\w*\n(.*?)```", text, re.DOTALL)
     for name, block in shown:
         if name.endswith(".jsonl"):
-            stand_ins.write_rows(Path(name), list(map(json.loads, block.splitlines())), modality)
+            stand_ins.write_rows(Path(name), list(map(json.loads, block.splitlines())), task)
         else:
             Path(name).parent.mkdir(exist_ok=True)
             Path(name).write_text(block, encoding="utf-8")
     for name in re.findall(r"\bdata/[\w/-]+\.\w+", text):
         if f"--output {name}" not in text:
-            stand_ins.make_data(name, modality)
+            stand_ins.make_data(name, task)
 
     ran = set()
     for language, block in FENCE.findall(text):

@@ -11,7 +11,7 @@ import torch.distributed as distributed
 from stillhouse import InputError, Interrupted, StillhouseError
 from stillhouse.engines import Engine
 from stillhouse.run import checkpoint
-from stillhouse.training.parts import Parts
+from stillhouse.training.trainer import Trainer
 from tests import tiny
 from tests.ranks import ENGINES, assert_same_metrics, on_two_ranks
 
@@ -64,7 +64,7 @@ def test_zero3_then_one_process_then_fsdp(stateful, tmp_path, lora):
 def test_every_engine_takes_over_from_another(stateful, tmp_path):
     stateful["train.max_steps"] = len(ENGINES) + 1
     tiny.run(stateful, tmp_path / "unbroken")
-    on_two_ranks(stopped, stateful | ENGINES["zero2"], tmp_path / "run", 1, Parts, "measure")
+    on_two_ranks(stopped, stateful | ENGINES["zero2"], tmp_path / "run", 1, Trainer, "measure")
     assert (tmp_path / "run" / "checkpoints" / "step-0").is_dir()  # before Adam has made any state
     for keys in ENGINES.values():
         on_two_ranks(stopped, stateful | keys, tmp_path / "run", 1)

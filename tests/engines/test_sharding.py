@@ -13,8 +13,8 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.engines import Engine, engine_for, join_world
 from stillhouse.engines.blocks import lay_out
 from stillhouse.engines.zero_import import import_deepspeed
-from stillhouse.losses.root import Root
-from stillhouse.training.keeper import Keeper
+from stillhouse.losses.wrapper import ModelWrapper
+from stillhouse.training.checkpointer import Checkpointer
 from tests import tiny
 from tests.ranks import ENGINES, USUAL, on_two_ranks
 
@@ -74,7 +74,7 @@ def norms(build, keys):
         return model.generate(IDS[0], min_new_tokens=1 + 3 * number, max_new_tokens=1 + 3 * number).tolist()
 
     with join_world(recipe) as world:
-        engine = engine_for(recipe, world)(recipe, world, Root(model, None))
+        engine = engine_for(recipe, world)(recipe, world, ModelWrapper(model, None))
         for step in range(3):
             mine = [(step + world.rank) % 2] if world.size == 2 else [0, 1]
             model.train()
@@ -99,11 +99,11 @@ def test_ranks_that_call_different_modules_give_the_one_process_gradient(build):
 
 def test_blocks_are_the_layers_that_every_pass_calls():
     model = with_a_tower()[0]
-    assert lay_out(Root(model, None)).blocks == list(model.model.language_model.layers)
-    assert lay_out(Root(with_layerdrop()[0], None)).blocks == []
+    assert lay_out(ModelWrapper(model, None)).blocks == list(model.model.language_model.layers)
+    assert lay_out(ModelWrapper(with_layerdrop()[0], None)).blocks == []
     layers = (model := tiny.causal_lm(num_hidden_layers=3)).model.layers
     layers[2].mlp.up_proj.weight = layers[0].mlp.up_proj.weight
-    assert lay_out(Root(model, None)).blocks == [layers[1]]
+    assert lay_out(ModelWrapper(model, None)).blocks == [layers[1]]
 
 
 def held(weight):
@@ -119,7 +119,7 @@ def watched(recipe, output):
     from stillhouse.engines.zero import Zero
 
     roots, peaks, ends, teachers = [], {}, [], []
-    made, saved = Root.__init__, Keeper.save_model
+    made, saved = ModelWrapper.__init__, Checkpointer.save_model
 
     def in_fp32(root):
         return sum(held(weight) for weight in root.parameters() if weight.dtype == torch.float32)
@@ -131,15 +131,15 @@ def watched(recipe, output):
 
         return watch
 
-    def save(keeper):
-        saved(keeper)
+    def save(checkpointer):
+        saved(checkpointer)
         ends[:] = map(in_fp32, roots)
         state = roots[0].model.state_dict()
         teachers.append({name: w.full_tensor() if isinstance(w, DTensor) else w for name, w in state.items()})
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Root, "__init__", lambda root, *rest: (made(root, *rest), roots.append(root))[0])
-        patch.setattr(Keeper, "save_model", save)
+        patch.setattr(ModelWrapper, "__init__", lambda root, *rest: (made(root, *rest), roots.append(root))[0])
+        patch.setattr(Checkpointer, "save_model", save)
         for owner in (Engine, Zero):
             patch.setattr(owner, "cast", watching(owner.cast))
         tiny.run(recipe, output)
@@ -164,9 +164,9 @@ def test_scoring_on_two_ranks(student, teacher, validation, name):
     keys = {"teacher.name": teacher, "text.max_new_tokens": 6}
     expected = stillhouse.evaluate(student, validation, keys)
     samples = expected.pop("samples")
-    for figures in on_two_ranks(stillhouse.evaluate, student, validation, keys | ENGINES[name]):
-        assert figures.pop("samples") == samples
-        assert figures == pytest.approx(expected, rel=1e-5)
+    for metrics in on_two_ranks(stillhouse.evaluate, student, validation, keys | ENGINES[name]):
+        assert metrics.pop("samples") == samples
+        assert metrics == pytest.approx(expected, rel=1e-5)
 
 
 @pytest.mark.parametrize("name", ["fsdp-offload", "zero3-offload"])

@@ -24,5 +24,5 @@ def test_differences_are_mismatches(exported, message):
 
 def test_a_tie_is_no_mismatch_and_is_not_counted_as_the_same():
     exported = [Output("axy", [1, 8, 9], [-0.11, -0.7, -3.0]), Output("abc", [1, 2, 3], [-1.0])]
-    figures = require_same("runtime", [TRAINED] * 2, exported)
-    assert figures == {"samples": 2, "identical": 1, "difference": pytest.approx(0.01)}
+    metrics = require_same("runtime", [TRAINED] * 2, exported)
+    assert metrics == {"samples": 2, "identical": 1, "difference": pytest.approx(0.01)}

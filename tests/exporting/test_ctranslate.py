@@ -31,8 +31,8 @@ def run(tmp_path_factory):
 def test_faster_whisper_writes_the_trained_transcript(run, tmp_path):
     from faster_whisper import WhisperModel
 
-    figures = stillhouse.export(run, format="ctranslate2", output=tmp_path / "out")
-    assert figures["identical"] == figures["samples"] == 2
+    metrics = stillhouse.export(run, format="ctranslate2", output=tmp_path / "out")
+    assert metrics["identical"] == metrics["samples"] == 2
     settings = json.loads((tmp_path / "out" / "config.json").read_text())
     assert settings["alignment_heads"] == [[1, 0], [1, 1]]
     audio = np.pad(whisper.tone(200, 0.3), (0, 475200))
@@ -43,7 +43,7 @@ def test_faster_whisper_writes_the_trained_transcript(run, tmp_path):
     assert [next(iter(segments)).text.strip()] == expected != [""]
 
     small = stillhouse.export(run, format="ctranslate2", output=tmp_path / "small", quantize="int8")["quantized"]
-    assert small["megabytes"] == (tmp_path / "small" / "model.bin").stat().st_size / 1e6 < figures["megabytes"]
+    assert small["megabytes"] == (tmp_path / "small" / "model.bin").stat().st_size / 1e6 < metrics["megabytes"]
 
 
 @needs_runtime

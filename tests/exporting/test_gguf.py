@@ -48,17 +48,17 @@ def exported(run):
     quantize = LlamaCpp.quantize
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(LlamaCpp, "quantize", lambda *given: (shutil.copy(given[1], run.parent), quantize(*given)))
-        figures = stillhouse.export(run, format="gguf", output=run.parent / "out", quantize="q4_0")
-    return figures, run.parent / "model.gguf"
+        metrics = stillhouse.export(run, format="gguf", output=run.parent / "out", quantize="q4_0")
+    return metrics, run.parent / "model.gguf"
 
 
 def test_llama_cpp_writes_the_trained_text_and_quantisation_is_measured(run, exported):
     from gguf import GGUFReader
 
-    figures, out = exported[0], run.parent / "out"
-    assert figures["identical"] == figures["samples"] == 5
-    assert figures["difference"] < 1e-3 < figures["quantized"]["kl"] < 1
-    assert 0.3 < figures["quantized"]["agreement"] < 1
+    metrics, out = exported[0], run.parent / "out"
+    assert metrics["identical"] == metrics["samples"] == 5
+    assert metrics["difference"] < 1e-3 < metrics["quantized"]["kl"] < 1
+    assert 0.3 < metrics["quantized"]["agreement"] < 1
     assert sorted(path.name for path in out.iterdir()) == ["Modelfile", "README.md", "export.json", "model.gguf"]
     file = GGUFReader(out / "model.gguf")
     assert "Q4_0" in {tensor.tensor_type.name for tensor in file.tensors}

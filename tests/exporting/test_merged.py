@@ -95,11 +95,11 @@ def test_masked_and_vision_adapters_merge(tmp_path):
 def test_the_command_halves_the_weights_and_prints_the_effect(monkeypatch, capsys, run, tmp_path):
     words = ["export", run, "--format", "merged", "--quantize", "BF16", "--output", tmp_path / "new" / "out"]
     code, out, _ = command(monkeypatch, capsys, *words)
-    figures = json.loads((tmp_path / "new" / "out" / "export.json").read_text())
-    assert (code, figures["version"], figures["samples"]) == (0, 1, 4 + 3)
-    assert f"KL {figures['quantized']['kl']:.2g}" in out
-    assert 0 < figures["quantized"]["kl"] < 1e-3
-    assert figures["quantized"]["megabytes"] == pytest.approx(figures["megabytes"] / 2, 0.05)
+    metrics = json.loads((tmp_path / "new" / "out" / "export.json").read_text())
+    assert (code, metrics["version"], metrics["samples"]) == (0, 1, 4 + 3)
+    assert f"KL {metrics['quantized']['kl']:.2g}" in out
+    assert 0 < metrics["quantized"]["kl"] < 1e-3
+    assert metrics["quantized"]["megabytes"] == pytest.approx(metrics["megabytes"] / 2, 0.05)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "new" / "out").dtype == torch.bfloat16
 
 

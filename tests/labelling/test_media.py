@@ -45,8 +45,8 @@ def test_a_folder_of_recordings_becomes_a_manifest_that_may_move_with_it(hearing
     whisper.write(root / "tones" / "deep" / "silent.flac", np.zeros(4000, np.float32))
     (root / "deep" / "down").mkdir(parents=True)
     (root / "link").symlink_to("deep/down")
-    figures = stillhouse.label(hearing, root / "tones", output=root / "link" / "labels.jsonl")
-    assert (figures["kept"], figures["rejected"]) == (4, {"unusable": 2})
+    metrics = stillhouse.label(hearing, root / "tones", output=root / "link" / "labels.jsonl")
+    assert (metrics["kept"], metrics["rejected"]) == (4, {"unusable": 2})
     output = root.rename(tmp_path / "after") / "link" / "labels.jsonl"
     rows = read(output)
     assert [row["text"] for row in rows] == whisper.WORDS[:4]
@@ -68,8 +68,8 @@ def test_references_and_recordings_inside_the_data(hearing, tmp_path):
     rows[1]["text"] = "other words"
     rows[2] = {"audio": {"array": read_audio(tmp_path / rows[2]["audio"], 16000).tolist(), "sampling_rate": 16000}}
     data, output = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "out" / "labels.jsonl"
-    figures = stillhouse.label(hearing, data, output=output, max_wer=0.5)
-    assert (figures["rejected"], figures["wer"]) == ({"wer": 1}, 2 / 4)
+    metrics = stillhouse.label(hearing, data, output=output, max_wer=0.5)
+    assert (metrics["rejected"], metrics["wer"]) == ({"wer": 1}, 2 / 4)
     first, inside, _ = read(output)
     assert (first["audio"], first["speaker"], first["labelled"]["reference"]) == ("../tones/0.wav", "x", "A!")
     assert inside["audio"].startswith("labels.jsonl.media/")
@@ -85,7 +85,7 @@ def test_a_long_recording_becomes_segments_that_cover_it(hearing, tmp_path):
     for spec, skipped in ((path, 0), (data, 13600)):
         output = tmp_path / f"{skipped}.jsonl"
         stillhouse.label(hearing, spec, {"data.language": "en", "train.batch_size": 2}, output=output)
-        speech = whisper.modality(hearing)
+        speech = whisper.make_task(hearing)
         clips = [speech.encoder.samples(example) for example in whisper.read(speech, output)]
         assert len(clips) >= 3
         np.testing.assert_array_equal(np.concatenate(clips), read_audio(path, 16000)[skipped:])
@@ -125,7 +125,7 @@ def test_training_shows_what_the_teacher_was_shown(seeing, tmp_path, monkeypatch
         {"image": inline, "instruction": "b", "input": "c"},
     ]
     answers = [{"answer": "x"}] * 3 + [{"output": "x"}]
-    vision = tiny_vision.modality(seeing)
+    vision = tiny_vision.make_task(seeing)
     expected = tiny_vision.encode(vision, tmp_path, *(row | given for row, given in zip(rows, answers, strict=True)))
 
     def row(self, question, label, own=VisionLabeller.row):

@@ -40,9 +40,9 @@ def prompts(tmp_path):
 def test_every_row_is_kept_or_listed_and_new_filters_need_no_new_answers(taught, prompts, tmp_path, monkeypatch):
     monkeypatch.setattr(plain_text, "PIECE_SIZE", 3)
     output = tmp_path / "out" / "labels.jsonl"
-    figures = stillhouse.label(taught, prompts, output=output, max_new_tokens=22)
+    metrics = stillhouse.label(taught, prompts, output=output, max_new_tokens=22)
     assert said(output) == [("a", "one two"), ("b", "three")]
-    assert figures["rejected"] == {"repetition": 1, "cut_off": 1}
+    assert metrics["rejected"] == {"repetition": 1, "cut_off": 1}
     rejected = read(tmp_path / "out" / "labels.jsonl.rejected")
     assert [(row["line"], row["filter"]) for row in rejected] == [(4, "repetition"), (5, "cut_off")]
     assert rejected[1]["row"]["messages"][-1]["content"] == TAUGHT["long"][:22]
@@ -72,11 +72,11 @@ def test_layouts_references_and_other_fields(taught, tmp_path):
         {"prompt": "b" * 100},
     ]
     data, output = tiny.write_rows(tmp_path / "rows.jsonl", rows), tmp_path / "labels.jsonl"
-    figures = stillhouse.label(taught, data, {"data.max_length": 90}, output=output, max_wer=0.4, max_new_tokens=30)
+    metrics = stillhouse.label(taught, data, {"data.max_length": 90}, output=output, max_wer=0.4, max_new_tokens=30)
     kept, rejected = read(output), {row["line"]: row for row in read(tmp_path / "labels.jsonl.rejected")}
     assert said(output)[:3] == [("a", "one two"), ("b", "three"), ("b", "three")]
     assert (kept[0]["id"], kept[0]["labelled"]["reference"], kept[0]["labelled"]["wer"]) == (7, "One, two!", 0)
-    assert figures["wer"] == 1 / 4
+    assert metrics["wer"] == 1 / 4
     assert [rejected[line]["filter"] for line in (2, 6, 7)] == ["wer", "unusable", "unusable"]
     chat = rejected[5]["row"] if 5 in rejected else kept[3]
     assert [turn.get("weight") for turn in chat["messages"]] == [None, 0, None, None]

@@ -56,23 +56,23 @@ class Words:
         return {}
 
 
-def ours(student, teacher=None, words=(range(259), range(259)), training=True, emptied=False, **settings):
+def ours(student, teacher=None, words=(range(259), range(259)), training=True, without_targets=False, **settings):
     """The objective, and the loss and figures of one batch, with its gradient in `student`."""
     settings = Loss(**{"distill": float(bool(teacher))} | settings)
     batch = packed([Example(TOKENS.numpy(), np.arange(len(TOKENS)) >= PROMPT, "", 0, 0)])
-    match = lesson = widths = None
+    match = teacher_output = widths = None
     with torch.no_grad():
         if teacher:
             match = match_vocabularies(*map(Words, words), student.config.vocab_size, teacher.config.vocab_size)
             root = Teacher(teacher, [n for _, n in settings.hidden_layers] if settings.hidden else None, match)
-            root.tap.calibrate(root.inputs(batch))
-            lesson, widths = (
-                root.teach(batch.emptied() if emptied else batch, settings.top_k, settings.temperature),
+            root.hook.calibrate(root.inputs(batch))
+            teacher_output, widths = (
+                root.teach(batch.without_targets() if without_targets else batch, settings.top_k, settings.temperature),
                 root.widths(),
             )
         objective = Objective(student, settings, make_divergence(settings), [""], match, widths).train(training)
-        objective.tap.calibrate(batch.inputs)
-    loss, sums = objective.loss(batch.emptied() if emptied else batch, lesson, batch.counts)
+        objective.hook.calibrate(batch.inputs)
+    loss, sums = objective.loss(batch.without_targets() if without_targets else batch, teacher_output, batch.counts)
     (3 * loss).backward()  # as a loss scale would
     return objective, loss.item(), objective.report(sums, training)
 
@@ -101,13 +101,13 @@ def test_every_divergence_has_a_formula():
 def test_divergences_match_float64(name, ce, temperature):
     student, teacher = tiny.causal_lm(), tiny.causal_lm(seed=1, hidden_size=48, initializer_range=0.3)
     plain = copy.deepcopy(student).double()
-    _, loss, figures = ours(
+    _, loss, metrics = ours(
         student, teacher, divergence=name, ce=ce, distill=0.7, temperature=temperature, jsd_beta=0.3
     )
     rows = logits(plain)
     distance = FORMULAS[name]((rows / temperature).softmax(-1), (logits(teacher.double()) / temperature).softmax(-1))
     assert_same(student, loss, plain, (ce * cross_entropy(rows) + 0.7 * temperature**2 * distance).mean())
-    assert [figures["loss"], figures["distill"]] == pytest.approx([loss, distance.mean().item()], rel=1e-5)
+    assert [metrics["loss"], metrics["distill"]] == pytest.approx([loss, distance.mean().item()], rel=1e-5)
 
 
 @pytest.mark.parametrize(("name", "k"), [("forward_kl", 5), ("reverse_kl", 5), ("jsd", 1000)])
@@ -233,9 +233,9 @@ def test_the_balance_loss_does_not_vanish_with_cross_entropy():
 
 def test_validation_reports_cross_entropy_and_forward_kl_whatever_is_trained():
     student, teacher = tiny.causal_lm(), tiny.causal_lm(seed=1)
-    figures = ours(student, teacher, training=False, divergence="taid", temperature=3, ce=0, focal=2)[2]
+    metrics = ours(student, teacher, training=False, divergence="taid", temperature=3, ce=0, focal=2)[2]
     rows = logits(student)
-    assert figures == pytest.approx(
+    assert metrics == pytest.approx(
         {
             "loss": cross_entropy(rows).mean().item(),
             "forward_kl": kl(logits(teacher).softmax(-1), rows.softmax(-1)).mean().item(),
@@ -250,7 +250,9 @@ def test_validation_reports_cross_entropy_and_forward_kl_whatever_is_trained():
 
 
 def test_a_pass_without_rows_gives_zeros_not_none():
-    objective, loss, _ = ours(tiny.causal_lm(tie_word_embeddings=False), tiny.causal_lm(), emptied=True, hidden=1)
+    objective, loss, _ = ours(
+        tiny.causal_lm(tie_word_embeddings=False), tiny.causal_lm(), without_targets=True, hidden=1
+    )
     assert loss == 0
     assert all(weight.grad is not None and not weight.grad.any() for weight in objective.parameters())
 

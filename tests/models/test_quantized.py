@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import stillhouse
 from stillhouse import InputError
-from stillhouse.models import loading, products, quantized
+from stillhouse.models import loading, matmul, quantized
 from stillhouse.models.quantized import bitsandbytes, quantize
 from tests import tiny, tiny_rna
 from tests.ranks import assert_engines_agree
@@ -29,8 +29,8 @@ def test_logits_and_gradients_are_those_of_the_rounded_weights(kind, shape, bits
     plain = tiny.causal_lm(kind, **shape)
     small = copy.deepcopy(plain)
     quantize(small, bits, torch.float32)
-    monkeypatch.setattr(products, "uses_onednn", lambda: True)
-    products.speed_up(small)
+    monkeypatch.setattr(matmul, "uses_onednn", lambda: True)
+    matmul.speed_up(small)
     assert torch.equal(small.lm_head.weight, plain.lm_head.weight)
     assert quantized.count_weights(small) == plain.num_parameters()
     assert len(packed(small)) == {"llama": 14, "gpt2": 8}[kind]

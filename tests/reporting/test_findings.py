@@ -18,7 +18,7 @@ import stillhouse
 from stillhouse import Interrupted
 from stillhouse.config.loading import load_recipe
 from stillhouse.engines import Engine
-from stillhouse.losses.root import Root
+from stillhouse.losses.wrapper import ModelWrapper
 from stillhouse.reporting import page, speed
 from stillhouse.tasks.speech.audio import read_audio
 from stillhouse.training import findings as finding
@@ -83,10 +83,10 @@ def test_masked_samples_are_the_validations_own_puzzles(reports, tmp_path):
     result = tiny.run(recipe, tmp_path / "run", teacher__name=tiny_rna.save_encoder(tmp_path / "foreign"))
     found = findings(result.output)
     assert [plain(sample["reference"]) for sample in found["samples"]["validation"]] == rows
-    for role, figures in {"before": result.before, "after": result.after}.items():
+    for role, metrics in {"before": result.before, "after": result.after}.items():
         spans = list(itertools.chain(*found["models"][role]["outputs"]["validation"]))
         right, wrong = (sum(len(text) for text, mark in spans if mark == kind) for kind in ("right", "wrong"))
-        assert right / (right + wrong) == pytest.approx(figures["validation"]["accuracy"])
+        assert right / (right + wrong) == pytest.approx(metrics["validation"]["accuracy"])
     for sample, output in zip(
         found["samples"]["validation"], outputs(result.output)["teacher"]["validation"], strict=True
     ):
@@ -144,14 +144,14 @@ def test_the_teacher_is_tried_once_until_it_or_the_set_changes(brief, tmp_path, 
 
 
 def test_the_models_that_trained_are_let_go_first(brief, teacher, tmp_path, monkeypatch):
-    made, alive, start = [], [], Root.__init__
+    made, alive, start = [], [], ModelWrapper.__init__
 
     def find(*_):
         gc.collect()
         alive.extend(model() for model in made)
         return {}
 
-    monkeypatch.setattr(Root, "__init__", lambda *given: (made.append(weakref.ref(given[1])), start(*given))[1])
+    monkeypatch.setattr(ModelWrapper, "__init__", lambda *given: (made.append(weakref.ref(given[1])), start(*given))[1])
     monkeypatch.setattr(finding.Finder, "find", find)
     tiny.run(brief, tmp_path / "run", teacher__name=teacher, cache__enabled=False)
     assert alive == [None, None]

@@ -11,7 +11,7 @@ from transformers import T5Config, T5ForConditionalGeneration
 import stillhouse
 from stillhouse import InputError
 from stillhouse.losses.divergences import Divergence
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 from tests import tiny
 from tests.reporting.pages import Page, findings, plain
 
@@ -42,13 +42,13 @@ def recipe(tmp_path):
 @pytest.fixture
 def added(monkeypatch):
     """Both files are imported, for this test only."""
-    monkeypatch.setattr(Modality, "known", list(Modality.known))
+    monkeypatch.setattr(Task, "known", list(Task.known))
     monkeypatch.setattr(Divergence, "named", dict(Divergence.named))
     for name in ("translation.py", "hellinger.py"):
         runpy.run_path(str(Path(__file__).with_name(name)))
 
 
-def own_figures(student, teacher):
+def own_metrics(student, teacher):
     """Cross-entropy, the distance and the gradient's norm, from the models' own forward passes in float64."""
     words, ce, distance, count = tiny.tokenizer(), 0, 0, 0
     student, teacher = student.double(), teacher.double().requires_grad_(False)
@@ -77,24 +77,24 @@ def test_check(added, recipe):
     spans = next(example["spans"] for example in found["examples"] if example["line"] == 1)
     assert spans == [{"text": "un<|im_end|>", "trained": False}, {"text": "one<|im_end|>", "trained": True}]
     first = found["trial"]["first_update"]
-    assert [first["ce"], first["distill"], first["grad_norm"]] == own_figures(t5(0, 32), t5(1, 48))
+    assert [first["ce"], first["distill"], first["grad_norm"]] == own_metrics(t5(0, 32), t5(1, 48))
 
 
 def test_cache_train_eval_predict_and_report(added, recipe, reports, monkeypatch, tmp_path):
     recipe |= {"train": {"max_steps": 40, "eval_every": 40, "best_by": "word_errors"}}
     assert stillhouse.cache(recipe)["fit"]
-    loaded, load = [], Modality.load
+    loaded, load = [], Task.load
     monkeypatch.setattr(
-        Modality, "load", lambda self, origin, dtype: loaded.append(origin.key) or load(self, origin, dtype)
+        Task, "load", lambda self, source, dtype: loaded.append(source.key) or load(self, source, dtype)
     )
     result = stillhouse.train(recipe)
     first = tiny.metrics(result.output)[0]
-    assert [first["ce"], first["distill"], first["grad_norm"]] == own_figures(t5(0, 32), t5(1, 48))
+    assert [first["ce"], first["distill"], first["grad_norm"]] == own_metrics(t5(0, 32), t5(1, 48))
     assert "teacher" not in loaded
 
-    figures = stillhouse.evaluate(result.model, recipe["data"]["validation"])
-    assert figures["loss"] == pytest.approx(result.after["validation"]["loss"], rel=1e-4)
-    assert figures["word_errors"] == 0 < result.before["validation"]["word_errors"]
+    metrics = stillhouse.evaluate(result.model, recipe["data"]["validation"])
+    assert metrics["loss"] == pytest.approx(result.after["validation"]["loss"], rel=1e-4)
+    assert metrics["word_errors"] == 0 < result.before["validation"]["word_errors"]
     assert stillhouse.predict(result.model, ["quatre", "un"]) == ["four", "one"]
 
     found = findings(result.output)
@@ -109,5 +109,5 @@ def test_cache_train_eval_predict_and_report(added, recipe, reports, monkeypatch
 
 def test_the_loop_names_no_modality_divergence_or_engine():
     source = (Path(stillhouse.__file__).parent / "training" / "loop.py").read_text(encoding="utf-8")
-    names = {*(kind.name for kind in Modality.known), *Divergence.named, "teacher", "lora", "ddp", "fsdp", "deepspeed"}
+    names = {*(kind.name for kind in Task.known), *Divergence.named, "teacher", "lora", "ddp", "fsdp", "deepspeed"}
     assert not names & set(re.findall(r"[a-z_]+", source.lower()))

@@ -11,16 +11,16 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
 from stillhouse.batch import Batch, moved
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 
 
-class Translation(Modality):
+class Translation(Task):
     """An example's tokens are the source's and then the target's, which are the supervised ones."""
 
     name = "translation"
     auto_class = AutoModelForSeq2SeqLM
     scores: ClassVar = {"word_errors": 1}
-    varies = None  # an example's inputs are fixed, so a teacher can be cached
+    not_cacheable = None  # an example's inputs are fixed, so a teacher can be cached
 
     def __init__(self, recipe, student, teacher):
         super().__init__(recipe, student, teacher)
@@ -52,8 +52,8 @@ class Translation(Modality):
         inputs = self._sources([one.tokens[~one.supervised] for one in examples])
         inputs |= {"decoder_input_ids": torch.cat([start, labels[:, :-1].clamp(min=0)], 1), "use_cache": False}
         positions = (labels.flatten() >= 0).nonzero()[:, 0]
-        owners, extents = positions // labels.shape[1], [(len(one), len(one)) for one in targets]
-        return Batch(inputs, positions, torch.cat(targets), owners, real=positions, extents=extents)
+        example_ids, lengths = positions // labels.shape[1], [(len(one), len(one)) for one in targets]
+        return Batch(inputs, positions, torch.cat(targets), example_ids, state_positions=positions, lengths=lengths)
 
     def generate(self, model, examples):
         return self._translate(model, [one.tokens[~one.supervised] for one in examples], 16)

@@ -3,7 +3,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from stillhouse import InputError
-from stillhouse.tasks.text.modality import Text
+from stillhouse.tasks.text.task import Text
 from tests import tiny
 from tests.ranks import assert_engines_agree
 

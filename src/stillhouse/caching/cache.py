@@ -20,12 +20,12 @@ from stillhouse.data.example import Example
 from stillhouse.engines import Engine, World
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
-from stillhouse.losses.teacher import Lesson, Teacher
-from stillhouse.models.loading import Origin
+from stillhouse.losses.teacher import Teacher, TeacherOutput
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 from stillhouse.tasks.base import same_but_for_rounding
-from stillhouse.tasks.tower import Tower
+from stillhouse.tasks.frozen_encoder import FrozenEncoder
 
 log = logging.getLogger(__name__)
 
@@ -35,43 +35,43 @@ def home(settings: schema.Cache) -> Path:
 
 
 class Cache:
-    def __init__(self, modality: Modality, world: World, store: Store | None) -> None:
-        self.modality, self.world, self.recipe = modality, world, modality.recipe
+    def __init__(self, task: Task, world: World, store: Store | None) -> None:
+        self.task, self.world, self.recipe = task, world, task.recipe
         self.store, self.dtype = store, DTYPES[self.recipe.engine.precision]
         self.lessons: Lessons | None = None
         self.features: Features | None = None
         self.held: list[str] = []  # what is cached, in words
         self.reasons: list[str] = []  # what is not, and why
-        self._towers: dict[str, str] = {}  # the digest of each model's tower
+        self._encoders: dict[str, str] = {}  # the digest of each model's tower
         self._piece_bytes = 0
 
-    def open_teacher(self, origin: Origin, match: Match, load: Callable[[], Teacher]) -> Lessons:
-        modality, tower, loss, shelf = self.modality, self.modality.tower, self.recipe.loss, None
-        folder, towers, dtype = home(self.recipe.cache), self._towers, self.dtype
-        files = files_digest(origin, folder) if self.store and not modality.varies else None
+    def open_teacher(self, source: ModelSource, match: Match, load: Callable[[], Teacher]) -> Lessons:
+        task, encoder, loss, shelf = self.task, self.task.frozen_encoder, self.recipe.loss, None
+        folder, encoders, dtype = home(self.recipe.cache), self._encoders, self.dtype
+        files = files_digest(source, folder) if self.store and not task.not_cacheable else None
 
         def loaded() -> Teacher:
             """This may run hours later. It holds no reference to `self`, so that a finished run is freed at once."""
             teacher = load()
-            if files and files_digest(origin, folder) != files:
-                raise InputError(f"teacher.name: {origin.base} changed during the run. Put it back, and run again.")
-            if tower and not tower.varies:
-                towers["teacher"] = _tower_digest(tower, origin, teacher.model, dtype)
+            if files and files_digest(source, folder) != files:
+                raise InputError(f"teacher.name: {source.base} changed during the run. Put it back, and run again.")
+            if encoder and not encoder.not_cacheable:
+                encoders["teacher"] = _encoder_digest(encoder, source, teacher.model, dtype)
             return teacher
 
         if self.store and files:
             layers = [layer for _, layer in loss.hidden_layers] if loss.hidden else None
-            inputs = [modality.name, match.digest(), tower and tower.settings(origin)]
-            shelf = self.store.shelf(["teacher", [files, origin.quantize, origin.attention, dtype], inputs, layers])
+            inputs = [task.name, match.digest(), encoder and encoder.settings(source)]
+            shelf = self.store.shelf(["teacher", [files, source.quantize, source.attention, dtype], inputs, layers])
             self.held.append("the teacher's rows")
             if loss.on_policy:
                 self.reasons.append("The teacher is not cached on the student's own samples, which are new each time.")
         else:
-            why = modality.varies or "its folder has no safetensors files to know it by"
+            why = task.not_cacheable or "its folder has no safetensors files to know it by"
             self.reasons.append(f"The teacher is not cached: {why}.")
-        student = [modality.student.config.model_type, modality.student.attention]
-        packing = digest([modality.tested, student, self.recipe.data.max_length, self.world.device.type])
-        self.lessons = Lessons(modality, self.world, loaded, shelf, packing, towers)
+        student = [task.student.config.model_type, task.student.attention]
+        packing = digest([task.tested, student, self.recipe.data.max_length, self.world.device.type])
+        self.lessons = Lessons(task, self.world, loaded, shelf, packing, encoders)
         return self.lessons
 
     def see_student(self, model: Any) -> None:
@@ -79,27 +79,27 @@ class Cache:
         if self.store:  # the checkpoints that are kept and one being written, and the model twice
             trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
             self.store.spare((12 * (self.recipe.train.keep + 1) + 8) * trained, Path(self.recipe.output or ""))
-        if (tower := self.modality.tower) and (self.store or self.lessons):
-            if reason := tower.varies or why_not_frozen(tower.module(model)):
-                self.reasons.append(f"The {tower.name} is not cached: {reason}.")
+        if (encoder := self.task.frozen_encoder) and (self.store or self.lessons):
+            if reason := encoder.not_cacheable or why_not_frozen(encoder.module(model)):
+                self.reasons.append(f"The {encoder.name} is not cached: {reason}.")
             else:
-                self._towers["model"] = _tower_digest(tower, self.modality.student, model, self.dtype)
+                self._encoders["model"] = _encoder_digest(encoder, self.task.student, model, self.dtype)
 
     def start(self, engine: Engine, model: Any, example: Example, read: Callable[[Batch], torch.Tensor]) -> None:
         """Once the models have passed their tests. `read` gives the student's rows."""
-        tower, own = self.modality.tower, self._towers.get("model")
-        if tower and own and (self.store or own == self._towers.get("teacher")):
-            features = Features(tower, model, engine, None)
+        encoder, own = self.task.frozen_encoder, self._encoders.get("model")
+        if encoder and own and (self.store or own == self._encoders.get("teacher")):
+            features = Features(encoder, model, engine, None)
             if not self._same_as_plain(features, example, read):
-                self.reasons.append(f"The {tower.name} is not cached: this model does not take its features back.")
-                del self._towers["model"]
+                self.reasons.append(f"The {encoder.name} is not cached: this model does not take its features back.")
+                del self._encoders["model"]
             else:
                 self.features = features
                 if self.store:
                     features.shelf = self.store.shelf(["tower", own])
-                    self.held.append(f"the {tower.name}'s output")
-        if tower and self.lessons and self.lessons.shares_tower:
-            log.info("The teacher has the student's %s, so that runs once for both.", tower.name)
+                    self.held.append(f"the {encoder.name}'s output")
+        if encoder and self.lessons and self.lessons.shares_encoder:
+            log.info("The teacher has the student's %s, so that runs once for both.", encoder.name)
         if self.store and self.held:
             log.info("Caching %s in %s", " and ".join(self.held), self.store.folder)
         for reason in self.reasons if self.store else ():
@@ -111,10 +111,10 @@ class Cache:
         """Reads the media that a bare batch's misses will need. It touches no model, so another thread may do it."""
         if self.features:
             self.features.prepare(batch)
-            if self.lessons and not self.lessons.shares_tower and self.lessons.lacks(batch.examples, training):
-                batch.decoded["teacher"] = self.modality.collate(batch.examples, None)
+            if self.lessons and not self.lessons.shares_encoder and self.lessons.lacks(batch.examples, training):
+                batch.decoded["teacher"] = self.task.collate(batch.examples, None)
 
-    def complete(self, batch: Batch, training: bool) -> tuple[Batch, Lesson | None]:
+    def complete(self, batch: Batch, training: bool) -> tuple[Batch, TeacherOutput | None]:
         """The batch on the device, with all that the frozen parts have to say about it."""
         attach = self.features.attach if self.features else lambda one: one.to(self.world.device)
         batch = attach(batch)
@@ -126,23 +126,25 @@ class Cache:
         if not self.features:
             yield
             return
-        tower = self.features.tower
-        before, tower.known = tower.known, self.features.known
+        encoder = self.features.encoder
+        before, encoder.known = encoder.known, self.features.known
         try:
             yield
         finally:
-            tower.known = before
+            encoder.known = before
 
     def bytes_for(self, examples: Sequence[Example], training: bool = True) -> int:
         """About what the examples' entries take. The teacher's head, `head_bytes`, comes on top."""
-        total, tower, k = 0, self.modality.tower, self.recipe.loss.top_k
+        total, encoder, k = 0, self.task.frozen_encoder, self.recipe.loss.top_k
         if self.features and self.features.shelf:
             total += len({key for example in examples for key in self.features.keys(example)}) * self._piece_bytes
         if self.lessons and self.lessons.shelf and self.lessons.head:
             size = self.dtype.itemsize
             row = 8 * k + 4 if k and training else self.lessons.head.weight.shape[1] * size
             for example in examples:
-                rows, extent = (tower.bare([example]) if tower else self.modality.collate([example], None)).extents[0]
+                rows, extent = (
+                    encoder.collate_without_media([example]) if encoder else self.task.collate([example], None)
+                ).lengths[0]
                 total += HEADER_BYTES + rows * row + extent * sum(self.lessons.widths) * size
         return total
 
@@ -152,13 +154,16 @@ class Cache:
 
     def _same_as_plain(self, features: Features, example: Example, read: Callable[[Batch], torch.Tensor]) -> bool:
         """A model ignores arguments that it does not know, and would train on without hearing or seeing."""
-        tower, device = features.tower, self.world.device
-        decoded = [moved(one, device) for one in tower.decode(example, range(len(tower.pieces(example))))]
-        plain, bare = read(self.modality.collate([example], None).to(device)), tower.bare([example]).to(device)
+        encoder, device = features.encoder, self.world.device
+        decoded = [moved(one, device) for one in encoder.decode(example, range(len(encoder.pieces(example))))]
+        plain, bare = (
+            read(self.task.collate([example], None).to(device)),
+            encoder.collate_without_media([example]).to(device),
+        )
         try:
-            made = features.engine.infer(tower.run, features.model, decoded)
+            made = features.engine.infer(encoder.run, features.model, decoded)
             blank = [one | {"states": torch.zeros_like(one["states"])} for one in made]
-            ours, control = (read(replace(bare, inputs=bare.inputs | tower.inputs(one))) for one in (made, blank))
+            ours, control = (read(replace(bare, inputs=bare.inputs | encoder.inputs(one))) for one in (made, blank))
         except torch.OutOfMemoryError:
             raise
         except (AttributeError, TypeError, ValueError, LookupError, RuntimeError):  # it lays its features out otherwise
@@ -167,5 +172,5 @@ class Cache:
         return all(self.world.gather(same_but_for_rounding(ours, plain, control, self.recipe.engine.precision)))
 
 
-def _tower_digest(tower: Tower, origin: Origin, model: Any, dtype: torch.dtype) -> str:
-    return digest([module_digest(tower.module(model), dtype), tower.settings(origin), dtype])
+def _encoder_digest(encoder: FrozenEncoder, source: ModelSource, model: Any, dtype: torch.dtype) -> str:
+    return digest([module_digest(encoder.module(model), dtype), encoder.settings(source), dtype])

@@ -11,25 +11,25 @@ from torch import nn
 
 from stillhouse.caching.store import digest
 from stillhouse.models.files import weight_files
-from stillhouse.models.loading import Origin, explained
+from stillhouse.models.loading import ModelSource, explained
 from stillhouse.models.mapped import stored_dtype
 
 
-def files_digest(origin: Origin, home: Path) -> str | None:
+def files_digest(source: ModelSource, home: Path) -> str | None:
     """Of a model's files, without loading it. Each file is read once, and again when its size or times change.
 
     None if its weights are not beside its configuration.
     """
-    with explained(f"{origin.key}.name", origin.base):
-        stored_dtype(origin.base)  # downloads the weights
+    with explained(f"{source.key}.name", source.base):
+        stored_dtype(source.base)  # downloads the weights
         files = []
-        for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
+        for name, marker in ((source.base, "config.json"), (source.adapter, "adapter_config.json")):
             if name:
                 if not (weights := weight_files(name, marker)):
                     return None
                 folder = weights[0].parent
                 files += [folder / marker, *weights]
-                files += sorted(folder.glob("*.py")) if origin.trust_remote_code else []
+                files += sorted(folder.glob("*.py")) if source.trust_remote_code else []
         return digest([_file_digest(path, home / "digests") for path in files])
 
 

@@ -10,18 +10,18 @@ from stillhouse.batch import Batch, moved
 from stillhouse.caching.store import Entry, Shelf, digest
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine
-from stillhouse.tasks.tower import Tower
+from stillhouse.tasks.frozen_encoder import FrozenEncoder
 
 
 @dataclass
 class Features:
-    tower: Tower
+    encoder: FrozenEncoder
     model: Any
     engine: Engine
     shelf: Shelf | None  # without one, features are still computed once for both the student and the teacher
 
     def keys(self, example: Example) -> list[str]:
-        return [digest(piece) for piece in self.tower.pieces(example)]
+        return [digest(piece) for piece in self.encoder.pieces(example)]
 
     def known(self, examples: Sequence[Example]) -> list[Entry] | None:
         found = [self.shelf and self.shelf.get(key) for example in examples for key in self.keys(example)]
@@ -41,18 +41,20 @@ class Features:
         if self.engine.any_rank(bool(missing)):
             self._decode(batch, wanted := missing or keys[:1])
             decoded = [moved(batch.decoded.pop(key), device) for key in wanted]
-            made = dict(zip(missing, self.engine.infer(self.tower.run, self.model, decoded), strict=False))
+            made = dict(zip(missing, self.engine.infer(self.encoder.run, self.model, decoded), strict=False))
             if self.shelf and len(batch.targets):  # an emptied batch repeats an example that another pass owns
                 self.shelf.put(made)
             found |= made
         batch = batch.to(device)
-        return replace(batch, inputs=batch.inputs | self.tower.inputs([moved(found[key], device) for key in keys]))
+        return replace(batch, inputs=batch.inputs | self.encoder.inputs([moved(found[key], device) for key in keys]))
 
     def _decode(self, batch: Batch, keys: Sequence[str]) -> None:
         for example in batch.examples:
             own = self.keys(example)
             if wanted := [key for key in dict.fromkeys(own) if key in keys and key not in batch.decoded]:
-                batch.decoded.update(zip(wanted, self.tower.decode(example, list(map(own.index, wanted))), strict=True))
+                batch.decoded.update(
+                    zip(wanted, self.encoder.decode(example, list(map(own.index, wanted))), strict=True)
+                )
 
 
 def why_not_frozen(module: nn.Module) -> str | None:

@@ -67,7 +67,7 @@ class Store:
                 Path(claim.lock_file).unlink()
 
     def reserve(self, size: int) -> bool:
-        """Books room before it is used, so a kill can only leave the count too high. Counting again mends that."""
+        """Books room before it is used, so a kill can only leave the count too high. Counting again fixes that."""
         ledger = self.folder / "bytes"
         with self._lock():
             try:

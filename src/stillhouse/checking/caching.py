@@ -14,23 +14,26 @@ import numpy as np
 from stillhouse.caching.cache import Cache
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
-from stillhouse.training.parts import Parts
+from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 SIZED = 20_000  # examples of each set whose entries are sized; of a larger set, an even sample
 
 
-def describe_cache(parts: Parts, drawn: np.ndarray) -> dict[str, Any]:
+def describe_cache(trainer: Trainer, drawn: np.ndarray) -> dict[str, Any]:
     """`drawn` marks the training examples that the run meets. `filled` and `fitting` are shares of the examples."""
-    cache, store = parts.cache, parts.cache.store
+    cache, store = trainer.cache, trainer.cache.store
     found = {"holds": cache.held, "reasons": cache.reasons, "gb": 0.0, "filled": 0.0, "fitting": 0.0, "folder": None}
     if not (store and cache.held):
         return found
-    sets = [(parts.sets.train.where(drawn), True), *((examples, False) for examples in parts.sets.validation.values())]
-    size = cache.head_bytes + sum(_bytes(cache, *one) for one in sets)
-    there = sum(_has(cache, examples[n], training) for examples, training in sets for n in range(len(examples)))
-    filled = min(parts.world.gather(there / sum(len(examples) for examples, _ in sets)))
+    splits = [
+        (trainer.splits.train.where(drawn), True),
+        *((examples, False) for examples in trainer.splits.validation.values()),
+    ]
+    size = cache.head_bytes + sum(_bytes(cache, *one) for one in splits)
+    there = sum(_has(cache, examples[n], training) for examples, training in splits for n in range(len(examples)))
+    filled = min(trainer.world.gather(there / sum(len(examples) for examples, _ in splits)))
     free = 0 if store.full else max(0, store.free())
     room = min(store.budget, filled * size + free)
     if size > room and not store.full:

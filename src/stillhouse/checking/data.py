@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.sets import Sets
+from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
-from stillhouse.tasks import Modality
-from stillhouse.tasks.masked.modality import Masked
-from stillhouse.tasks.speech.modality import Speech
+from stillhouse.tasks import Task
+from stillhouse.tasks.masked.task import Masked
+from stillhouse.tasks.speech.task import Speech
 
 log = logging.getLogger(__name__)
 
@@ -21,13 +21,13 @@ QUANTILES = {"min": 0, "median": 0.5, "p95": 0.95, "max": 1}
 MOST_UNKNOWN = 0.001  # the share of a set's tokens from which it is worth a warning
 
 
-def describe_data(modality: Modality, sets: Sets) -> dict[str, Any]:
-    taught = _measure(modality, sets.train)
+def describe_data(task: Task, splits: Splits) -> dict[str, Any]:
+    taught = _measure(task, splits.train)
     validation = {}
-    for name, examples in sets.validation.items():
-        measured = _measure(modality, examples)
-        validation[name] = _figures(modality, name, examples, measured)
-        validation[name]["overlap"] = _overlap(name, examples, measured["content"], sets.train, taught["content"])
+    for name, examples in splits.validation.items():
+        measured = _measure(task, examples)
+        validation[name] = _metrics(task, name, examples, measured)
+        validation[name]["overlap"] = _overlap(name, examples, measured["content"], splits.train, taught["content"])
     sources = {
         key: {
             "name": store.facts["name"],
@@ -35,21 +35,21 @@ def describe_data(modality: Modality, sets: Sets) -> dict[str, Any]:
             "skipped": [_place(problem) for problem in store.problems() if not problem.cut],
             "cut": [_place(problem) for problem in store.problems() if problem.cut],
         }
-        for key, store in sets.stores.items()
+        for key, store in splits.stores.items()
     }
     return {
-        "modality": modality.name,
-        "max_length": modality.recipe.data.max_length,
-        "group_by": " or ".join(modality.recipe.data.group_by),
+        "modality": task.name,
+        "max_length": task.recipe.data.max_length,
+        "group_by": " or ".join(task.recipe.data.group_by),
         "sources": sources,
-        "train": _figures(modality, "train", sets.train, taught),
+        "train": _metrics(task, "train", splits.train, taught),
         "validation": validation,
     }
 
 
-def _measure(modality: Modality, examples: Examples) -> np.ndarray:
+def _measure(task: Task, examples: Examples) -> np.ndarray:
     """One entry of MEASURES for each example. Only one example is in memory at a time."""
-    tokenizer = modality.tokenizer
+    tokenizer = task.tokenizer
     # Byte-level tokenizers know every text, and give the part to a token that has another use.
     shared = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id)
     unknown = -1 if shared or tokenizer.unk_token_id is None else tokenizer.unk_token_id
@@ -70,29 +70,29 @@ def _without_paths(value: Any) -> Any:
     return list(map(_without_paths, value)) if isinstance(value, list) else value
 
 
-def _figures(modality: Modality, name: str, examples: Examples, measured: np.ndarray) -> dict[str, Any]:
+def _metrics(task: Task, name: str, examples: Examples, measured: np.ndarray) -> dict[str, Any]:
     lengths = examples.column("tokens")
     tokens, unknown = int(lengths.sum()), int(measured["unknown"].sum())
-    rate = modality.recipe.masked.rate if isinstance(modality, Masked) else 1
-    figures = {
+    rate = task.recipe.masked.rate if isinstance(task, Masked) else 1
+    metrics = {
         "examples": len(examples),
         "repeats": len(examples) - len(np.unique(measured["content"])),
         "tokens": tokens,
         "trained_tokens": round(rate * int(measured["trained"].sum())),
         "length": _spread(lengths),
-        "tasks": {task: int(mask.sum()) for task, mask in examples.labelled("task").items() if task},
+        "tasks": {one: int(mask.sum()) for one, mask in examples.labelled("task").items() if one},
     }
-    if isinstance(modality, Speech):
-        figures["audio_seconds"] = _spread(measured["samples"] / modality.extractor.sampling_rate)
+    if isinstance(task, Speech):
+        metrics["audio_seconds"] = _spread(measured["samples"] / task.extractor.sampling_rate)
     if measured["frames"].any():
-        figures["images"] = _spread(measured["frames"])
+        metrics["images"] = _spread(measured["frames"])
     if unknown > MOST_UNKNOWN * tokens:
         first = examples[int(np.flatnonzero(measured["unknown"])[0])]
         log.warning(
-            f"{unknown / tokens:.1%} of the tokens of '{name}' are {modality.tokenizer.unk_token}: the model cannot "
+            f"{unknown / tokens:.1%} of the tokens of '{name}' are {task.tokenizer.unk_token}: the model cannot "
             f"read that text. The first is in {first.file}, line {first.line}."
         )
-    return figures
+    return metrics
 
 
 def _spread(values: np.ndarray) -> dict[str, float]:

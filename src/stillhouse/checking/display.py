@@ -36,15 +36,15 @@ class Display:
 
     def _data(self, data: dict[str, Any]) -> None:
         self._heading(f"Data ({data['modality']}, at most {data['max_length']:,} tokens an example)")
-        sets = [("train", data["train"]), *data["validation"].items()]
+        splits = [("train", data["train"]), *data["validation"].items()]
         rows = [
             [name, *(f"{one[key]:,}" for key in ("examples", "tokens"))]
             + [f"{one['trained_tokens'] / one['tokens']:.0%}"]
             + [f"{one['length'][key]:,}" for key in ("min", "median", "p95", "max")]
-            for name, one in sets
+            for name, one in splits
         ]
         self._table(["set", "examples", "tokens", "trained", "shortest", "median", "95%", "longest"], rows)
-        for name, one in sets:
+        for name, one in splits:
             for remark in _remarks(one, data["group_by"] or RELATED.get(data["modality"], "group")):
                 self._line(f"{name}: {remark}")
         if not data["validation"]:

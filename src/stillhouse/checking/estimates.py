@@ -12,9 +12,9 @@ import torch
 from stillhouse.checking.models import size_of
 from stillhouse.checking.trial import Load, Times, Trial
 from stillhouse.config.engine import launcher_number
-from stillhouse.data.plan import Plan
+from stillhouse.data.sampler import Sampler
 from stillhouse.run.metrics import memory
-from stillhouse.training.parts import Parts
+from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,11 @@ TIGHT = 0.9  # of the memory that is there
 LESS_MEMORY = "Lower train.micro_batch_tokens or data.max_length, or set train.gradient_checkpointing=true."
 
 
-def estimate(parts: Parts, plan: Plan, load: Load, trial: Trial, cache: dict[str, Any], done: int) -> dict[str, Any]:
+def estimate(
+    trainer: Trainer, sampler: Sampler, load: Load, trial: Trial, cache: dict[str, Any], done: int
+) -> dict[str, Any]:
     """`done` steps are in a checkpoint already. Every rank must call it."""
-    left, validations = max(0, plan.steps - done), _validations(parts, plan, done)
+    left, validations = max(0, sampler.steps - done), _validations(trainer, sampler, done)
 
     def seconds(times: Times, total: float, once: float) -> float:
         """Of `total` work, `once` is met for the first time. What does not fit in the cache is cold every time."""
@@ -34,30 +36,30 @@ def estimate(parts: Parts, plan: Plan, load: Load, trial: Trial, cache: dict[str
 
     validating = seconds(trial.validation, validations, 1)
     return {
-        "steps": plan.steps,
+        "steps": sampler.steps,
         "steps_done": done,
-        "epochs": plan.epochs_at(plan.steps),
+        "epochs": sampler.epochs_at(sampler.steps),
         "validations": validations,
-        "seconds": seconds(trial.pace, load.size * left / plan.steps, load.drawn_size) + validating,
+        "seconds": seconds(trial.pace, load.size * left / sampler.steps, load.drawn_size) + validating,
         "validation_seconds": validating,
-        **_memory(parts),
-        **_disk(parts, warn=not done),
+        **_memory(trainer),
+        **_disk(trainer, warn=not done),
         "cache": cache,
     }
 
 
-def _validations(parts: Parts, plan: Plan, done: int) -> int:
+def _validations(trainer: Trainer, sampler: Sampler, done: int) -> int:
     """How many the run has still to make."""
-    if not parts.sets.validation or done >= plan.steps:
+    if not trainer.splits.validation or done >= sampler.steps:
         return 0
-    if every := parts.recipe.train.eval_every:
-        return math.ceil(plan.steps / every) - done // every + (done == 0)
-    return math.ceil(plan.epochs_at(plan.steps)) - int(plan.epochs_at(done)) + (done == 0)
+    if every := trainer.recipe.train.eval_every:
+        return math.ceil(sampler.steps / every) - done // every + (done == 0)
+    return math.ceil(sampler.epochs_at(sampler.steps)) - int(sampler.epochs_at(done)) + (done == 0)
 
 
-def _memory(parts: Parts) -> dict[str, float]:
+def _memory(trainer: Trainer) -> dict[str, float]:
     """The fullest rank's peak. What is available to it is what it holds now, and its share of what is free."""
-    world, device = parts.world, parts.world.device
+    world, device = trainer.world, trainer.world.device
     mine, sharing = memory(device), launcher_number("LOCAL_WORLD_SIZE") or 1
     mine["memory_available_gb"] = mine.pop("memory_gb") + psutil.virtual_memory().available / 1e9 / sharing
     if device.type == "cuda":
@@ -73,10 +75,10 @@ def _memory(parts: Parts) -> dict[str, float]:
     return found
 
 
-def _disk(parts: Parts, warn: bool) -> dict[str, float]:
+def _disk(trainer: Trainer, warn: bool) -> dict[str, float]:
     """A checkpoint holds each trained weight and its two moments in fp32. A new one is written before an old goes."""
-    model, recipe = parts.objective.model, parts.recipe
-    checkpoint = 3 * 4 * sum(map(size_of, parts.engine.trained.values()))
+    model, recipe = trainer.objective.model, trainer.recipe
+    checkpoint = 3 * 4 * sum(map(size_of, trainer.engine.trained.values()))
     saved = [weight for weight in model.parameters() if weight.requires_grad or not hasattr(model, "peft_config")]
     weights = sum(size_of(weight) * (4 if weight.requires_grad else weight.element_size()) for weight in saved)
     most, output = (recipe.train.keep + 1) * checkpoint + weights, Path(recipe.output or "")

@@ -8,27 +8,27 @@ from typing import Any
 import numpy as np
 
 from stillhouse.data.example import Example
-from stillhouse.data.plan import Plan
+from stillhouse.data.sampler import Sampler
 from stillhouse.data.store import Examples
-from stillhouse.tasks import Modality
-from stillhouse.tasks.masked.modality import Masked
+from stillhouse.tasks import Task
+from stillhouse.tasks.masked.task import Masked
 
 
-def describe_examples(modality: Modality, examples: Examples, plan: Plan, count: int) -> list[dict[str, Any]]:
+def describe_examples(task: Task, examples: Examples, sampler: Sampler, count: int) -> list[dict[str, Any]]:
     """The first `count` that the run draws, and then one of each task that is not among them."""
     drawn: dict[int, None] = {}
-    for position in range(plan.steps):
+    for position in range(sampler.steps):
         if len(drawn) >= min(count, len(examples)):
             break
-        drawn |= dict.fromkeys(plan[position].tolist())
+        drawn |= dict.fromkeys(sampler[position].tolist())
     chosen = list(drawn)[:count]
     if count:
         chosen += [int(mask.argmax()) for mask in examples.labelled("task").values() if not mask[chosen].any()]
-    return [_describe(modality, examples[number]) for number in chosen]
+    return [_describe(task, examples[number]) for number in chosen]
 
 
-def _describe(modality: Modality, example: Example) -> dict[str, Any]:
-    batch = modality.collate([example], 0)
+def _describe(task: Task, example: Example) -> dict[str, Any]:
+    batch = task.collate([example], 0)
     tokens, trained = example.tokens, example.supervised
     if not np.array_equal(batch.targets, tokens[trained]):  # targets drawn for this epoch, each in its own position
         tokens = batch.inputs["input_ids"].flatten().index_put((batch.positions,), batch.targets).numpy()
@@ -41,16 +41,16 @@ def _describe(modality: Modality, example: Example) -> dict[str, Any]:
         "media": [stored.get("path", "embedded in the row") for stored in media],
         "tokens": len(tokens),
         "trained_tokens": len(batch.targets),
-        "spans": _spans(modality, tokens.tolist(), trained),
+        "spans": _spans(task, tokens.tolist(), trained),
     }
 
 
-def _spans(modality: Modality, tokens: list[int], trained: np.ndarray) -> list[dict[str, Any]]:
+def _spans(task: Task, tokens: list[int], trained: np.ndarray) -> list[dict[str, Any]]:
     """Prefixes are decoded, not pieces: a piece alone may lose its leading space, or begin within a character."""
-    tokenizer = modality.tokenizer
+    tokenizer = task.tokenizer
 
     def decode(end: int) -> str:
-        if isinstance(modality, Masked) and modality.alphabet.rna:
+        if isinstance(task, Masked) and task.alphabet.rna:
             return "".join(tokenizer.convert_ids_to_tokens(tokens[:end]))
         return tokenizer.decode(tokens[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
 

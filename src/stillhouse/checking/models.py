@@ -14,21 +14,21 @@ from transformers.pytorch_utils import Conv1D
 from stillhouse.data.store import Examples
 from stillhouse.models.quantized import count_weights
 from stillhouse.tasks.text.alignment import NONE
-from stillhouse.training.build import Outline
-from stillhouse.training.parts import Parts
+from stillhouse.training.build import RunSpec
+from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 
-def describe_vocabularies(run: Outline, examples: Examples) -> dict[str, Any] | None:
+def describe_vocabularies(run: RunSpec, examples: Examples) -> dict[str, Any] | None:
     """`kind` says how the teacher's predictions reach the student. None: there is no teacher."""
-    match, modality = run.match, run.modality
+    match, task = run.match, run.task
     if match is None:
         return None
-    ours = modality.tokenizer.get_vocab()
+    ours = task.tokenizer.get_vocab()
     if not len(match.student):
         return {"kind": "none", "student": len(ours)}
-    theirs = modality.teacher_tokenizer.get_vocab()
+    theirs = task.teacher_tokenizer.get_vocab()
     sizes = {"student": len(ours), "teacher": len(theirs)}
     if match.classes:
         return {"kind": "aligned", **sizes, "shared": int(match.classes[0].max()) + 1, "aligned": _aligned(examples)}
@@ -56,8 +56,8 @@ def _without(vocabulary: dict[str, int], numbers: list[int]) -> list[str]:
     return sorted((token for token, number in vocabulary.items() if number not in shared), key=vocabulary.__getitem__)
 
 
-def describe_weights(parts: Parts) -> dict[str, Any]:
-    model = parts.objective.model
+def describe_weights(trainer: Trainer) -> dict[str, Any]:
+    model = trainer.objective.model
     weights = dict(model.named_parameters())
     found: dict[str, Any] = {
         "parameters": count_weights(model) + sum(size_of(weight) - weight.numel() for weight in weights.values()),
@@ -76,9 +76,9 @@ def describe_weights(parts: Parts) -> dict[str, Any]:
     return found | {"lora": _families(reached), "without_lora": _families(missed)}
 
 
-def warn_of_idle_adapters(parts: Parts) -> None:
+def warn_of_idle_adapters(trainer: Trainer) -> None:
     """After an update: where Adam's moment is still zero, no gradient has come. Every rank must call it."""
-    engine = parts.engine
+    engine = trainer.engine
     ends = {name: weight for name, weight in engine.trained.items() if ".lora_B." in name}
     idle = [name for name, weight in ends.items() if not engine.whole(weight, "exp_avg").any()]
     if families := _families(name.removeprefix("model.").partition(".lora_B.")[0] for name in idle):

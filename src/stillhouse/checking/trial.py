@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from stillhouse.checking.caching import scratch
-from stillhouse.data.plan import Plan
+from stillhouse.data.sampler import Sampler
 from stillhouse.data.store import Examples
 from stillhouse.training.loop import update
-from stillhouse.training.parts import Parts
 from stillhouse.training.state import State
+from stillhouse.training.trainer import Trainer
 from stillhouse.training.validation import validate
 
 log = logging.getLogger(__name__)
@@ -48,73 +48,73 @@ class Trial:
     validation: Times  # seconds for all sets, once
 
 
-def weigh(parts: Parts, plan: Plan) -> Load:
-    sizes = parts.sets.train.column("size").astype(np.int64)
-    positions = np.linspace(0, plan.steps - 1, min(plan.steps, SCANNED)).round().astype(int)
+def weigh(trainer: Trainer, sampler: Sampler) -> Load:
+    sizes = trainer.splits.train.column("size").astype(np.int64)
+    positions = np.linspace(0, sampler.steps - 1, min(sampler.steps, SCANNED)).round().astype(int)
     drawn, (largest, totals) = np.zeros(len(sizes), bool), np.zeros((2, len(positions)), np.int64)
     for place, position in enumerate(positions.tolist()):
-        numbers = plan[position]
+        numbers = sampler[position]
         drawn[numbers], largest[place], totals[place] = True, sizes[numbers].max(), sizes[numbers].sum()
-    if plan.steps > SCANNED:  # the updates in between are taken to draw other examples, while there are any
-        drawn[: plan.steps * plan.batch_size], drawn[plan.steps * plan.batch_size :] = True, False
+    if sampler.steps > SCANNED:  # the updates in between are taken to draw other examples, while there are any
+        drawn[: sampler.steps * sampler.batch_size], drawn[sampler.steps * sampler.batch_size :] = True, False
 
     def weight(position: int) -> tuple[int, int]:
-        own = sizes[plan[position]]
-        passes = [own[numbers] for rank in parts.feed.passes(own.tolist()) for numbers in rank]
-        return max(one.sum() if parts.modality.packs else len(one) * one.max() for one in passes), own.sum()
+        own = sizes[sampler[position]]
+        passes = [own[numbers] for rank in trainer.loader.split(own.tolist()) for numbers in rank]
+        return max(one.sum() if trainer.task.packs else len(one) * one.max() for one in passes), own.sum()
 
     candidates = {*np.lexsort((totals, largest))[-CANDIDATES:], *np.argsort(totals)[-CANDIDATES:]}
     heaviest = max(positions[sorted(candidates)].tolist(), key=weight)
-    return Load(heaviest, float(totals.mean()) * plan.steps, drawn, int(sizes[drawn].sum()))
+    return Load(heaviest, float(totals.mean()) * sampler.steps, drawn, int(sizes[drawn].sum()))
 
 
-def run_trial(parts: Parts, plan: Plan, load: Load, filled: bool) -> Trial:
+def run_trial(trainer: Trainer, sampler: Sampler, load: Load, filled: bool) -> Trial:
     """The first update makes Adam's state and warms the kernels. Only those after it show a run's memory and pace.
 
     If the run has a cache still to be `filled`, the work is timed twice: with an empty one, and with what that stored.
     """
-    sizes, twice = parts.sets.train.column("size"), bool(parts.cache.held) and not filled
-    parts.objective.train()
+    sizes, twice = trainer.splits.train.column("size"), bool(trainer.cache.held) and not filled
+    trainer.objective.train()
 
     def tried(position: int) -> tuple[dict[str, Any], int]:
         state = State(step=position)
-        while (figures := update(parts, plan, state)) is None:  # as in a run, too many in a row are an error
+        while (metrics := update(trainer, sampler, state)) is None:  # as in a run, too many in a row are an error
             pass
-        return figures, int(sizes[plan[state.position - 1]].sum())
+        return metrics, int(sizes[sampler[state.position - 1]].sum())
 
     def pace(timed: list[tuple[dict[str, Any], int]]) -> float:
-        return sum(figures["seconds"] for figures, _ in timed) / sum(size for _, size in timed)
+        return sum(metrics["seconds"] for metrics, _ in timed) / sum(size for _, size in timed)
 
     log.info("Trying the first update, and then the heaviest, that of step %d", load.heaviest + 1)
-    with scratch(parts.cache, twice) as forget:
+    with scratch(trainer.cache, twice) as forget:
         first, cold, cached = tried(0)[0], [], []
-        for position in [load.heaviest, *range(1, min(plan.steps, QUICK_UPDATES + 1))]:
+        for position in [load.heaviest, *range(1, min(sampler.steps, QUICK_UPDATES + 1))]:
             forget()
             cold.append(tried(position))
             if twice:
                 cached.append(tried(position))
-            if max(parts.world.gather(sum(figures["seconds"] for figures, _ in cold + cached))) >= QUICK_SECONDS:
+            if max(trainer.world.gather(sum(metrics["seconds"] for metrics, _ in cold + cached))) >= QUICK_SECONDS:
                 break
-        sets = [_time_validation(parts, name, forget, twice) for name in parts.sets.validation]
-    parts.engine.weights(parts.objective.model)  # to save a sharded model, one rank gathers it
-    validation = Times(sum(one.cold for one in sets), sum(one.cached for one in sets))
+        splits = [_time_validation(trainer, name, forget, twice) for name in trainer.splits.validation]
+    trainer.engine.weights(trainer.objective.model)  # to save a sharded model, one rank gathers it
+    validation = Times(sum(one.cold for one in splits), sum(one.cached for one in splits))
     return Trial(first, 1 + len(cold + cached), Times(pace(cold), pace(cached or cold)), validation)
 
 
-def _time_validation(parts: Parts, name: str, forget: Callable[[], None], twice: bool) -> Times:
+def _time_validation(trainer: Trainer, name: str, forget: Callable[[], None], twice: bool) -> Times:
     """Scores examples of all lengths, the longest included, and scales their time to the whole set."""
-    examples = parts.sets.validation[name]
+    examples = trainer.splits.validation[name]
     sizes = examples.column("size")
-    places = np.linspace(len(sizes) - 1, 0, min(len(sizes), VALIDATED * parts.world.size)).round().astype(int)
+    places = np.linspace(len(sizes) - 1, 0, min(len(sizes), VALIDATED * trainer.world.size)).round().astype(int)
     sample = examples.where(np.argsort(sizes, kind="stable")[places])
 
     def scored(some: Examples) -> tuple[dict[str, Any], float]:
         began = time.perf_counter()
-        figures = validate(replace(parts, sets=replace(parts.sets, validation={name: some})), name)
-        return figures or {}, (time.perf_counter() - began) * float(sizes.sum() / some.column("size").sum())
+        metrics = validate(replace(trainer, splits=replace(trainer.splits, validation={name: some})), name)
+        return metrics or {}, (time.perf_counter() - began) * float(sizes.sum() / some.column("size").sum())
 
     forget()
-    figures, cold = scored(sample)
-    if name == next(iter(parts.sets.validation)) and (key := parts.recipe.train.best_by) not in figures:
+    metrics, cold = scored(sample)
+    if name == next(iter(trainer.splits.validation)) and (key := trainer.recipe.train.best_by) not in metrics:
         State().judge({name: scored(examples)[0]}, key, 1)  # refuses, unless only the sample lacked that figure
     return Times(cold, scored(sample)[1] if twice else cold)

@@ -32,25 +32,25 @@ def export(
     # As an exception, SIGTERM too stops llama-server and removes what was half written.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        figures = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
+        metrics = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
     finally:
         signal.signal(signal.SIGTERM, before)
-    print(json.dumps(figures) if as_json else "\n".join(_lines(figures)))
+    print(json.dumps(metrics) if as_json else "\n".join(_lines(metrics)))
 
 
-def _lines(figures: dict[str, Any]) -> Iterator[str]:
-    samples, same = figures["samples"], figures.get("identical")
-    found = f"logits within {figures['difference']:.1e} on {samples} samples"
+def _lines(metrics: dict[str, Any]) -> Iterator[str]:
+    samples, same = metrics["samples"], metrics.get("identical")
+    found = f"logits within {metrics['difference']:.1e} on {samples} samples"
     if same is not None:
         found = f"the same output for {same} of {samples} samples" + (", ties in the rest" if same < samples else "")
-        found += f", log-probabilities within {figures['difference']:.1e}"
-    yield f"Unquantised ({figures['megabytes']:,.1f} MB) in {figures['runtime']}: {found}."
-    if (unpadded := figures.get("identical_unpadded", samples)) < (same or 0):
+        found += f", log-probabilities within {metrics['difference']:.1e}"
+    yield f"Unquantised ({metrics['megabytes']:,.1f} MB) in {metrics['runtime']}: {found}."
+    if (unpadded := metrics.get("identical_unpadded", samples)) < (same or 0):
         yield (
             f"Unless clips are padded with silence to 30 s, as in training, only {unpadded} of {samples} are the same: "
             "faster-whisper pads in another way."
         )
-    if small := figures.get("quantized"):
+    if small := metrics.get("quantized"):
         effects = {
             "identical": lambda count: f"the same output for {count} of {samples} samples",
             "agreement": lambda share: f"the same next token at {share:.1%} of positions",
@@ -58,5 +58,5 @@ def _lines(figures: dict[str, Any]) -> Iterator[str]:
             "wer": lambda wer: f"WER {wer:.1%} against the trained model's transcripts",
         }
         found = ", ".join(say(small[name]) for name, say in effects.items() if name in small)
-        yield f"As {figures['quantize']} ({small['megabytes']:,.1f} MB): {found}."
-    yield f"The export is in {figures['output']}"
+        yield f"As {metrics['quantize']} ({small['megabytes']:,.1f} MB): {found}."
+    yield f"The export is in {metrics['output']}"

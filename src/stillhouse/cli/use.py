@@ -25,7 +25,7 @@ def label(
     """Write a model's answers or transcripts as training data. Run it again to resume, or to filter anew."""
     from stillhouse.commands.label import label
 
-    figures = label(
+    metrics = label(
         model,
         data,
         overrides or [],
@@ -36,7 +36,7 @@ def label(
         min_confidence=min_confidence,
         max_wer=max_wer,
     )
-    _show(figures, as_json)
+    _show(metrics, as_json)
 
 
 @app.command("eval")
@@ -50,18 +50,18 @@ def evaluate(
     from stillhouse.commands.use import evaluate
     from stillhouse.run.metrics import finite
 
-    figures = finite(evaluate(model, data, overrides or []))
+    metrics = finite(evaluate(model, data, overrides or []))
     if leads():
-        _show(figures, as_json)
+        _show(metrics, as_json)
 
 
-def _show(figures: dict[str, Any], as_json: bool) -> None:
+def _show(metrics: dict[str, Any], as_json: bool) -> None:
     from stillhouse.config.loading import flatten
 
     if as_json:
-        print(json.dumps(figures))
+        print(json.dumps(metrics))
         return
-    for name, value in flatten(figures).items():
+    for name, value in flatten(metrics).items():
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, dict):  # a sample, or one of the worst clips
                 fields = [f"{field}: {text}".replace("\n", "\n    ") for field, text in item.items()]

@@ -12,12 +12,12 @@ from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.commands.train import read_data, resolved
 from stillhouse.config.loading import Overrides, RecipeLike, load_recipe
-from stillhouse.data.sets import Sets
+from stillhouse.data.splits import Splits
 from stillhouse.engines import World, join_world
 from stillhouse.errors import InputError
 from stillhouse.run.folder import RunFolder
 from stillhouse.terminal import progress
-from stillhouse.training.build import Outline, assemble
+from stillhouse.training.build import RunSpec, assemble
 from stillhouse.training.findings import Finder
 
 log = logging.getLogger(__name__)
@@ -35,34 +35,34 @@ def cache(recipe: RecipeLike = None, overrides: Overrides = ()) -> dict[str, Any
     if needs_launch(recipe):
         return launch(recipe, "cache")
     with command(), join_world(recipe) as world, TemporaryDirectory() as unused, ExitStack() as held:
-        run, sets, _ = read_data(recipe, world, RunFolder(Path(unused), writes=False), held)
-        done = _fill(run, world, sets)
+        run, splits, _ = read_data(recipe, world, RunFolder(Path(unused), writes=False), held)
+        done = _fill(run, world, splits)
         assert run.store
-        total = sum(map(len, (sets.train, *sets.validation.values())))
+        total = sum(map(len, (splits.train, *splits.validation.values())))
         if fit := not any(world.gather(run.store.full)):
             log.info(f"The cache holds all {total:,} examples.")
         else:
             log.warning(f"The cache holds fewer than {max(1, done):,} of the {total:,} examples.")
         if recipe.teacher and recipe.track.samples:  # or the report would load the teacher for its samples
-            world.lead(Finder(run, sets, world.device).of_teacher)
+            world.lead(Finder(run, splits, world.device).of_teacher)
         return {"folder": str(run.store.folder), "examples": done, "fit": fit}
 
 
-def _fill(run: Outline, world: World, sets: Sets) -> int:
+def _fill(run: RunSpec, world: World, splits: Splits) -> int:
     """Returns the number of examples seen. The models are freed when it returns."""
-    parts = assemble(run, world, sets, training=True)
-    done, stride, total = 0, ROUND * world.size, sum(map(len, (sets.train, *sets.validation.values())))
-    with closing(parts.engine), parts.evaluating(), progress("Caching", total) as advance:
-        if not (run.store and parts.cache.held):
-            why = " ".join(parts.cache.reasons) or "It has no teacher, and no frozen encoder or vision tower."
+    trainer = assemble(run, world, splits, training=True)
+    done, stride, total = 0, ROUND * world.size, sum(map(len, (splits.train, *splits.validation.values())))
+    with closing(trainer.engine), trainer.evaluating(), progress("Caching", total) as advance:
+        if not (run.store and trainer.cache.held):
+            why = " ".join(trainer.cache.reasons) or "It has no teacher, and no frozen encoder or vision tower."
             raise InputError(f"Nothing in this recipe can be cached. {why} Run `train` without this step.")
-        for examples in (sets.train, *sets.validation.values()):
+        for examples in (splits.train, *splits.validation.values()):
             order = np.argsort(examples.column("size"), kind="stable")
             for start in range(0, len(order), stride):
                 if any(world.gather(run.store.full)):
                     return done
                 rows = [examples[number] for number in order[start : start + stride].tolist()]
-                for batch in parts.feed.batches(rows, None):
-                    parts.cache.complete(batch, training=examples is sets.train)
+                for batch in trainer.loader.micro_batches(rows, None):
+                    trainer.cache.complete(batch, training=examples is splits.train)
                 advance(done := done + len(rows), "")
     return done

@@ -38,24 +38,24 @@ def findings(recipe: RecipeLike, overrides: Overrides, examples: int) -> Iterato
         return
     folder = RunFolder(Path(recipe.output or ""), writes=False)
     with command(), _noted() as warnings, join_world(recipe) as world, ExitStack() as held:
-        run, sets, plan = read_data(recipe, world, folder, held)
-        yield "data", describe_data(run.modality, sets)
-        yield "examples", describe_examples(run.modality, sets.train, plan, examples)
-        yield "vocabularies", describe_vocabularies(run, sets.train)
+        run, splits, sampler = read_data(recipe, world, folder, held)
+        yield "data", describe_data(run.task, splits)
+        yield "examples", describe_examples(run.task, splits.train, sampler, examples)
+        yield "vocabularies", describe_vocabularies(run, splits.train)
 
-        parts = load_models(run, world, sets, plan, folder, held)
+        trainer = load_models(run, world, splits, sampler, folder, held)
         checkpoint = world.lead(lambda: newest_checkpoint(folder.checkpoints, rename=False))
-        yield "weights", describe_weights(parts)
+        yield "weights", describe_weights(trainer)
 
-        load = weigh(parts, plan)
-        cache = describe_cache(parts, load.drawn)
-        trial = run_trial(parts, plan, load, filled=cache["filled"] == 1)
-        warn_of_idle_adapters(parts)
+        load = weigh(trainer, sampler)
+        cache = describe_cache(trainer, load.drawn)
+        trial = run_trial(trainer, sampler, load, filled=cache["filled"] == 1)
+        warn_of_idle_adapters(trainer)
         first = {name: value for name, value in trial.first.items() if "second" not in name}
         made = {"first_update": finite(first), "heaviest_step": load.heaviest + 1, "updates": trial.updates}
         yield "trial", made | {"ranks": world.size, "device": world.device.type, "precision": recipe.engine.precision}
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
-        yield "estimates", estimate(parts, plan, load, trial, cache, done)
+        yield "estimates", estimate(trainer, sampler, load, trial, cache, done)
         yield "warnings", list(dict.fromkeys(warnings))
 
 

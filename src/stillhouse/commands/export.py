@@ -15,7 +15,7 @@ from stillhouse.exporting.gguf import Gguf
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.samples import Samples, run_of, samples_of
 from stillhouse.run.files import check_vacant, new_folder, replacing
-from stillhouse.training.build import outline
+from stillhouse.training.build import resolve_run
 
 VERSION = 1  # of export.json
 FORMATS: dict[str, type[Merged]] = {kind.name: kind for kind in (Merged, Gguf, CTranslate2)}
@@ -46,14 +46,14 @@ def export(
         if trained and data is None:
             recipe.data.columns = recipe.data.columns or trained.data.columns
         samples = samples_of(trained) if data is None else Samples(str(data), recipe.data.task or "", given=True)
-        modality = outline(recipe).modality
-        if kind.modality_name not in (None, modality.name):
-            suited = [name for name, one in FORMATS.items() if one.modality_name in (None, modality.name)]
-            raise InputError(f"--format: {format} is not for a {modality.name} model. Choose {' or '.join(suited)}.")
-        writer = kind(modality, samples, quantize)
+        task = resolve_run(recipe).task
+        if kind.modality_name not in (None, task.name):
+            suited = [name for name, one in FORMATS.items() if one.modality_name in (None, task.name)]
+            raise InputError(f"--format: {format} is not for a {task.name} model. Choose {' or '.join(suited)}.")
+        writer = kind(task, samples, quantize)
         with replacing(target) as aside:
             aside.mkdir(parents=True)
-            figures = {"format": format, "quantize": quantize} | writer.write(aside)
-            (aside / "export.json").write_text(json.dumps({"version": VERSION} | figures, indent=1), encoding="utf-8")
+            metrics = {"format": format, "quantize": quantize} | writer.write(aside)
+            (aside / "export.json").write_text(json.dumps({"version": VERSION} | metrics, indent=1), encoding="utf-8")
             check_vacant(target)
-    return figures | {"output": str(target)}
+    return metrics | {"output": str(target)}

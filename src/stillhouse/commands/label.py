@@ -25,7 +25,7 @@ from stillhouse.labelling.output import Filters, Output
 from stillhouse.models.loading import weights_digest
 from stillhouse.tasks.labeller import Labeller, Question, labeller_for
 from stillhouse.terminal import progress
-from stillhouse.training.build import frozen_model, outline
+from stillhouse.training.build import frozen_model, resolve_run
 
 log = logging.getLogger(__name__)
 
@@ -65,15 +65,15 @@ def label(
         keys = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
         settings = {key: value for key, value in keys.items() if not key.startswith(FREE)}
         settings |= {"--prompt": prompt.strip(), "--max-new-tokens": max_new_tokens}
-        modality = outline(recipe).modality
-        labeller = labeller_for(modality, prompt.strip(), max_new_tokens)
+        task = resolve_run(recipe).task
+        labeller = labeller_for(task, prompt.strip(), max_new_tokens)
         inputs, journal = Inputs(str(data), labeller), Journal(path)
         with journal.claimed(), join_world(recipe) as world, torch.no_grad():
             journal.check_same(settings=settings)
             done, total = _survey(inputs, journal, filters, recipe.data.max_unusable)
-            loaded = frozen_model(modality, modality.student, DTYPES[recipe.engine.precision]).to(world.device)
-            weights = weights_digest(modality.student)
-            processor = hashlib.sha256(json.dumps(modality.fingerprint(), sort_keys=True).encode()).hexdigest()[:16]
+            loaded = frozen_model(task, task.student, DTYPES[recipe.engine.precision]).to(world.device)
+            weights = weights_digest(task.student)
+            processor = hashlib.sha256(json.dumps(task.fingerprint(), sort_keys=True).encode()).hexdigest()[:16]
             journal.begin(settings, {"weights": weights, "processor": processor})
             if done:
                 log.info(f"{done:,} of {total:,} inputs are labelled already.")
@@ -82,13 +82,13 @@ def label(
                 for count in _answer(loaded, inputs, journal, size):
                     advance(done := done + count, "")
             files = Output(inputs, journal, filters)
-            figures = files.write({"model": str(model), "weights": weights})
-    counts = ", ".join(f"{name} {count:,}" for name, count in figures["rejected"].items())
-    if not figures["kept"]:
+            metrics = files.write({"model": str(model), "weights": weights})
+    counts = ", ".join(f"{name} {count:,}" for name, count in metrics["rejected"].items())
+    if not metrics["kept"]:
         raise StillhouseError(f"Every row was rejected ({counts}). {files.rejected} has the answers and the reasons.")
     if counts:
         log.warning(f"Rejected rows ({counts}) are listed in {files.rejected}.")
-    return figures
+    return metrics
 
 
 def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: float) -> tuple[int, int]:
@@ -106,7 +106,7 @@ def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: fl
     if not rows:
         raise InputError("DATA has no rows. Check the file.")
     if not keys or unusable > max_unusable * rows:
-        remedy = "Mend them, or raise data.max_unusable." if keys else "Mend them."
+        remedy = "Fix them, or raise data.max_unusable." if keys else "Fix them."
         raise InputError(f"DATA: {unusable:,} of {rows:,} rows are unusable, such as {first}\n{remedy}")
     if filters.max_wer is not None and not references:
         raise InputError("--max-wer: no row of DATA has a reference. Name their field in data.columns, or remove it.")

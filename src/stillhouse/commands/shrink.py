@@ -16,7 +16,7 @@ from stillhouse.config.loading import Overrides
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
-from stillhouse.models.head import Tap
+from stillhouse.models.head import HeadHook
 from stillhouse.models.loading import load_model
 from stillhouse.models.mapped import stored_dtype
 from stillhouse.pruning.examples import WRITERS, drawn, written
@@ -24,9 +24,9 @@ from stillhouse.pruning.importance import choose
 from stillhouse.pruning.stack import Shape, Stack
 from stillhouse.pruning.trial import Trial, divergence, predictions
 from stillhouse.run.files import check_vacant, new_folder, replacing
-from stillhouse.tasks import Modality
-from stillhouse.training.build import frozen_model, outline
-from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, saved_settings
+from stillhouse.tasks import Task
+from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.training.metadata import METADATA_FILE, METADATA_VERSION, saved_settings
 
 log = logging.getLogger(__name__)
 
@@ -58,25 +58,25 @@ def shrink(
         with join_world(recipe) as world:
             if world.size > 1:
                 raise InputError("shrink runs in one process. Start it without a launcher.")
-            modality = outline(recipe.model_copy(deep=True)).modality
-            origin = modality.student
-            if encoder and not origin.config.is_encoder_decoder:
+            task = resolve_run(recipe.model_copy(deep=True)).task
+            source = task.student
+            if encoder and not source.config.is_encoder_decoder:
                 raise InputError(f"--encoder chooses between Whisper's two parts, and {model} has one. Remove it.")
-            shape = Shape(origin.config, ("encoder" if encoder else "decoder") if modality.name == "speech" else None)
+            shape = Shape(source.config, ("encoder" if encoder else "decoder") if task.name == "speech" else None)
             shape.check(layers, ffn_width)
             batches = drawn(recipe, examples) if data else []
 
             # The student's weights are the teacher's bit for bit, whatever precision measures them.
             precision = DTYPES[recipe.engine.precision]
-            stored = torch.float32 if origin.adapter else stored_dtype(origin.base)
+            stored = torch.float32 if source.adapter else stored_dtype(source.base)
             dtype = stored if stored == precision else torch.float32
-            teacher = frozen_model(modality, origin, dtype)
-            teacher = (teacher.merge_and_unload() if origin.adapter else teacher).to(world.device)
+            teacher = frozen_model(task, source, dtype)
+            teacher = (teacher.merge_and_unload() if source.adapter else teacher).to(world.device)
             stack, before = Stack(teacher, shape), teacher.num_parameters()
             with torch.autocast(world.device.type, precision, enabled=precision != torch.float32):
-                if not data and modality.name in WRITERS:
+                if not data and task.name in WRITERS:
                     log.info("Without --data, importance is measured on text that the model writes itself.")
-                    batches = written(modality, teacher, examples)
+                    batches = written(task, teacher, examples)
                 elif not data:
                     log.warning("Without --data nothing is measured: layers are evenly spaced, neurons go by weight.")
                 trial = Trial(stack, [batch.to(world.device) for batch in batches]) if batches else None
@@ -88,38 +88,36 @@ def shrink(
                 if trial:
                     found["forward_kl"] = torch.cat(list(map(divergence, trial.reference, expected))).mean().item()
                 with replacing(folder) as aside:
-                    _save(student, stored, modality, {"part": shape.part} | found, aside)
+                    _save(student, stored, task, {"part": shape.part} | found, aside)
                     if trial:
                         teacher.cpu()
-                        _check_saved(stack, modality, aside, dtype, trial.batches[0], expected[0])
+                        _check_saved(stack, task, aside, dtype, trial.batches[0], expected[0])
                     check_vacant(folder)
     log.info(f"{found['parameters']:,} of {before:,} parameters are in {output}. Distil into them with `train`.")
     return found
 
 
-def _save(student: Any, dtype: torch.dtype, modality: Modality, facts: dict[str, Any], folder: Path) -> None:
+def _save(student: Any, dtype: torch.dtype, task: Task, facts: dict[str, Any], folder: Path) -> None:
     folder.mkdir()
-    modality.save(folder, set())  # first: it may write the teacher's generation settings
+    task.save(folder, set())  # first: it may write the teacher's generation settings
     for weight in student.parameters():
         weight.data = weight.data.to(dtype)
     config = student.config
     for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
         part.dtype = dtype
     student.save_pretrained(folder)
-    teacher = modality.student.adapter or modality.student.base
-    notes = {"version": MODEL_NOTES_VERSION, "settings": saved_settings(teacher, modality.kept_keys)}
-    (folder / MODEL_NOTES).write_text(json.dumps(notes | {"shrunk": {"teacher": teacher} | facts}), encoding="utf-8")
+    teacher = task.student.adapter or task.student.base
+    notes = {"version": METADATA_VERSION, "settings": saved_settings(teacher, task.kept_keys)}
+    (folder / METADATA_FILE).write_text(json.dumps(notes | {"shrunk": {"teacher": teacher} | facts}), encoding="utf-8")
 
 
-def _check_saved(
-    stack: Stack, modality: Modality, folder: Path, dtype: torch.dtype, batch: Batch, expected: Tensor
-) -> None:
+def _check_saved(stack: Stack, task: Task, folder: Path, dtype: torch.dtype, batch: Batch, expected: Tensor) -> None:
     """A layer may act by its number in a way that no setting records. The saved model would then be another one."""
-    origin = modality.student
-    config = type(origin.config).from_pretrained(folder)
-    saved = load_model(replace(origin, base=str(folder), config=config), modality.auto_class, dtype)
-    tap = Tap(saved.to(expected.device))
-    tap.calibrate(batch.inputs)
+    source = task.student
+    config = type(source.config).from_pretrained(folder)
+    saved = load_model(replace(source, base=str(folder), config=config), task.auto_class, dtype)
+    hook = HeadHook(saved.to(expected.device))
+    hook.calibrate(batch.inputs)
     tolerance = 1e-2 if torch.is_autocast_enabled(expected.device.type) else 1e-5
-    if not divergence(expected, predictions(tap, batch)).mean() < tolerance:
+    if not divergence(expected, predictions(hook, batch)).mean() < tolerance:
         raise stack.refusal("its layers act by their position, so the saved model differs from the measured one")

@@ -12,21 +12,21 @@ from stillhouse.config.deepspeed import merge_deepspeed
 from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.config.schema import Recipe
-from stillhouse.data.plan import Plan
-from stillhouse.data.sets import Sets, check_usable, default_share, make_absolute
+from stillhouse.data.sampler import Sampler
+from stillhouse.data.splits import Splits, check_usable, default_share, make_absolute
 from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import located, weights_digest
 from stillhouse.reporting.trackers import check_trackers
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import free_memory
-from stillhouse.training.build import Outline, assemble, indexed, outline
-from stillhouse.training.keeper import Keeper
+from stillhouse.training.build import RunSpec, assemble, indexed, resolve_run
+from stillhouse.training.checkpointer import Checkpointer
 from stillhouse.training.loop import run_loop
-from stillhouse.training.notes import saved_step
-from stillhouse.training.parts import Parts
+from stillhouse.training.metadata import saved_step
 from stillhouse.training.reporter import Reporter
 from stillhouse.training.state import State
+from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
@@ -54,14 +54,14 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
         return Result(Path(fields.pop("output")), Path(fields.pop("model")), **fields)
     folder = RunFolder(Path(recipe.output or ""))
     with command(), join_world(recipe) as world, ExitStack() as held:
-        run, sets, plan = read_data(recipe, world, folder, held)
-        reporter = Reporter(run, sets, world, folder)
+        run, splits, sampler = read_data(recipe, world, folder, held)
+        reporter = Reporter(run, splits, world, folder)
         with ExitStack() as loaded:
-            parts = load_models(run, world, sets, plan, folder, loaded)
-            with Keeper(parts, folder, plan.steps) as keeper, reporter.training(plan.steps):
-                state = run_loop(parts, plan, keeper)
-        del parts, keeper  # the report loads its own models, into the memory that these had
-        _conclude(run, state, plan)
+            trainer = load_models(run, world, splits, sampler, folder, loaded)
+            with Checkpointer(trainer, folder, sampler.steps) as checkpointer, reporter.training(sampler.steps):
+                state = run_loop(trainer, sampler, checkpointer)
+        del trainer, checkpointer  # the report loads its own models, into the memory that these had
+        _conclude(run, state, sampler)
         reporter.finish()
         return Result(folder.path, folder.model, state.step, state.best_step, state.first, state.best)
 
@@ -73,51 +73,53 @@ def resolved(recipe: RecipeLike, overrides: Overrides) -> Recipe:
     return _with_absolute_paths(merge_deepspeed(load_training_recipe(recipe, overrides)))
 
 
-def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) -> tuple[Outline, Sets, Plan]:
+def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) -> tuple[RunSpec, Splits, Sampler]:
     engine_for(recipe, world)  # a missing DeepSpeed is found before the data is read
     world.lead(lambda: check_trackers(recipe))
-    run = outline(recipe)
+    run = resolve_run(recipe)
     _check_best_by(run)
     world.lead(lambda: held.enter_context(folder.claimed()))
-    sets = held.enter_context(indexed(run))
-    digests = _digests(sets)
-    if not sets.validation and recipe.data.validation_share is None:
-        recipe.data.validation_share = default_share(len(sets.train))
+    splits = held.enter_context(indexed(run))
+    digests = _digests(splits)
+    if not splits.validation and recipe.data.validation_share is None:
+        recipe.data.validation_share = default_share(len(splits.train))
     _check_ranks_agree(world, _settings(run) | digests)
-    world.lead(lambda: _open(folder, recipe, sets, digests))
-    check_usable(sets, recipe.data.max_unusable, folder.path if folder.writes else None)
-    sets.hold_out(recipe.data.validation_share or 0)
+    world.lead(lambda: _open(folder, recipe, splits, digests))
+    check_usable(splits, recipe.data.max_unusable, folder.path if folder.writes else None)
+    splits.hold_out(recipe.data.validation_share or 0)
     if recipe.data.validation_share:
-        run.modality.review(sets)
-    plan = Plan(sets.train, recipe.data, recipe.train)
-    world.lead(lambda: folder.check_model_is_kept(saved_step(folder.model), plan.steps))
-    return run, sets, plan
+        run.task.review(splits)
+    sampler = Sampler(splits.train, recipe.data, recipe.train)
+    world.lead(lambda: folder.check_model_is_kept(saved_step(folder.model), sampler.steps))
+    return run, splits, sampler
 
 
-def load_models(run: Outline, world: World, sets: Sets, plan: Plan, folder: RunFolder, held: ExitStack) -> Parts:
-    recipe, digests = run.recipe, _digests(sets)
-    parts = assemble(run, world, sets, training=True)
-    held.callback(parts.engine.close)
-    origins = filter(None, (run.modality.student, run.modality.teacher))
-    weights = {f"{origin.key}.name": weights_digest(origin) for origin in origins}
+def load_models(
+    run: RunSpec, world: World, splits: Splits, sampler: Sampler, folder: RunFolder, held: ExitStack
+) -> Trainer:
+    recipe, digests = run.recipe, _digests(splits)
+    trainer = assemble(run, world, splits, training=True)
+    held.callback(trainer.engine.close)
+    sources = filter(None, (run.task.student, run.task.teacher))
+    weights = {f"{source.key}.name": weights_digest(source) for source in sources}
     _check_ranks_agree(world, weights)
     world.lead(lambda: folder.check_same_run(recipe, digests, weights))
     world.lead(lambda: folder.describe(recipe, digests, weights))
-    _warn_of_memory(parts)
-    if recipe.optim.warmup > plan.steps:
-        log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", plan.steps)
+    _warn_of_memory(trainer)
+    if recipe.optim.warmup > sampler.steps:
+        log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", sampler.steps)
     log.info(
-        f"{len(sets.train):,} examples, {plan.steps:,} steps of {recipe.train.batch_size}, on "
+        f"{len(splits.train):,} examples, {sampler.steps:,} steps of {recipe.train.batch_size}, on "
         f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"
     )
-    return parts
+    return trainer
 
 
-def _warn_of_memory(parts: Parts) -> None:
+def _warn_of_memory(trainer: Trainer) -> None:
     """A GPU that runs out raises an error. On a CPU the system kills the process, and nothing can be said then."""
-    if parts.world.device.type == "cpu" and parts.recipe.engine.kind == "ddp":
+    if trainer.world.device.type == "cpu" and trainer.recipe.engine.kind == "ddp":
         copies = 3 * (launcher_number("LOCAL_WORLD_SIZE") or 1)  # a gradient and Adam's two moments, on each rank
-        needed = copies * sum(weight.nbytes for weight in parts.engine.trained.values())
+        needed = copies * sum(weight.nbytes for weight in trainer.engine.trained.values())
         if needed > (free := free_memory()):
             log.warning(
                 f"Gradients and the optimizer need {needed / 1e9:.1f} GB more memory, and {free / 1e9:.1f} is free, so "
@@ -125,8 +127,8 @@ def _warn_of_memory(parts: Parts) -> None:
             )
 
 
-def _digests(sets: Sets) -> dict[str, str]:
-    return {key: store.facts["digest"] for key, store in sets.stores.items()}
+def _digests(splits: Splits) -> dict[str, str]:
+    return {key: store.facts["digest"] for key, store in splits.stores.items()}
 
 
 def _with_absolute_paths(recipe: Recipe) -> Recipe:
@@ -144,18 +146,18 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _check_best_by(run: Outline) -> None:
-    figures = ["loss", "accuracy", *(["forward_kl"] if run.recipe.teacher else []), *run.modality.scores]
-    figures += ["hidden"] if run.recipe.loss.hidden else []
-    if run.recipe.train.best_by not in figures:
-        raise InputError(f"train.best_by: this run's validation gives {', '.join(figures)}. Choose one of those.")
+def _check_best_by(run: RunSpec) -> None:
+    metrics = ["loss", "accuracy", *(["forward_kl"] if run.recipe.teacher else []), *run.task.scores]
+    metrics += ["hidden"] if run.recipe.loss.hidden else []
+    if run.recipe.train.best_by not in metrics:
+        raise InputError(f"train.best_by: this run's validation gives {', '.join(metrics)}. Choose one of those.")
 
 
-def _settings(run: Outline) -> dict[str, Any]:
+def _settings(run: RunSpec) -> dict[str, Any]:
     """What must be the same on every rank. Paths may differ between machines; their contents are compared apart."""
     settings = flatten(run.recipe.model_dump(mode="json")) | {"engine.name": run.recipe.engine.kind}
-    for origin in filter(None, (run.modality.student, run.modality.teacher)):
-        settings |= flatten(origin.config.to_diff_dict(), f"{origin.key}.name: config.json's ")
+    for source in filter(None, (run.task.student, run.task.teacher)):
+        settings |= flatten(source.config.to_diff_dict(), f"{source.key}.name: config.json's ")
     return {
         key: value
         for key, value in settings.items()
@@ -180,20 +182,20 @@ def _engine_note(recipe: Recipe, world: World) -> str:
     return "" if name == "DDP" and world.size == 1 else f", under {name}{' with offload' * engine.offload}"
 
 
-def _open(folder: RunFolder, recipe: Recipe, sets: Sets, digests: dict[str, str]) -> None:
+def _open(folder: RunFolder, recipe: Recipe, splits: Splits, digests: dict[str, str]) -> None:
     folder.check_same_run(recipe, digests, None)
     folder.mark()
-    folder.list_problems("skipped.jsonl", (problem for problem in sets.problems() if not problem.cut))
-    folder.list_problems("cut.jsonl", (problem for problem in sets.problems() if problem.cut))
+    folder.list_problems("skipped.jsonl", (problem for problem in splits.problems() if not problem.cut))
+    folder.list_problems("cut.jsonl", (problem for problem in splits.problems() if problem.cut))
 
 
-def _conclude(run: Outline, state: State, plan: Plan) -> None:
-    if state.step < plan.steps:
+def _conclude(run: RunSpec, state: State, sampler: Sampler) -> None:
+    if state.step < sampler.steps:
         log.info("Stopped early at step %d: no better score in %d validations.", state.step, state.stale)
     for name, after in state.best.items():
-        for key in dict.fromkeys(["loss", run.recipe.train.best_by, *run.modality.scores]):
+        for key in dict.fromkeys(["loss", run.recipe.train.best_by, *run.task.scores]):
             old, new = state.first[name].get(key), after.get(key)
-            if old is not None and new is not None and run.modality.direction(key) * (new - old) > 0:
+            if old is not None and new is not None and run.task.direction(key) * (new - old) > 0:
                 log.warning(
                     f"Training made '{name}' worse: {key} went from {old:.4f} to {new:.4f}. Lower optim.lr, or mix "
                     "in general data with data.mix."

@@ -10,14 +10,14 @@ import torch
 from stillhouse.commands.surroundings import command
 from stillhouse.config.loading import Overrides, flatten, load_recipe
 from stillhouse.config.schema import Recipe
-from stillhouse.data.sets import check_usable, make_absolute
+from stillhouse.data.splits import check_usable, make_absolute
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.models.loading import PRESETS, located
-from stillhouse.tasks import Modality
-from stillhouse.training.build import assemble, frozen_model, indexed, outline
-from stillhouse.training.notes import saved_settings
+from stillhouse.tasks import Task
+from stillhouse.training.build import assemble, frozen_model, indexed, resolve_run
+from stillhouse.training.metadata import saved_settings
 from stillhouse.training.validation import validate
 
 # The keys that bear on a command that reads a model, or rows for it.
@@ -36,14 +36,14 @@ def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> 
         recipe = load_recipe(recipe, {"data.validation": str(data)})
         make_absolute(recipe.data)
         with join_world(recipe) as world:
-            run = outline(recipe)
+            run = resolve_run(recipe)
             if "generate" not in recipe.text.model_fields_set:  # only now: `text` keys are refused for other models
                 recipe.text.generate = True
-            with indexed(run) as sets:
-                check_usable(sets, recipe.data.max_unusable, None)
-                figures = validate(assemble(run, world, sets, training=False), next(iter(sets.validation))) or {}
-                facts = [store.facts for store in sets.stores.values()]
-    return figures | {"skipped": sum(one["unusable"] for one in facts), "cut": sum(one["cut"] for one in facts)}
+            with indexed(run) as splits:
+                check_usable(splits, recipe.data.max_unusable, None)
+                metrics = validate(assemble(run, world, splits, training=False), next(iter(splits.validation))) or {}
+                facts = [store.facts for store in splits.stores.values()]
+    return metrics | {"skipped": sum(one["unusable"] for one in facts), "cut": sum(one["cut"] for one in facts)}
 
 
 def predict(
@@ -62,9 +62,9 @@ def predictions(
     with command("predict"):
         recipe = recipe_for("predict", model, overrides, PREDICT)
         with join_world(recipe) as world, torch.no_grad():
-            modality = outline(recipe).modality
-            loaded = frozen_model(modality, modality.student, DTYPES[recipe.engine.precision]).to(world.device)
-            yield from modality.predict(loaded, list(map(str, inputs)), max_new_tokens)
+            task = resolve_run(recipe).task
+            loaded = frozen_model(task, task.student, DTYPES[recipe.engine.precision]).to(world.device)
+            yield from task.predict(loaded, list(map(str, inputs)), max_new_tokens)
 
 
 def recipe_for(command: str, model: str | Path, overrides: Overrides, read: Sequence[str]) -> Recipe:
@@ -72,7 +72,7 @@ def recipe_for(command: str, model: str | Path, overrides: Overrides, read: Sequ
     if str(model) in PRESETS and not Path(model).is_dir():
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
     name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
-    kept = saved_settings(name, [key for kind in Modality.known for key in kind.kept_keys])
+    kept = saved_settings(name, [key for kind in Task.known for key in kind.kept_keys])
     given = flatten(load_recipe({"model.name": name}, overrides).model_dump(exclude_unset=True))
     for key in (key for key, value in given.items() if value is not None and (key, value) != ("model.name", name)):
         if key.endswith((".train", ".validation", ".mix")) or key.startswith("data.validation."):

@@ -75,7 +75,7 @@ def read_config(given: str | dict[str, Any] | None) -> dict[str, Any]:
     except OSError as error:
         raise InputError(f"engine.deepspeed_config: cannot read {given}: {error.strerror}. Check the path.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"engine.deepspeed_config: {given} is not JSON: {error}. Mend it there.") from None
+        raise InputError(f"engine.deepspeed_config: {given} is not JSON: {error}. Fix it there.") from None
     if not isinstance(content, dict):
         raise InputError(f"engine.deepspeed_config: {given} must hold one JSON object. Name a DeepSpeed file.")
     return content

@@ -60,5 +60,5 @@ def launcher_number(name: str) -> int | None:
     """RANK, LOCAL_RANK or WORLD_SIZE, as torchrun and the deepspeed launcher set them."""
     text = os.environ.get(name, "")
     if text and not text.isdecimal():
-        raise InputError(f"The environment variable {name} is '{text}', not a whole number. Mend it, or unset it.")
+        raise InputError(f"The environment variable {name} is '{text}', not a whole number. Fix it, or unset it.")
     return int(text) if text else None

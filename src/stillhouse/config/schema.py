@@ -59,7 +59,7 @@ class Lora(Section):
     """Names of the modules to adapt, such as `q_proj`. Default: every linear layer but the head."""
 
 
-class Task(Section):
+class DataTask(Section):
     train: Text | None = None
     """The task's data. Without it, the task takes the rows of `data.train` whose `task` field names it."""
     validation: Text | None = None
@@ -115,7 +115,7 @@ class Data(Section):
     """General data to mix in, so that the model keeps what it knows."""
     mix_share: float = Field(default=0.25, gt=0, lt=1)
     """The share of the examples drawn from `mix`."""
-    tasks: dict[str, Task] = {}
+    tasks: dict[str, DataTask] = {}
     """Named tasks."""
     task: Text | None = None
     """The task, and so the prompt, of all of `validation`, of `eval`'s data and of `predict`'s inputs."""

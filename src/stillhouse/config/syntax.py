@@ -93,7 +93,7 @@ def read_file(path: Path) -> tuple[Any, dict[str, int]]:
 
 
 def _with_plain_spaces(text: str) -> str:
-    """Mends the layout that editors and web pages leave, unless the same characters may be part of a text."""
+    """Fixes the layout that editors and web pages leave, unless the same characters may be part of a text."""
     if re.search(r"[:-]\s+[|>][\d+-]*\s*(#.*)?$", text, re.MULTILINE):
         return text
     layout = re.compile(r"^[ \xa0]*(-[ \xa0]+)?([\w.]+:[ \xa0]*)?", re.MULTILINE)

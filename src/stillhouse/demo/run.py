@@ -17,7 +17,7 @@ from stillhouse.commands.use import evaluate, predict
 from stillhouse.demo.job import PROMPT, is_plausible, is_right, make_rows, without_chatter
 from stillhouse.run.files import writing
 from stillhouse.terminal import show_notices
-from stillhouse.training.notes import MODEL_NOTES
+from stillhouse.training.metadata import METADATA_FILE
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ QUESTIONS, STEPS, HELD_OUT_ROWS, SAMPLES, REPLY_TOKENS = 192, 48, 24, 4, 32
 class Entry:
     name: str
     parameters: int
-    figures: dict[str, Any]
+    metrics: dict[str, Any]
     replies: list[str]
 
 
@@ -55,7 +55,7 @@ def run_demo(
     log.info("2 of 4, shrink: %d of the teacher's layers stay", layers)
     if not shrunk.exists():
         shrink(teacher, output=shrunk, layers=layers, data=data, examples=4)
-    sizes = json.loads((shrunk / MODEL_NOTES).read_bytes())["shrunk"]
+    sizes = json.loads((shrunk / METADATA_FILE).read_bytes())["shrunk"]
 
     log.info("3 of 4, train: the student learns the teacher's answers and its distribution")
     result = train(
@@ -70,10 +70,10 @@ def run_demo(
         }
     )
 
-    def entry(name: str, model: str | Path, parameters: int, figures: dict[str, Any]) -> Entry:
+    def entry(name: str, model: str | Path, parameters: int, metrics: dict[str, Any]) -> Entry:
         together = {"train.batch_size": len(held_out)}
         replies = predict(model, [row["question"] for row in held_out], together, max_new_tokens=REPLY_TOKENS)
-        return Entry(name, parameters, figures, replies)
+        return Entry(name, parameters, metrics, replies)
 
     log.info("4 of 4, predict: each model answers %d held-out questions", len(held_out))
     entries = [
@@ -108,7 +108,7 @@ def _show(entries: list[Entry], held_out: list[dict[str, str]], run: Path) -> No
     table = Table("Model", "Parameters", "Right", "Loss", "KL from teacher")
     for entry in entries:
         right = sum(is_right(reply, row["answer"]) for reply, row in zip(entry.replies, held_out, strict=True))
-        loss, kl = entry.figures["loss"], entry.figures.get("forward_kl", 0.0)
+        loss, kl = entry.metrics["loss"], entry.metrics.get("forward_kl", 0.0)
         size = f"{entry.parameters / 1e6:,.0f}M"
         table.add_row(entry.name, size, f"{right} of {len(held_out)}", f"{loss:.3f}", f"{kl:.3f}")
     console.print(table)

@@ -95,7 +95,7 @@ def _launched(recipe: Recipe, rendezvous: str) -> tuple[int, int]:
     if missing := [name for name in needed if not os.environ.get(name)]:
         raise InputError(f"WORLD_SIZE is {size}, but {missing[0]} is not set. Start with torchrun, or unset it.")
     if rank >= size:
-        raise InputError(f"This is rank {rank}, but WORLD_SIZE is {size}. Start with torchrun, or mend either.")
+        raise InputError(f"This is rank {rank}, but WORLD_SIZE is {size}. Start with torchrun, or fix either.")
     return rank, size
 
 

@@ -15,9 +15,9 @@ from stillhouse.errors import InputError, StillhouseError, first_line
 from stillhouse.exporting.comparison import Output, identical, megabytes, require_same, trained_output
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.samples import Samples
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 from stillhouse.tasks.speech.features import log_mel
-from stillhouse.tasks.speech.modality import Speech
+from stillhouse.tasks.speech.task import Speech
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +34,17 @@ class CTranslate2(Merged):
     modality_name = "speech"
     converts = True
 
-    def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
+    def __init__(self, task: Task, samples: Samples, quantize: str | None) -> None:
         if missing := [name for name in ("ctranslate2", "faster_whisper") if find_spec(name) is None]:
             raise InputError(f"This format needs {missing[0]}. Install it: pip install 'stillhouse[ctranslate2]'")
-        speech = cast(Speech, modality)
+        speech = cast(Speech, task)
         self.prompts, self.extractor = speech.prompts, speech.extractor
         if (frames := self.extractor.nb_max_frames) != FRAMES:
             raise InputError(f"faster-whisper takes windows of {FRAMES} frames, not {frames}. Use --format merged.")
-        super().__init__(modality, samples, quantize)
+        super().__init__(task, samples, quantize)
         self.clips = [speech.encoder.samples(example) for example in self.examples]
         self.starts = [self.prompts(one.details["language"], one.details["goal"]) for one in self.examples]
-        self.most = min(NEW_TOKENS, modality.student.config.max_target_positions // 2)
+        self.most = min(NEW_TOKENS, task.student.config.max_target_positions // 2)
 
     def observe(self, model: Any) -> None:
         settings, end = model.generation_config, self.prompts.end
@@ -60,28 +60,28 @@ class CTranslate2(Merged):
                 rows.append(logits)
                 tokens.append(int(logits.argmax()))
                 ids, cache = torch.tensor([tokens[-1:]]), output.cache
-            text = self.modality.tokenizer.backend_tokenizer.decode(tokens).strip()
+            text = self.task.tokenizer.backend_tokenizer.decode(tokens).strip()
             self.trained.append(trained_output(text, tokens, torch.stack(rows)))
 
-    def finish(self, stage: Path, folder: Path, figures: dict[str, Any]) -> dict[str, Any]:
-        _drop_absent_heads(stage, self.modality.student.config)
+    def finish(self, stage: Path, folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:
+        _drop_absent_heads(stage, self.task.student.config)
         converted = _convert(stage, "float32")
         runtime = _load(converted, "float32")
-        figures = {"runtime": RUNTIME} | require_same(RUNTIME, self.trained, self._outputs(runtime))
-        figures["megabytes"] = megabytes(converted / "model.bin")
-        figures["identical_unpadded"] = identical(self.trained, self._outputs(runtime, padded=False))
+        metrics = {"runtime": RUNTIME} | require_same(RUNTIME, self.trained, self._outputs(runtime))
+        metrics["megabytes"] = megabytes(converted / "model.bin")
+        metrics["identical_unpadded"] = identical(self.trained, self._outputs(runtime, padded=False))
         del runtime
         if self.quantize:
             converted = _convert(stage, self.quantize)
             outputs = self._outputs(_load(converted, "int8" if self.quantize == "int8" else "float32"))
-            figures["quantized"] = {
+            metrics["quantized"] = {
                 "megabytes": megabytes(converted / "model.bin"),
                 "identical": identical(self.trained, outputs),
                 "wer": jiwer.wer([one.text for one in self.trained], [one.text for one in outputs]),
             }
         for file in converted.iterdir():
             shutil.move(file, folder)
-        return figures
+        return metrics
 
     def _outputs(self, runtime: Any, padded: bool = True) -> list[Output]:
         """Training fills a window with silence. Left to itself, faster-whisper fills it with features of zero."""

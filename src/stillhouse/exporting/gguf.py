@@ -20,10 +20,10 @@ from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.modelfile import modelfile
 from stillhouse.exporting.samples import TEXTS, Samples, run_of
 from stillhouse.models.files import optional_file
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 from stillhouse.tasks.text.generation import generate, positions
-from stillhouse.tasks.text.modality import Text
 from stillhouse.tasks.text.scoring import last_reply
+from stillhouse.tasks.text.task import Text
 
 log = logging.getLogger(__name__)
 
@@ -39,12 +39,12 @@ class Gguf(Merged):
     modality_name = "text"
     converts = True
 
-    def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
+    def __init__(self, task: Task, samples: Samples, quantize: str | None) -> None:
         self.programs = LlamaCpp.find(bool(quantize))
-        super().__init__(modality, samples, quantize)
-        self.origin, self.tokenizer = modality.student, modality.tokenizer
+        super().__init__(task, samples, quantize)
+        self.source, self.tokenizer = task.student, task.tokenizer
         self.chat = bool(self.tokenizer.chat_template)
-        longest = min(LONGEST_PROMPT, positions(self.origin.config) - 1)
+        longest = min(LONGEST_PROMPT, positions(self.source.config) - 1)
         prompts = [self._ids(self._render([_message("user", text)]) if self.chat else text) for text in TEXTS]
         for example in self.examples:
             start = last_reply(example, (), 2**31) or min(DOCUMENT_PROMPT, len(example.tokens) // 2)
@@ -54,7 +54,7 @@ class Gguf(Merged):
             raise InputError(f"No sample has a prompt of at most {longest} tokens. Name shorter ones with --data.")
 
     def observe(self, model: Any) -> None:
-        self.stops = cast(Text, self.modality).stops(model, self.chat)
+        self.stops = cast(Text, self.task).stops(model, self.chat)
         self.trained, self.likeliest = [], []
         for prompt, reply in zip(self.prompts, generate(model, self.prompts, self.stops, NEW_TOKENS), strict=True):
             ids = torch.tensor([prompt + reply.tokens[:-1]])
@@ -64,30 +64,30 @@ class Gguf(Merged):
             rows = zip(best.indices.tolist(), best.values.tolist(), strict=True)
             self.likeliest.append([dict(zip(*row, strict=True)) for row in rows])
 
-    def finish(self, stage: Path, folder: Path, figures: dict[str, Any]) -> dict[str, Any]:
+    def finish(self, stage: Path, folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:
         file = stage / FILE if self.quantize else folder / FILE
         start = self._prepare(stage)
         log.info("Converting to GGUF")
-        source = Path(self.origin.adapter or self.origin.base)
+        source = Path(self.source.adapter or self.source.base)
         self.programs.convert(stage, file, source.parent.name if source.name == "model" else source.name)
         context = max(map(len, self.prompts)) + NEW_TOKENS + 8
         with self.programs.serving(file, context) as ask:
             self._compare_tokens(ask)
-            figures = {"runtime": RUNTIME} | require_same(RUNTIME, self.trained, self._outputs(ask))
-        figures["megabytes"] = megabytes(file)
+            metrics = {"runtime": RUNTIME} | require_same(RUNTIME, self.trained, self._outputs(ask))
+        metrics["megabytes"] = megabytes(file)
         if self.quantize:
             log.info("Quantising to %s", self.quantize)
             self.programs.quantize(file, folder / FILE, self.quantize)
             with self.programs.serving(folder / FILE, context) as ask:
-                figures["quantized"] = {"megabytes": megabytes(folder / FILE)} | self._effect(ask)
+                metrics["quantized"] = {"megabytes": megabytes(folder / FILE)} | self._effect(ask)
         stop = self.tokenizer.convert_ids_to_tokens(self.stops[0])
         (folder / "Modelfile").write_text(modelfile(FILE, self._render if self.chat else None, start, stop), "utf-8")
-        return figures
+        return metrics
 
     def _prepare(self, stage: Path) -> str:
         """Adds what the converter reads and transformers no longer saves. Returns the start token that is added."""
-        run = run_of(self.origin.base)
-        for name in filter(None, (self.origin.adapter, self.origin.base, run.model.name if run else None)):
+        run = run_of(self.source.base)
+        for name in filter(None, (self.source.adapter, self.source.base, run.model.name if run else None)):
             if not (stage / "tokenizer.model").exists() and (pieces := _sentencepiece(name)):
                 shutil.copyfile(pieces, stage / "tokenizer.model")
         # llama.cpp adds a start token, and SentencePiece's space, always or never. In training the template decides.
@@ -143,7 +143,7 @@ class Gguf(Merged):
     def _outputs(self, ask: Ask) -> list[Output]:
         outputs = []
         for prompt in self.prompts:
-            most, tokens, scores = min(NEW_TOKENS, positions(self.origin.config) - len(prompt)), list[int](), []
+            most, tokens, scores = min(NEW_TOKENS, positions(self.source.config) - len(prompt)), list[int](), []
             while len(tokens) < most and not set(tokens[-1:]) & set(self.stops):
                 token, score = next(iter(self._next(ask, prompt + tokens).items()))
                 tokens.append(token)

@@ -15,11 +15,11 @@ from stillhouse.engines.single import DTYPES
 from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.samples import TEXTS, Samples
 from stillhouse.models.files import optional_file
-from stillhouse.models.head import Tap
+from stillhouse.models.head import HeadHook
 from stillhouse.reporting.card import carry_card
-from stillhouse.tasks import Modality
-from stillhouse.training.build import frozen_model, outline
-from stillhouse.training.notes import MODEL_NOTES
+from stillhouse.tasks import Task
+from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.training.metadata import METADATA_FILE
 
 RUNTIME = "transformers"
 ROWS = 32  # supervised positions compared in each example
@@ -34,36 +34,36 @@ class Merged:
     modality_name: str | None = None  # None: any
     converts = False
 
-    def __init__(self, modality: Modality, samples: Samples, quantize: str | None) -> None:
+    def __init__(self, task: Task, samples: Samples, quantize: str | None) -> None:
         """Refuses what it can before weights load."""
-        self.modality, self.samples, self.quantize = modality, samples, quantize
-        self.examples = samples.examples(modality)
+        self.task, self.samples, self.quantize = task, samples, quantize
+        self.examples = samples.examples(task)
 
     def write(self, folder: Path) -> dict[str, Any]:
         """Returns the comparison's figures. One fp32 model is in memory at a time."""
-        source = self.modality.student.adapter or self.modality.student.base
+        source = self.task.student.adapter or self.task.student.base
         stage = folder / "merged" if self.converts else folder
-        model = frozen_model(self.modality, self.modality.student, torch.float32)
-        self._inputs = self.examples + _built_in(self.modality)
-        self._logits = _logits(model, self.modality, self._inputs)
+        model = frozen_model(self.task, self.task.student, torch.float32)
+        self._inputs = self.examples + _built_in(self.task)
+        self._logits = _logits(model, self.task, self._inputs)
         self.observe(model)
-        _save(merge(model), self.modality, stage)
+        _save(merge(model), self.task, stage)
         del model
         # As a user's program would load it: by its own files, with its own processor.
-        recipe = self.modality.recipe.model_copy(deep=True)
+        recipe = self.task.recipe.model_copy(deep=True)
         recipe.model.name = str(stage)
-        self.modality = outline(recipe).modality
-        figures = self.finish(stage, folder, self._compare(stage))
+        self.task = resolve_run(recipe).task
+        metrics = self.finish(stage, folder, self._compare(stage))
         if self.converts:
             shutil.rmtree(stage)
         if card := optional_file(source, "README.md"):
             carry_card(card, folder, self.name)
-        return figures
+        return metrics
 
     def observe(self, model: Any) -> None:
         """Nothing is needed besides the logits."""
 
-    def finish(self, stage: Path, folder: Path, figures: dict[str, Any]) -> dict[str, Any]:
+    def finish(self, stage: Path, folder: Path, metrics: dict[str, Any]) -> dict[str, Any]:
         if self.quantize:
             # Loaded in 16 bits, not cast: a model may keep some layers in fp32.
             self._load(stage, DTYPES[self.quantize]).save_pretrained(halved := stage / "halved")
@@ -73,30 +73,30 @@ class Merged:
                 file.replace(stage / file.name)
             shutil.rmtree(halved)
             ours = self._logits.log_softmax(-1)
-            theirs = _logits(self._load(stage, torch.float32), self.modality, self._inputs).log_softmax(-1)
+            theirs = _logits(self._load(stage, torch.float32), self.task, self._inputs).log_softmax(-1)
             if not theirs.isfinite().all():
                 raise Mismatch(RUNTIME, f"its weights overflow {self.quantize}. Choose bf16.")
-            figures["quantized"] = {
+            metrics["quantized"] = {
                 "megabytes": megabytes(*stage.glob("model*.safetensors")),
                 "agreement": (ours.argmax(-1) == theirs.argmax(-1)).float().mean().item(),
                 "kl": max(0.0, (ours.exp() * (ours - theirs)).sum(-1).mean().item()),
             }
-        return figures
+        return metrics
 
     def _compare(self, stage: Path) -> dict[str, Any]:
-        again = self.samples.examples(self.modality) + _built_in(self.modality)
+        again = self.samples.examples(self.task) + _built_in(self.task)
         if [one.tokens.tolist() for one in again] != [one.tokens.tolist() for one in self._inputs]:
             raise Mismatch(RUNTIME, "its tokenizer or chat template gives other tokens.")
-        gap = (_logits(self._load(stage, torch.float32), self.modality, again) - self._logits).abs().max().item()
+        gap = (_logits(self._load(stage, torch.float32), self.task, again) - self._logits).abs().max().item()
         if not gap <= TOLERANCE * self._logits.abs().max().item():
             raise Mismatch(RUNTIME, f"after merging, a logit is off by {gap:.3g}.")
         size = megabytes(*stage.glob("model*.safetensors"))
         return {"runtime": RUNTIME, "samples": len(again), "difference": gap, "megabytes": size}
 
     def _load(self, folder: Path, dtype: torch.dtype) -> Any:
-        trusted = self.modality.student.trust_remote_code
-        options = {"attn_implementation": name} if (name := self.modality.student.attention) else {}
-        return self.modality.auto_class.from_pretrained(
+        trusted = self.task.student.trust_remote_code
+        options = {"attn_implementation": name} if (name := self.task.student.attention) else {}
+        return self.task.auto_class.from_pretrained(
             folder, dtype=dtype, trust_remote_code=trusted, use_kernels=False, **options
         )
 
@@ -130,31 +130,31 @@ def merge(model: Any) -> Any:
     return model
 
 
-def _save(model: Any, modality: Modality, folder: Path) -> None:
-    source = modality.student.adapter or modality.student.base
+def _save(model: Any, task: Task, folder: Path) -> None:
+    source = task.student.adapter or task.student.base
     model.save_pretrained(folder)
-    modality.save(folder, set())
-    if modality.name == "speech" and optional_file(source, "generation_config.json"):  # with the language it learnt
+    task.save(folder, set())
+    if task.name == "speech" and optional_file(source, "generation_config.json"):  # with the language it learnt
         GenerationConfig.from_pretrained(source).save_pretrained(folder)
-    if notes := optional_file(source, MODEL_NOTES):
-        shutil.copyfile(notes, folder / MODEL_NOTES)
+    if notes := optional_file(source, METADATA_FILE):
+        shutil.copyfile(notes, folder / METADATA_FILE)
 
 
-def _built_in(modality: Modality) -> list[Example]:
-    if modality.name != "text":
+def _built_in(task: Task) -> list[Example]:
+    if task.name != "text":
         return []
-    chat = bool(modality.tokenizer.chat_template) or modality.recipe.data.mode == "sft"
+    chat = bool(task.tokenizer.chat_template) or task.recipe.data.mode == "sft"
     rows = [{"prompt": text, "completion": text} if chat else {"text": text} for text in TEXTS]
     records = [Record("built-in", number, row) for number, row in enumerate(rows, 1)]
-    return [one for one in modality.encode(records, "") if isinstance(one, Example)]
+    return [one for one in task.encode(records, "") if isinstance(one, Example)]
 
 
-def _logits(model: Any, modality: Modality, examples: list[Example]) -> Tensor:
+def _logits(model: Any, task: Task, examples: list[Example]) -> Tensor:
     """[rows, vocab] at supervised positions. A long example's logits are never all made."""
-    tap, rows = Tap(model.eval()), list[Tensor]()
+    hook, rows = HeadHook(model.eval()), list[Tensor]()
     for example in examples:
-        batch = modality.collate([example], None)
+        batch = task.collate([example], None)
         if not rows:
-            tap.calibrate(batch.inputs)
-        rows.append(tap.logits(batch.inputs, batch.positions[:ROWS]))
+            hook.calibrate(batch.inputs)
+        rows.append(hook.logits(batch.inputs, batch.positions[:ROWS]))
     return torch.cat(rows)

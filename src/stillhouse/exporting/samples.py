@@ -17,7 +17,7 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 
 log = logging.getLogger(__name__)
 
@@ -39,28 +39,28 @@ class Samples:
     given: bool = False  # by the user, not found in the run's recipe
     _read_before: bool = False
 
-    def examples(self, modality: Modality) -> list[Example]:
+    def examples(self, task: Task) -> list[Example]:
         """As this modality's processor encodes them."""
         try:
-            return self._read(modality)
+            return self._read(task)
         except InputError as error:
             if self.given:
                 raise
-            if modality.name != "text":
+            if task.name != "text":
                 raise InputError(f"{error}\nName inputs to compare the export on, with --data FILE.") from None
             if self.spec:
                 log.warning("The run's data cannot be read, so only built-in prompts are compared. %s", error)
                 self.spec = None
             return []
 
-    def _read(self, modality: Modality) -> list[Example]:
+    def _read(self, task: Task) -> list[Example]:
         if self.spec is None:
             raise InputError("This model is in no run's folder, so its data is not known.")
-        data, ids = modality.recipe.data, modality.student.config.get_text_config(decoder=True).vocab_size
-        whole = modality.open(self.spec, "--data" if self.given else "the run's data", "validation")
+        data, ids = task.recipe.data, task.student.config.get_text_config(decoder=True).vocab_size
+        whole = task.open(self.spec, "--data" if self.given else "the run's data", "validation")
         source, self._read_before = _Beginning(whole, " again, as the export reads them" * self._read_before), True
         with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as folder:
-            indexer = Indexer(modality, np.ones(ids, bool), data.columns, Path(folder))
+            indexer = Indexer(task, np.ones(ids, bool), data.columns, Path(folder))
             store = indexer.index(source, Labels(data, self.task))
             if not len(found := Examples.of([store])):
                 why = next((f": line {one.line}: {one.reason}" for one in store.problems()), "")
@@ -80,8 +80,10 @@ def samples_of(run: Recipe | None) -> Samples:
     if run is None:
         return Samples(None)
     data, named = run.data, run.data.validation
-    sets = list(named.values()) if isinstance(named, dict) else named if isinstance(named, list) else [named]
-    found = [(spec, data.task or "") for spec in sets] + [(task.validation, name) for name, task in data.tasks.items()]
+    splits = list(named.values()) if isinstance(named, dict) else named if isinstance(named, list) else [named]
+    found = [(spec, data.task or "") for spec in splits] + [
+        (task.validation, name) for name, task in data.tasks.items()
+    ]
     found += [(data.train, "")] + [(task.train, name) for name, task in data.tasks.items()]
     return next((Samples(spec, task) for spec, task in found if spec), Samples(None))
 

@@ -24,9 +24,9 @@ class Inputs:
     """Each question with its key, a digest of what is asked. Media count by content, so they may move."""
 
     def __init__(self, spec: str, labeller: Labeller) -> None:
-        self.labeller, self.columns = labeller, labeller.modality.recipe.data.columns
+        self.labeller, self.columns = labeller, labeller.task.recipe.data.columns
         self.files = _media_files(spec, labeller)
-        self.source = None if self.files else labeller.modality.open(spec, "DATA", "train")
+        self.source = None if self.files else labeller.task.open(spec, "DATA", "train")
         self._file_digest = cache(lambda path: reference(path, "")["digest"])
 
     def __iter__(self) -> Iterator[tuple[str, Question] | Problem]:

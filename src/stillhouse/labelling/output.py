@@ -34,20 +34,20 @@ class Filters:
         if self.max_wer is not None and not 0 <= self.max_wer <= 1:
             raise InputError(f"--max-wer is {self.max_wer}. Give a share between 0 and 1, such as 0.1 for 10%.")
 
-    def fault(self, label: Label, figures: Fields) -> tuple[str, str] | None:
+    def fault(self, label: Label, metrics: Fields) -> tuple[str, str] | None:
         """The first filter that rejects it, and the reason."""
         if label.problem:
             return "unusable", label.problem
-        if figures["repetition"] > self.max_repetition:  # before the next, since a loop is also cut off
-            return "repetition", f"{figures['repetition']:.0%} of its word 4-grams are repeats; see --max-repetition"
+        if metrics["repetition"] > self.max_repetition:  # before the next, since a loop is also cut off
+            return "repetition", f"{metrics['repetition']:.0%} of its word 4-grams are repeats; see --max-repetition"
         if not label.ended:
             return "cut_off", "the answer had not ended at --max-new-tokens or the model's last position"
         if not label.text:
             return "empty", "the answer is empty"
-        if figures["confidence"] < self.min_confidence:
-            return "confidence", f"its confidence is {figures['confidence']}, under {self.min_confidence}"
-        if self.max_wer is not None and figures.get("wer", 0) > self.max_wer:
-            return "wer", f"its WER is {figures['wer']}, over {self.max_wer}"
+        if metrics["confidence"] < self.min_confidence:
+            return "confidence", f"its confidence is {metrics['confidence']}, under {self.min_confidence}"
+        if self.max_wer is not None and metrics.get("wer", 0) > self.max_wer:
+            return "wer", f"its WER is {metrics['wer']}, over {self.max_wer}"
         return None
 
 
@@ -72,9 +72,9 @@ class Output:
                         kept, confidence = kept + 1, confidence + row["labelled"]["confidence"]
             self.journal.check_output()
             self.journal.note_output(good)
-        figures: dict[str, Any] = {"kept": kept, "rejected": dict(faults.most_common())}
-        figures |= {"confidence": confidence / kept} if kept else {}
-        return figures | ({"wer": self._errors / self._words} if self._words else {})
+        metrics: dict[str, Any] = {"kept": kept, "rejected": dict(faults.most_common())}
+        metrics |= {"confidence": confidence / kept} if kept else {}
+        return metrics | ({"wer": self._errors / self._words} if self._words else {})
 
     def _rows(self, credit: Fields) -> Iterator[tuple[Fields, str | None]]:
         labeller = self.inputs.labeller
@@ -92,9 +92,9 @@ class Output:
                 compared = {"wer": round(errors / max(1, words), 4)}
                 compared |= {"reference": question.reference} if len(labels) == 1 else {}
             for label in labels:
-                figures = {"confidence": round(label.confidence, 4), "repetition": round(repetition([label.text]), 4)}
+                metrics = {"confidence": round(label.confidence, 4), "repetition": round(repetition([label.text]), 4)}
                 row = question.rest | labeller.row(question, label)
-                row["labelled"] = {"version": VERSION} | credit | figures | compared
+                row["labelled"] = {"version": VERSION} | credit | metrics | compared
                 if fault := self.filters.fault(label, row["labelled"]):
                     place = {"file": question.record.file, "line": question.record.line}
                     row = place | {"filter": fault[0], "reason": fault[1], "row": row}

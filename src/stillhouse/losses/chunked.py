@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.models.head import Head
-from stillhouse.models.products import add_product, product
+from stillhouse.models.matmul import add_matmul, matmul
 
 # Logits per matrix product, and per run of the element-wise loss, which keeps about ten such tensors alive.
 # On a CPU the small runs stay in its cache.
@@ -24,15 +24,17 @@ RowLoss = Callable[[Tensor, Tensor | None, slice], Tensor]
 
 
 @dataclass
-class Rows:
+class LazyLogits:
     hidden: Tensor  # [rows, width]
     head: Head
 
     def products(self, chunk: slice) -> Tensor:
-        return product(self.hidden[chunk].to(self.head.weight.dtype), self.head.weight, self.head.bias)
+        return matmul(self.hidden[chunk].to(self.head.weight.dtype), self.head.weight, self.head.bias)
 
 
-def chunked_loss(student: Rows, teacher: Rows | None, row_loss: RowLoss, terms: int) -> tuple[Tensor, Tensor]:
+def chunked_loss(
+    student: LazyLogits, teacher: LazyLogits | None, row_loss: RowLoss, terms: int
+) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, with a gradient, and all their terms [rows, terms], without."""
     head = student.head
     # Gradient mode is always off inside a Function's forward, so it is read here.
@@ -49,7 +51,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: Head,
-        teacher: Rows | None,
+        teacher: LazyLogits | None,
         row_loss: RowLoss,
         terms: int,
         training: bool,
@@ -71,7 +73,7 @@ class _ChunkedLoss(torch.autograd.Function):
             for start in range(0, len(hidden), chunk_rows):
                 chunk = slice(start, start + chunk_rows)
                 rows = hidden[chunk].to(dtype)
-                products = product(rows, cast_weight, cast_bias)  # [chunk, vocab]; overwritten by its own gradient
+                products = matmul(rows, cast_weight, cast_bias)  # [chunk, vocab]; overwritten by its own gradient
                 taught = rows if teacher is None else teacher.products(chunk)
                 for offset in range(0, len(rows), run_rows):
                     run = slice(offset, min(offset + run_rows, len(rows)))
@@ -85,11 +87,11 @@ class _ChunkedLoss(torch.autograd.Function):
                     if training:
                         products[run] = torch.autograd.grad(total, part)[0]
                 if grad_hidden is not None:
-                    grad_hidden[chunk] = product(products, cast_weight.T)
+                    grad_hidden[chunk] = matmul(products, cast_weight.T)
                 if grad_weight is not None and dtype == torch.bfloat16:
                     grad_weight += products.T @ rows
                 elif grad_weight is not None:  # in fp16 this sum could overflow, and no loss scale would reach it
-                    add_product(grad_weight, products.T.to(exact), rows.to(exact))
+                    add_matmul(grad_weight, products.T.to(exact), rows.to(exact))
                 if grad_bias is not None:
                     grad_bias += products.sum(0, dtype=exact)
                 del products, taught, part, target, total, values  # or two chunks would be alive at once

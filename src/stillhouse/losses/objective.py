@@ -14,12 +14,12 @@ from torch import Tensor, nn
 
 from stillhouse.batch import FACTORS, Batch
 from stillhouse.config.schema import Loss
-from stillhouse.losses.chunked import Rows, chunked_loss
+from stillhouse.losses.chunked import LazyLogits, chunked_loss
 from stillhouse.losses.divergences import Divergence, kl
 from stillhouse.losses.outcomes import STUDENT, TEACHER, Outcomes
-from stillhouse.losses.root import Root
-from stillhouse.losses.teacher import Lesson
-from stillhouse.losses.top_k import Top, pooled
+from stillhouse.losses.teacher import TeacherOutput
+from stillhouse.losses.top_k import TopK, pooled
+from stillhouse.losses.wrapper import ModelWrapper
 from stillhouse.models.head import widened
 from stillhouse.models.vocabulary import Match
 
@@ -28,7 +28,7 @@ PER_TOKEN = ("loss", "ce", "distill", "correct", "agreed", "teacher_ce", "teache
 TERMS = (*PER_TOKEN, "hidden", "balance", "matches", "positions")
 
 
-class Objective(Root):
+class Objective(ModelWrapper):
     table: Tensor  # the teacher's id of each token
 
     def __init__(
@@ -55,23 +55,25 @@ class Objective(Root):
                 nn.init.eye_(projection.weight)
                 nn.init.zeros_(projection.bias)
 
-    def loss(self, batch: Batch, lesson: Lesson | None, counts: Tensor) -> tuple[Tensor, Tensor]:
+    def loss(self, batch: Batch, teacher_output: TeacherOutput | None, counts: Tensor) -> tuple[Tensor, Tensor]:
         """This batch's part of the loss of an update with `counts` (see Batch), and its sums [tasks, TERMS]."""
         settings = self.settings
         balancing = self.training and bool(settings.balance)
         inputs = batch.inputs | {"output_router_logits": True} if balancing else batch.inputs
         hidden, states, output = self.read(batch, inputs)
 
-        taught = lesson.rows if lesson and (settings.distill or not self.training) else None
-        top, taught = (taught, None) if isinstance(taught, Top) else (None, taught)
+        taught = teacher_output.rows if teacher_output and (settings.distill or not self.training) else None
+        top, taught = (taught, None) if isinstance(taught, TopK) else (None, taught)
         row_loss = partial(self._train_rows, batch, top) if self.training else partial(self._validation_rows, batch)
-        total, table = chunked_loss(Rows(hidden, self.tap.head()), taught, row_loss, len(PER_TOKEN))
+        total, table = chunked_loss(LazyLogits(hidden, self.hook.head()), taught, row_loss, len(PER_TOKEN))
 
         matching = balance = total.new_zeros(())
-        for projection, ours, theirs in zip(self.projections, states, lesson.states if lesson else [], strict=True):
+        for projection, ours, theirs in zip(
+            self.projections, states, teacher_output.states if teacher_output else [], strict=True
+        ):
             matching = matching + (projection(ours).float() - theirs.float()).square().mean(-1).sum() / len(states)
         if balancing:
-            balance = output.aux_loss.float() * len(batch.real)
+            balance = output.aux_loss.float() * len(batch.state_positions)
 
         rows, positions, matches = counts.clamp(min=1).tolist()
         loss = total / rows + settings.hidden * matching / matches + (settings.balance or 0.0) * balance / positions
@@ -81,7 +83,9 @@ class Objective(Root):
         sums[0, len(PER_TOKEN) :] = torch.stack([matching, balance, *own]).detach()
         return loss, sums
 
-    def _train_rows(self, batch: Batch, top: Top | None, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
+    def _train_rows(
+        self, batch: Batch, top: TopK | None, logits: Tensor, teacher: Tensor | None, rows: slice
+    ) -> Tensor:
         per_row = {name: getattr(batch, name)[rows] for name in ("targets", *FACTORS)}
         return self.row_terms(logits, teacher, top and (top.columns[rows], top.log_p[rows]), per_row)
 
@@ -89,7 +93,7 @@ class Objective(Root):
         settings, temperature = self.settings, self.settings.temperature
         logits, teacher = widened(logits), None if teacher is None else widened(teacher)  # here, where it is fused
         log_q = logits.log_softmax(-1)
-        ce = -log_q.gather(-1, rows["targets"][:, None])[:, 0] * rows["given"]
+        ce = -log_q.gather(-1, rows["targets"][:, None])[:, 0] * rows["ce_mask"]
         # The clamp keeps the gradient finite where q is exactly 1 and gamma is below 1.
         focused = ce * (-torch.expm1(-ce)).clamp(min=1e-12) ** settings.focal if settings.focal else ce
         loss, terms = settings.ce * rows["class_weights"] * focused, {"ce": ce}
@@ -99,14 +103,14 @@ class Objective(Root):
                 distill = self.divergence(pooled(ours, top[0]), top[1])
             elif teacher is not None:
                 distill = self.divergence(ours, self.outcomes[TEACHER](teacher, temperature))
-            terms["distill"] = distill = distill * rows["taught"]
+            terms["distill"] = distill = distill * rows["kd_mask"]
             loss = (loss if settings.ce else 0.0) + (settings.distill or 0.0) * temperature**2 * distill
         return _columns(rows["weights"] * loss, terms)
 
     def _validation_rows(self, batch: Batch, logits: Tensor, teacher: Tensor | None, rows: slice) -> Tensor:
         """Cross-entropy and forward KL at temperature 1, whatever is trained: they compare across steps and runs."""
         logits, teacher = widened(logits), None if teacher is None else widened(teacher)
-        log_q, targets, taught = logits.log_softmax(-1), batch.targets[rows], batch.taught[rows]
+        log_q, targets, taught = logits.log_softmax(-1), batch.targets[rows], batch.kd_mask[rows]
         terms = {"correct": logits.argmax(-1) == targets, "taught": taught}
         if teacher is not None:
             log_p, own = teacher.log_softmax(-1), self.table[targets]
@@ -115,9 +119,9 @@ class Objective(Root):
             terms |= {"teacher_ce": -log_p.gather(-1, own[:, None])[:, 0], "teacher_correct": teacher.argmax(-1) == own}
         return _columns(-log_q.gather(-1, targets[:, None])[:, 0], terms)
 
-    def advance(self, figures: dict[str, Any], progress: float) -> dict[str, float]:
+    def advance(self, metrics: dict[str, Any], progress: float) -> dict[str, float]:
         """Called after each update with its figures and the share of the run done. Returns more figures."""
-        return self.divergence.advance(figures["distill"], progress) if "distill" in figures else {}
+        return self.divergence.advance(metrics["distill"], progress) if "distill" in metrics else {}
 
     def report(self, sums: Tensor, training: bool) -> dict[str, Any]:
         """The figures of an update or a validation, from its sums over all passes and ranks."""
@@ -136,17 +140,17 @@ class Objective(Root):
             means = {name: total[term] / max(1, total[counts[name]]) for name, term in names.items()}
             return means | {"tokens": round(total["tokens"])}
 
-        figures = per_token(sums.sum(0))
+        metrics = per_token(sums.sum(0))
         matching, balance, matches, positions = sums[0, len(PER_TOKEN) :].tolist()
         for name, part, count in (("hidden", matching, matches), ("balance", balance, positions)):
             weight = getattr(self.settings, name)
             if weight and (training or name == "hidden"):
-                figures[name] = part / max(1, count)
-                figures["loss"] += weight * figures[name] if training else 0.0
+                metrics[name] = part / max(1, count)
+                metrics["loss"] += weight * metrics[name] if training else 0.0
         if any(self.tasks):
             tasks = {task or "main": per_token(row) for task, row in zip(self.tasks, sums, strict=True)}
-            figures["tasks"] = {task: values for task, values in tasks.items() if values["tokens"]}
-        return figures
+            metrics["tasks"] = {task: values for task, values in tasks.items() if values["tokens"]}
+        return metrics
 
 
 def _columns(loss: Tensor, terms: dict[str, Tensor]) -> Tensor:

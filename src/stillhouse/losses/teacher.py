@@ -6,21 +6,21 @@ from typing import Any
 from torch import Tensor
 
 from stillhouse.batch import Batch
-from stillhouse.losses.chunked import Rows
+from stillhouse.losses.chunked import LazyLogits
 from stillhouse.losses.outcomes import TEACHER, Outcomes
-from stillhouse.losses.root import Root
-from stillhouse.losses.top_k import Top, top_of
-from stillhouse.models.head import HeadlessTap
+from stillhouse.losses.top_k import TopK, top_of
+from stillhouse.losses.wrapper import ModelWrapper
+from stillhouse.models.head import FinalStateHook
 from stillhouse.models.vocabulary import Match
 
 
 @dataclass
-class Lesson:
-    rows: Rows | Top | None  # None from a teacher without a head
+class TeacherOutput:
+    rows: LazyLogits | TopK | None  # None from a teacher without a head
     states: list[Tensor]  # each [real, width]
 
 
-class Teacher(Root):
+class Teacher(ModelWrapper):
     table: Tensor
 
     def __init__(self, model: Any, layers: list[int] | None, match: Match) -> None:
@@ -37,21 +37,21 @@ class Teacher(Root):
         return {name: value for name, value in (inputs | own).items() if value is not None or name not in own}
 
     def matched(self, states: Tensor, batch: Batch) -> Tensor:
-        return states[batch.real if batch.teacher_real is None else batch.teacher_real]
+        return states[batch.state_positions if batch.teacher_state_positions is None else batch.teacher_state_positions]
 
-    def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> Lesson:
+    def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> TeacherOutput:
         """All in the head's dtype, as the cache holds it."""
         own = batch if batch.teacher_positions is None else replace(batch, positions=batch.teacher_positions)
         hidden, states, _ = self.read(own, self.inputs(batch))
-        head = self.tap.head()
-        rows, states = Rows(hidden.to(head.weight.dtype), head), [state.to(head.weight.dtype) for state in states]
-        return Lesson(top_of(rows, self.outcomes, top_k, temperature) if top_k else rows, states)
+        head = self.hook.head()
+        rows, states = LazyLogits(hidden.to(head.weight.dtype), head), [state.to(head.weight.dtype) for state in states]
+        return TeacherOutput(top_of(rows, self.outcomes, top_k, temperature) if top_k else rows, states)
 
 
 class HeadlessTeacher(Teacher):
     """An encoder alone. It shares no token with the student, and teaches hidden states only."""
 
-    tap_class = HeadlessTap
+    hook_class = FinalStateHook
 
-    def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> Lesson:
-        return Lesson(None, self.read(replace(batch, positions=batch.positions[:0]), self.inputs(batch))[1])
+    def teach(self, batch: Batch, top_k: int | None = None, temperature: float = 1.0) -> TeacherOutput:
+        return TeacherOutput(None, self.read(replace(batch, positions=batch.positions[:0]), self.inputs(batch))[1])

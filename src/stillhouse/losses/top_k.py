@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from stillhouse.losses.chunked import CPU_CHUNK, Rows
+from stillhouse.losses.chunked import CPU_CHUNK, LazyLogits
 from stillhouse.losses.outcomes import Outcomes
 
 
 @dataclass
-class Top:
+class TopK:
     columns: Tensor  # [rows, k] among the shared outcomes
     log_p: Tensor  # [rows, k + 1] at the run's temperature
 
@@ -25,10 +25,10 @@ def pooled(log_probabilities: Tensor, columns: Tensor) -> Tensor:
     return torch.cat([log_probabilities.gather(1, columns), tail], -1)
 
 
-def top_of(rows: Rows, outcomes: Outcomes, k: int, temperature: float) -> Top:
+def top_of(rows: LazyLogits, outcomes: Outcomes, k: int, temperature: float) -> TopK:
     size, columns, masses = max(1, CPU_CHUNK // len(rows.head.weight)), [], []
     for start in range(0, max(1, len(rows.hidden)), size):
         log_p = outcomes(rows.head.finish(rows.products(slice(start, start + size))), temperature)
         columns.append(log_p.topk(min(k, log_p.shape[1] - 1)).indices.int())
         masses.append(pooled(log_p, columns[-1]))
-    return Top(torch.cat(columns), torch.cat(masses))
+    return TopK(torch.cat(columns), torch.cat(masses))

@@ -34,7 +34,7 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-class Tap:
+class HeadHook:
     """A model's forward pass, stopped at the head. It is no module: its owner holds the model."""
 
     def __init__(self, model: Any) -> None:
@@ -113,7 +113,7 @@ class Tap:
             )
 
 
-class HeadlessTap(Tap):
+class FinalStateHook(HeadHook):
     """For an encoder alone: its final states stand in for the head's input."""
 
     def __init__(self, model: Any) -> None:

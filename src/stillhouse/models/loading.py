@@ -35,7 +35,7 @@ UNLOADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportErro
 
 
 @dataclass
-class Origin:
+class ModelSource:
     """Everything about a model that is known before its weights load."""
 
     key: str  # "model" or "teacher", for messages
@@ -93,7 +93,7 @@ def explained(key: str, what: str) -> Iterator[None]:
         raise InputError(f"{key}: cannot load {what}: {first_line(error)}\n{remedy}") from error
 
 
-def find_model(settings: Model | Teacher, key: str) -> Origin:
+def find_model(settings: Model | Teacher, key: str) -> ModelSource:
     name = located(settings.name, f"{key}.name")
     student = settings if isinstance(settings, Model) else Model(name=name)
     if settings.quantize and (student.init == "random" or name in PRESETS or name.endswith(mrna2vec.SUFFIXES)):
@@ -105,9 +105,9 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
             raise InputError(f"{key}.name: the preset {name} has no weights. Train it, and name that run's folder.")
         student.init = "random"
         config = _reshaped(PRESETS[name][0](), student.config)
-        return Origin(key, name, None, config, True, bool(student.config), settings.attention, False)
+        return ModelSource(key, name, None, config, True, bool(student.config), settings.attention, False)
     if name.endswith(mrna2vec.SUFFIXES) and Path(name).is_file():
-        return Origin(key, name, None, mrna2vec.codon_config(name), False, False, settings.attention, False)
+        return ModelSource(key, name, None, mrna2vec.codon_config(name), False, False, settings.attention, False)
     adapter = located(student.adapter, "model.adapter") if student.adapter else None
     if adapter and _adapter_config(adapter, "model.adapter") is None:
         raise InputError(f"model.adapter: {adapter} has no adapter_config.json. Name a LoRA run's `model` folder.")
@@ -129,12 +129,12 @@ def find_model(settings: Model | Teacher, key: str) -> Origin:
     if attention is None and getattr(config.get_text_config(), "attn_logit_softcapping", None):
         attention = "eager"  # sdpa cannot cap attention scores
     random, reshaped = student.init == "random", bool(student.config)
-    return Origin(
+    return ModelSource(
         key, name, adapter, config, random, reshaped, attention, settings.trust_remote_code, settings.quantize
     )
 
 
-def check_quantizing(recipe: Recipe, student: Origin) -> None:
+def check_quantizing(recipe: Recipe, student: ModelSource) -> None:
     """Refuses what cannot work with quantised weights. A recipe without an output only scores."""
     engine = recipe.engine
     if student.quantize and recipe.output and not (recipe.lora or student.adapter):
@@ -167,21 +167,21 @@ def located(name: str, key: str) -> str:
     return name
 
 
-def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any:
+def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype | str) -> Any:
     """The base model on the CPU. With dtype "auto" its weights stay mapped from their file, taking no memory yet."""
-    options = {"trust_remote_code": origin.trust_remote_code}
-    options |= {"attn_implementation": origin.attention} if origin.attention else {}  # type: ignore[dict-item]
-    mapped = dtype == "auto" or origin.quantize
-    with explained(f"{origin.key}.name", origin.base):
-        if origin.random:
-            return auto_class.from_config(origin.config, dtype=torch.float32, **options)
-        if isinstance(origin.config, mrna2vec.CodonConfig):
-            return mrna2vec.load_codon_encoder(origin.base, origin.config, dtype)
-        _refuse_pickles(origin)
+    options = {"trust_remote_code": source.trust_remote_code}
+    options |= {"attn_implementation": source.attention} if source.attention else {}  # type: ignore[dict-item]
+    mapped = dtype == "auto" or source.quantize
+    with explained(f"{source.key}.name", source.base):
+        if source.random:
+            return auto_class.from_config(source.config, dtype=torch.float32, **options)
+        if isinstance(source.config, mrna2vec.CodonConfig):
+            return mrna2vec.load_codon_encoder(source.base, source.config, dtype)
+        _refuse_pickles(source)
         model, report = auto_class.from_pretrained(
-            origin.base,
-            config=origin.config,
-            dtype=stored_dtype(origin.base) if mapped else dtype,
+            source.base,
+            config=source.config,
+            dtype=stored_dtype(source.base) if mapped else dtype,
             use_safetensors=True,
             use_kernels=False,  # on CUDA, the default fetches code from the hub and runs it
             output_loading_info=True,
@@ -189,31 +189,31 @@ def load_model(origin: Origin, auto_class: Any, dtype: torch.dtype | str) -> Any
             **options,
         )
     if absent := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
-        remedy = "Set model.init=random to train that shape from scratch." if origin.reshaped else "Check its files."
+        remedy = "Set model.init=random to train that shape from scratch." if source.reshaped else "Check its files."
         raise InputError(
-            f"{origin.key}.name: {origin.base} has no weights of the right shape for {len(absent)} parameters of a "
+            f"{source.key}.name: {source.base} has no weights of the right shape for {len(absent)} parameters of a "
             f"{type(model).__name__}, such as {absent[0]}. {remedy}"
         )
     if mapped:
         widen_buffers(model)
-    if origin.quantize:
-        quantize(model, origin.quantize, model.dtype if isinstance(dtype, str) else dtype)
-    _mend_generation_config(model, origin)
-    if origin.reshaped and report["unexpected_keys"]:
-        log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), origin.base)
+    if source.quantize:
+        quantize(model, source.quantize, model.dtype if isinstance(dtype, str) else dtype)
+    _mend_generation_config(model, source)
+    if source.reshaped and report["unexpected_keys"]:
+        log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), source.base)
     return model
 
 
-def weights_digest(origin: Origin) -> str:
+def weights_digest(source: ModelSource) -> str:
     """Of a loaded model's files, from samples spread over each: training leaves hardly a block as it was."""
-    files = [Path(origin.base)] if Path(origin.base).is_file() else []
-    for name, marker in ((origin.base, "config.json"), (origin.adapter, "adapter_config.json")):
-        if name and not origin.random and not Path(name).is_file():
+    files = [Path(source.base)] if Path(source.base).is_file() else []
+    for name, marker in ((source.base, "config.json"), (source.adapter, "adapter_config.json")):
+        if name and not source.random and not Path(name).is_file():
             found = weight_files(name, marker)  # a second copy, such as Mistral's `consolidated`, may come or go
             files += [path for path in found if "model" in path.name] or found
-    if origin.adapter and not origin.random:  # its scale is not among its weights
-        files.append(Path(cached_file(origin.adapter, "adapter_config.json")))
-    digest = hashlib.blake2b(f"{origin.quantize} bits".encode() if origin.quantize else b"", digest_size=16)
+    if source.adapter and not source.random:  # its scale is not among its weights
+        files.append(Path(cached_file(source.adapter, "adapter_config.json")))
+    digest = hashlib.blake2b(f"{source.quantize} bits".encode() if source.quantize else b"", digest_size=16)
     for path in files:
         with path.open("rb") as file:
             size = path.stat().st_size
@@ -223,16 +223,16 @@ def weights_digest(origin: Origin) -> str:
     return digest.hexdigest()
 
 
-def _refuse_pickles(origin: Origin) -> None:
+def _refuse_pickles(source: ModelSource) -> None:
     """In spite of `use_safetensors`, transformers loads any file that config.json or an index of shards names."""
-    named = getattr(origin.config, "transformers_weights", None) or "model.safetensors.index.json"
+    named = getattr(source.config, "transformers_weights", None) or "model.safetensors.index.json"
     files = [named]
     if named.endswith(".safetensors.index.json"):
-        index = cached_file(origin.base, named, _raise_exceptions_for_missing_entries=False)
+        index = cached_file(source.base, named, _raise_exceptions_for_missing_entries=False)
         files = list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
     if pickled := [file for file in files if not file.endswith(".safetensors")]:
         raise InputError(
-            f"{origin.key}.name: {origin.base} has its weights in {pickled[0]}. Only safetensors weights are loaded, "
+            f"{source.key}.name: {source.base} has its weights in {pickled[0]}. Only safetensors weights are loaded, "
             "as pickled ones can run code. Convert them first."
         )
 
@@ -246,7 +246,7 @@ def _without_hub_kernels(config: Any) -> None:
         _without_hub_kernels(part)
 
 
-def _mend_generation_config(model: Any, origin: Origin) -> None:
+def _mend_generation_config(model: Any, source: ModelSource) -> None:
     """transformers loads settings that it refuses to save. Those that have no effect are dropped."""
     if (settings := getattr(model, "generation_config", None)) is None:
         return
@@ -254,8 +254,8 @@ def _mend_generation_config(model: Any, origin: Origin) -> None:
     idle += [] if (settings.num_beams or 1) > 1 else ["length_penalty", "early_stopping"]
     for name in idle:
         setattr(settings, name, None)
-    with explained(f"{origin.key}.name", f"the generation_config.json of {origin.base}"):
-        settings.validate(strict=origin.key == "model")
+    with explained(f"{source.key}.name", f"the generation_config.json of {source.base}"):
+        settings.validate(strict=source.key == "model")
 
 
 def _config(name: str, key: str, trust_remote_code: bool) -> Any:

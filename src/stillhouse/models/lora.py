@@ -12,34 +12,34 @@ from transformers.utils import cached_file
 
 from stillhouse.config.schema import Lora
 from stillhouse.errors import InputError
-from stillhouse.models.loading import Origin, explained
+from stillhouse.models.loading import ModelSource, explained
 from stillhouse.models.quantized import bitsandbytes
 
 log = logging.getLogger(__name__)
 
 
-def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[str], task_type: str | None) -> Any:
+def make_trainable(model: Any, source: ModelSource, lora: Lora | None, freeze: list[str], task_type: str | None) -> Any:
     """Fills in `lora` with what was derived or read from the earlier adapter."""
     names = [name for name, _ in model.named_modules()]
     for part in freeze:
         if not any(_within(name, [part]) for name in names):
             raise InputError(f"model.freeze: no module is named '{part}'. Did you mean {_nearest(part, names)}?")
-    if origin.adapter:
-        model = with_adapter(model, origin, trainable=True)
+    if source.adapter:
+        model = with_adapter(model, source, trainable=True)
         if lora:
-            _adopt(lora, model.peft_config["default"], origin.adapter)
+            _adopt(lora, model.peft_config["default"], source.adapter)
     elif lora:
         if any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
             log.warning("LoRA does not adapt this model's routed experts: they stay frozen.")
         bitsandbytes()
-        with explained("lora.targets", f"an adapter onto {origin.base}"):
+        with explained("lora.targets", f"an adapter onto {source.base}"):
             model = get_peft_model(model, _config(model, lora, freeze, task_type))
         # PEFT rounds the new weights to the base's dtype, which differs by engine. By now they are fp32 again.
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 layer.reset_lora_parameters("default", True)
     if isinstance(model, PeftModel):
-        model.peft_config["default"].base_model_name_or_path = origin.base
+        model.peft_config["default"].base_model_name_or_path = source.base
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if _within(name, freeze):
             parameter.requires_grad_(False)
@@ -48,20 +48,20 @@ def make_trainable(model: Any, origin: Origin, lora: Lora | None, freeze: list[s
     return model
 
 
-def with_adapter(model: Any, origin: Origin, trainable: bool) -> Any:
-    key = "model.adapter" if trainable else f"{origin.key}.name"
+def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
+    key = "model.adapter" if trainable else f"{source.key}.name"
     bitsandbytes()
-    with explained(key, f"the adapter {origin.adapter} onto {origin.base}"):
-        cached_file(origin.adapter, "adapter_model.safetensors")  # PEFT would fall back to a pickle
-        if not isinstance(PeftConfig.from_pretrained(origin.adapter), LoraConfig):
+    with explained(key, f"the adapter {source.adapter} onto {source.base}"):
+        cached_file(source.adapter, "adapter_model.safetensors")  # PEFT would fall back to a pickle
+        if not isinstance(PeftConfig.from_pretrained(source.adapter), LoraConfig):
             raise ValueError("it is not a LoRA adapter")
-        model = PeftModel.from_pretrained(model, origin.adapter, is_trainable=trainable, torch_device="cpu")
-        stored = load_peft_weights(origin.adapter, device="cpu").keys()
+        model = PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable, torch_device="cpu")
+        stored = load_peft_weights(source.adapter, device="cpu").keys()
     # PEFT only warns when tensors are missing, and says nothing of those that it did not use.
     wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     if odd := sorted(name for name in stored ^ wanted if "lora_" in name):
         raise InputError(
-            f"{key}: {origin.adapter} does not fit {origin.base}: {len(odd)} tensors, such as {odd[0]}, are in only "
+            f"{key}: {source.adapter} does not fit {source.base}: {len(odd)} tensors, such as {odd[0]}, are in only "
             "one of them. Name the base model that the adapter was trained on."
         )
     return model

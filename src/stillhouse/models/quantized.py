@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError
-from stillhouse.models.products import product
+from stillhouse.models.matmul import matmul
 
 log = logging.getLogger(__name__)
 
@@ -119,7 +119,7 @@ class _Packed(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         device = input.device.type
         rows = input.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else input
-        output = _Product.apply(rows, self)
+        output = _Matmul.apply(rows, self)
         return output if self.bias is None else output + self.bias.to(output.dtype)
 
 
@@ -131,14 +131,14 @@ class QuantizedConv1D(_Packed, Conv1D):
     transposed = True
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     """Plain autograd would keep every unpacked weight until the backward pass."""
 
     @staticmethod
     def forward(ctx: Any, rows: Tensor, layer: _Packed) -> Tensor:
         ctx.layer = layer
-        return product(rows, layer.unpack(rows.dtype))
+        return matmul(rows, layer.unpack(rows.dtype))
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor, None]:
-        return product(incoming, ctx.layer.unpack(incoming.dtype).T), None
+        return matmul(incoming, ctx.layer.unpack(incoming.dtype).T), None

@@ -9,11 +9,11 @@ from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.records import Record
-from stillhouse.data.sets import check_usable, make_absolute
+from stillhouse.data.splits import check_usable, make_absolute
 from stillhouse.errors import InputError
-from stillhouse.tasks import Modality
-from stillhouse.training.build import indexed, outline
-from stillhouse.training.parts import seed_torch
+from stillhouse.tasks import Task
+from stillhouse.training.build import indexed, resolve_run
+from stillhouse.training.trainer import seed_torch
 
 WRITERS = ("text", "vision")  # the modalities whose models can write without an input
 WRITTEN_TOKENS = 96
@@ -21,21 +21,21 @@ WRITTEN_TOKENS = 96
 
 def drawn(recipe: Recipe, count: int) -> list[Batch]:
     """From `data.train`. It has a modality of its own, as one that has seen data adapts the model's settings to it."""
-    run = outline(recipe.model_copy(deep=True))
+    run = resolve_run(recipe.model_copy(deep=True))
     make_absolute(run.recipe.data)
-    with indexed(run) as sets:
+    with indexed(run) as splits:
         try:
-            check_usable(sets, recipe.data.max_unusable, None)
+            check_usable(splits, recipe.data.max_unusable, None)
         except InputError as error:
             reason = str(error).replace("data.train", "--data", 1)
             raise InputError(f"{reason}\nshrink reads rows as train does; `label` completes bare inputs.") from None
-        numbers = np.random.default_rng(recipe.train.seed).permutation(len(sets.train))[:count]
-        return [run.modality.collate([sets.train[number]], None) for number in numbers.tolist()]
+        numbers = np.random.default_rng(recipe.train.seed).permutation(len(splits.train))[:count]
+        return [run.task.collate([splits.train[number]], None) for number in numbers.tolist()]
 
 
-def written(modality: Modality, model: Any, count: int) -> list[Batch]:
+def written(task: Task, model: Any, count: int) -> list[Batch]:
     """Sampled from the start of a document, so it is in the languages and styles that the model knows."""
-    tokenizer, recipe = modality.tokenizer, modality.recipe
+    tokenizer, recipe = task.tokenizer, task.recipe
     start = tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
     ids = torch.full((count, 1), start, device=model.device)
     length = min(WRITTEN_TOKENS, (recipe.data.max_length or WRITTEN_TOKENS) - 1)
@@ -49,7 +49,7 @@ def written(modality: Modality, model: Any, count: int) -> list[Batch]:
     )
     texts = tokenizer.batch_decode(outputs[:, 1:])
     records = [Record("the model's own text", line, {"text": text}) for line, text in enumerate(texts, 1)]
-    examples = [item for item in modality.encode(records, "") if isinstance(item, Example)]
+    examples = [item for item in task.encode(records, "") if isinstance(item, Example)]
     if not examples:
         raise InputError("The model wrote no usable text to measure it on. Name some with --data.")
-    return [modality.collate([example], None) for example in examples[:count]]
+    return [task.collate([example], None) for example in examples[:count]]

@@ -10,17 +10,17 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.batch import Batch
-from stillhouse.models.head import Tap
+from stillhouse.models.head import HeadHook
 from stillhouse.pruning.stack import Cut, Stack
 
 ROWS = 64  # predictions compared per example. Neighbours say much the same, and each costs a row of the vocabulary
 
 
-def predictions(tap: Tap, batch: Batch) -> Tensor:
+def predictions(hook: HeadHook, batch: Batch) -> Tensor:
     """Log-probabilities [rows, vocab] at supervised positions spread over the example."""
     count = len(batch.positions)
     positions = batch.positions[torch.linspace(0, count - 1, min(ROWS, count)).long()]
-    hidden, head = tap(batch.inputs)[0][positions], tap.head()
+    hidden, head = hook(batch.inputs)[0][positions], hook.head()
     return head.finish(nn.functional.linear(hidden, head.weight, head.bias)).log_softmax(-1)
 
 
@@ -33,12 +33,12 @@ class Trial:
     """Each batch is one example, so there is no padding. What a cut cannot have changed is not computed again."""
 
     def __init__(self, stack: Stack, batches: Sequence[Batch]) -> None:
-        self.stack, self.batches, self.tap = stack, batches, Tap(stack.model)
+        self.stack, self.batches, self.hook = stack, batches, HeadHook(stack.model)
         self.dropped: set[int] = set()  # the layers that are gone for good
         self._skipped: set[int] = set()
         self._batch = 0
         self._outputs: dict[tuple[int, int], tuple[set[int], Any]] = {}  # by batch and layer, with the skips before it
-        self.tap.calibrate(batches[0].inputs)
+        self.hook.calibrate(batches[0].inputs)
         self.reference = list(self.run(set()))
 
     def run(self, skipped: set[int]) -> Iterator[Tensor]:
@@ -49,7 +49,7 @@ class Trial:
             with ExitStack() as held:
                 for number, module in modules.items():
                     held.enter_context(_replaced(module, partial(self._forward, number, module.forward)))
-                found = predictions(self.tap, batch)
+                found = predictions(self.hook, batch)
             yield found
 
     def distance(self, skipped: set[int]) -> float:

@@ -59,8 +59,8 @@ def write_card(run: Run, folder: Path) -> None:
     if not run.validation:
         lines += ["The run had no validation set, so there are none.", ""]
     else:
-        first, figure = _plain(next(iter(run.validation))), _plain(recipe.train.best_by)
-        lines += [f"These weights were picked by their {figure} on “{first}”, which flatters that set a little.", ""]
+        first, metric = _plain(next(iter(run.validation))), _plain(recipe.train.best_by)
+        lines += [f"These weights were picked by their {metric} on “{first}”, which flatters that set a little.", ""]
     for warning in warnings(run):
         lines += [f"**{_plain(warning)}**", ""]
     for table in set_tables([run]):
@@ -77,8 +77,8 @@ def carry_card(card: Path, folder: Path, format: str) -> None:
     if found:
         library = "transformers" if format == "merged" else format
         header = re.sub(r"(?<=^library_name: ).*", library, found[1], flags=re.M)
-        origin = f"A model{BY_US} This is its `{format}` export; the scores are those before export or quantisation."
-        (folder / "README.md").write_text(f"---\n{header}---\n{found[2]}{origin}{found[3]}", encoding="utf-8")
+        source = f"A model{BY_US} This is its `{format}` export; the scores are those before export or quantisation."
+        (folder / "README.md").write_text(f"---\n{header}---\n{found[2]}{source}{found[3]}", encoding="utf-8")
 
 
 def _data_label(key: str) -> str:

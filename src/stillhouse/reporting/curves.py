@@ -14,8 +14,8 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator
 
-from stillhouse.reporting.record import Figures, Run
-from stillhouse.reporting.verdict import figures_of, is_number
+from stillhouse.reporting.record import Metrics, Run
+from stillhouse.reporting.verdict import is_number, metrics_of
 
 COLOURS = ("#2f6fde", "#e07b00", "#11998e", "#c2418f", "#7a5cd6", "#8a9a00", "#b5533c", "#3aa6dd")
 GREY = "#8a919c"
@@ -112,7 +112,7 @@ def _draw(axes: Any, line: Line) -> None:
         axes.plot(line.steps, line.values, color=line.colour, linewidth=1.3, marker=marker, markersize=3)
 
 
-def _line(label: str, number: int, rows: Iterable[Figures], *path: str) -> list[Line]:
+def _line(label: str, number: int, rows: Iterable[Metrics], *path: str) -> list[Line]:
     """One line, or none if no row has that figure."""
     points = []
     for row in rows:
@@ -125,17 +125,17 @@ def _line(label: str, number: int, rows: Iterable[Figures], *path: str) -> list[
 
 
 def validation_charts(runs: Sequence[Run]) -> list[Chart]:
-    charts, known = [], figures_of(runs)
+    charts, known = [], metrics_of(runs)
     for name in dict.fromkeys(name for run in runs for name in run.validation):
         rows = [list(run.validation.get(name, {}).values()) for run in runs]
-        for key, figure in known.items():
-            chart = Chart(f"{figure.label} on {name}", [], figure.share)
+        for key, metric in known.items():
+            chart = Chart(f"{metric.label} on {name}", [], metric.share)
             levels = {}
             for number, run in enumerate(runs):
                 chart.lines += _line(run.name if len(runs) > 1 else "", number, rows[number], key)
-                if is_number(value := run.figures("after", name).get(key)):
+                if is_number(value := run.metrics("after", name).get(key)):
                     chart.kept.append((run.step or 0, value))
-                if is_number(value := run.figures("teacher", name).get(key)):
+                if is_number(value := run.metrics("teacher", name).get(key)):
                     levels[value] = Line("teacher", GREY, np.zeros(1), np.array([value]), dashed=True)
             tasks = sorted({task for row in rows[0] for task in row.get("tasks", {})}) if len(runs) == 1 else []
             if chart.lines and len(tasks) > 1:

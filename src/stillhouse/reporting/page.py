@@ -49,7 +49,7 @@ def write_page(runs: Sequence[Run], target: Path) -> None:
         summaries=[(run.name, summary(run), verdict.headline(run)) for run in runs],
         warnings=[f"{run.name}: " * (not alone) + text for run in runs for text in verdict.warnings(run)],
         notes=[f"{run.name}: " * (not alone) + text for run in runs for text in _notes(run)],
-        sets=verdict.set_tables(runs),
+        splits=verdict.set_tables(runs),
         cost=verdict.cost_table(runs),
         charts={"Validation": validation_charts(runs), "Training": training_charts(runs)},
         samples=_samples(runs),

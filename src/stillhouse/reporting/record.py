@@ -31,7 +31,7 @@ from stillhouse.run.files import replacing
 FINDINGS, VERSION = "report.json", 1
 TRAINING_ROWS = "training rows"  # stands for a set's name where the run has no validation
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass
@@ -40,8 +40,8 @@ class Run:
     name: str
     recipe: Recipe
     weights: dict[str, str]  # the digests of the starting weights, by recipe key
-    train: list[Figures]
-    validation: dict[str, dict[int, Figures]]  # by set and step
+    train: list[Metrics]
+    validation: dict[str, dict[int, Metrics]]  # by set and step
     findings: dict[str, Any]
     step: int | None  # of the weights in `model/`
 
@@ -62,20 +62,20 @@ class Run:
         found = self.findings.get("models", {}).get(role, {})
         return found if role != "after" or found.get("step") == self.step else {}
 
-    def figures(self, role: str, name: str) -> Figures:
+    def metrics(self, role: str, name: str) -> Metrics:
         """One model's figures on one set, flat: a task's are `tasks.TASK.FIGURE`."""
         rows = self.validation.get(name, {})
         if role != "teacher":
             return flatten(rows.get(0 if role == "before" else self.step or -1, {}))
         taught = {}
         for key, value in flatten(rows[min(rows)] if rows else {}).items():
-            place, dot, figure = key.rpartition(".")
+            place, dot, metric = key.rpartition(".")
             # Where `accuracy` is of generated answers, the teacher's accuracy per token is another figure.
-            if figure.startswith("teacher_") and (figure := figure[8:]) not in self.findings.get("scores", {}):
-                taught[place + dot + figure] = value
+            if metric.startswith("teacher_") and (metric := metric[8:]) not in self.findings.get("scores", {}):
+                taught[place + dot + metric] = value
         return taught | flatten(self.model("teacher").get("scores", {}).get(name, {}))
 
-    def problems(self, name: str) -> Iterator[Figures]:
+    def problems(self, name: str) -> Iterator[Metrics]:
         return read_rows(self.path / name, {"file": str, "line": int, "reason": str})
 
 
@@ -86,8 +86,8 @@ def read_run(path: Path) -> Run:
     header = _read_object(path / "run.json", FOLDER_VERSION)
     if not (path / "recipe.yaml").is_file():
         raise InputError(f"The run {path} has not begun to train, so there is nothing to report. Train it first.")
-    train: list[Figures] = []
-    validation: dict[str, dict[int, Figures]] = {}
+    train: list[Metrics] = []
+    validation: dict[str, dict[int, Metrics]] = {}
     for row in read_rows(path / "metrics.jsonl", {"step": int, "split": str}):
         if row["split"] == "train":
             train.append(row)
@@ -107,7 +107,7 @@ def write_findings(folder: Path, findings: dict[str, Any]) -> None:
         aside.write_text(json.dumps(scrubbed(findings) | {"version": VERSION}), encoding="utf-8")
 
 
-def read_rows(path: Path, fields: dict[str, type]) -> Iterator[Figures]:
+def read_rows(path: Path, fields: dict[str, type]) -> Iterator[Metrics]:
     """The rows of a JSONL file, but for a last one that is still being written."""
     try:
         with path.open("rb") as lines:

@@ -13,16 +13,16 @@ import numpy as np
 
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
-from stillhouse.models.head import Tap
-from stillhouse.tasks import Modality
-from stillhouse.tasks.masked.modality import Masked
-from stillhouse.tasks.speech.modality import Speech
+from stillhouse.models.head import HeadHook
+from stillhouse.tasks import Task
+from stillhouse.tasks.masked.task import Masked
 from stillhouse.tasks.speech.prompts import has_spaces
+from stillhouse.tasks.speech.task import Speech
 from stillhouse.tasks.text.generation import generate
-from stillhouse.tasks.text.modality import Text
 from stillhouse.tasks.text.scoring import reply_start
+from stillhouse.tasks.text.task import Text
 from stillhouse.tasks.vision.encoding import pictures_of
-from stillhouse.tasks.vision.modality import VisionLanguage
+from stillhouse.tasks.vision.task import VisionLanguage
 
 Spans = list[list[str]]
 
@@ -47,27 +47,27 @@ def choose(examples: Examples, count: int) -> list[Example]:
 class View:
     """For any modality: its own answer if that is a text, else the likeliest token at each supervised position."""
 
-    def __init__(self, modality: Any) -> None:
-        self.modality, self.tokenizer = modality, modality.tokenizer
+    def __init__(self, task: Any) -> None:
+        self.task, self.tokenizer = task, task.tokenizer
 
     def sample(self, example: Example) -> dict[str, Any]:
         return {"file": example.file, "line": example.line, "task": example.task} | self.shown(example)
 
     def shown(self, example: Example) -> dict[str, Any]:
         """`reference`, and any of `input`, `audio` and `images`."""
-        targets = self.modality.collate([example], None).targets.tolist()
+        targets = self.task.collate([example], None).targets.tolist()
         return {"input": self._text(example.tokens[~example.supervised], end=True), "reference": self._text(targets)}
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
-        answers = self.modality.generate(model, examples) if self.modality.scores else [None] * len(examples)
+        answers = self.task.generate(model, examples) if self.task.scores else [None] * len(examples)
         return [
             _clipped(answer) if isinstance(answer, str) else self._text(self._guesses(model, example))
             for example, answer in zip(examples, answers, strict=True)
         ]
 
     def _guesses(self, model: Any, example: Example) -> list[int]:
-        batch = self.modality.collate([example], None).to(model.device)
-        return Tap(model).logits(batch.inputs, batch.positions).argmax(-1).tolist()
+        batch = self.task.collate([example], None).to(model.device)
+        return HeadHook(model).logits(batch.inputs, batch.positions).argmax(-1).tolist()
 
     def _text(self, tokens: Any, end: bool = False) -> Spans:
         return _clipped(self.tokenizer.decode(list(map(int, tokens)), skip_special_tokens=True), end)
@@ -83,19 +83,19 @@ class TextView(View):
         return {"input": asked, "reference": reference}
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
-        stops = self.modality.stops(model, any(example.details.get("chat") for example in examples))
+        stops = self.task.stops(model, any(example.details.get("chat") for example in examples))
         prompts = [example.tokens[: _start(example)].tolist() for example in examples]
-        replies = generate(model, prompts, stops, min(REPLY_TOKENS, self.modality.recipe.text.max_new_tokens))
+        replies = generate(model, prompts, stops, min(REPLY_TOKENS, self.task.recipe.text.max_new_tokens))
         return [self._text(reply.content) + [["…", "hidden"]] * (not reply.ended) for reply in replies]
 
 
 class SpeechView(View):
     def shown(self, example: Example) -> dict[str, Any]:
-        audio = _mp3(self.modality.encoder.samples(example), self.modality.extractor.sampling_rate)
+        audio = _mp3(self.task.encoder.samples(example), self.task.extractor.sampling_rate)
         return {"audio": base64.b64encode(audio).decode(), "reference": _clipped(example.details["text"])}
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
-        return list(map(self._marked, examples, self.modality.generate(model, examples)))
+        return list(map(self._marked, examples, self.task.generate(model, examples)))
 
     def _marked(self, example: Example, heard: str) -> Spans:
         """Marks the words that the reference lacks, as the error rate's normaliser sees them."""
@@ -103,13 +103,11 @@ class SpeechView(View):
         gap = " " if has_spaces(details["language"], details["goal"]) else ""
         english = details["language"] == "en" or details["goal"] == "translate"
         truth, said = (text.split() if gap else list(text) for text in (details["text"], heard[:CHARACTERS]))
-        plain = [[self.modality.scorer.normalize(word, english) for word in words] for words in (truth, said)]
+        plain = [[self.task.scorer.normalize(word, english) for word in words] for words in (truth, said)]
         spans: Spans = []
         for kind, a, b, start, end in difflib.SequenceMatcher(None, plain[0], plain[1], autojunk=False).get_opcodes():
             ours, theirs = gap.join(said[start:end]), gap.join(truth[a:b])
-            same = (
-                kind == "equal" or len({self.modality.scorer.normalize(text, english) for text in (ours, theirs)}) == 1
-            )
+            same = kind == "equal" or len({self.task.scorer.normalize(text, english) for text in (ours, theirs)}) == 1
             if ours or not same:
                 spans += [[gap, ""]] * bool(spans) + [[ours or "\u2423", "" if same else "wrong"]]
         return spans if said else []
@@ -131,22 +129,22 @@ class VisionView(View):
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
         """One at a time: each may have many frames."""
-        answers = [self.modality.generate(model, [example])[0] for example in examples]
+        answers = [self.task.generate(model, [example])[0] for example in examples]
         pairs = zip(examples, answers, strict=True)
         return [_clipped(answer.text) if answer else self._text(self._guesses(model, one)) for one, answer in pairs]
 
 
 class MaskedView(View):
     def shown(self, example: Example) -> dict[str, Any]:
-        puzzle = self.modality.masker(example, None)
+        puzzle = self.task.masker(example, None)
         marks = np.where(puzzle.selected, "hidden", "")
         shown = {"input": self._spelt(puzzle.shown, marks), "reference": self._spelt(puzzle.truth, marks)}
-        return shown | {"masked": True} | ({"letters": True} if self.modality.alphabet.rna else {})
+        return shown | {"masked": True} | ({"letters": True} if self.task.alphabet.rna else {})
 
     def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
         found = []
         for example in examples:
-            puzzle = self.modality.masker(example, None)
+            puzzle = self.task.masker(example, None)
             filled = puzzle.truth.copy()
             filled[puzzle.selected] = self._guesses(model, example)
             marks = np.where(puzzle.selected, np.where(filled == puzzle.truth, "right", "wrong"), "")
@@ -154,7 +152,7 @@ class MaskedView(View):
         return found
 
     def _spelt(self, tokens: np.ndarray, marks: np.ndarray) -> Spans:
-        alphabet = self.modality.alphabet
+        alphabet = self.task.alphabet
         spans: Spans = []
         inner = slice(len(alphabet.opening), min(len(tokens) - len(alphabet.closing), SEQUENCE_TOKENS))
         letters = {number: base for base, number in alphabet.bases.items()} | {alphabet.separator: "|"}
@@ -165,9 +163,9 @@ class MaskedView(View):
         return spans + [["…", ""]] * (inner.stop == SEQUENCE_TOKENS)
 
 
-def view_of(modality: Modality) -> View:
+def view_of(task: Task) -> View:
     views = {Text: TextView, Speech: SpeechView, VisionLanguage: VisionView, Masked: MaskedView}
-    return next((view for kind, view in views.items() if isinstance(modality, kind)), View)(modality)
+    return next((view for kind, view in views.items() if isinstance(task, kind)), View)(task)
 
 
 def _is_document(example: Example) -> bool:

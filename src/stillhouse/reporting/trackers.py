@@ -13,7 +13,7 @@ from stillhouse.config.loading import flatten
 from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError, first_line
 from stillhouse.reporting.privacy import without_secrets
-from stillhouse.reporting.record import Figures, read_rows
+from stillhouse.reporting.record import Metrics, read_rows
 from stillhouse.reporting.verdict import is_number
 from stillhouse.run.files import remove
 
@@ -27,12 +27,12 @@ def check_trackers(recipe: Recipe) -> None:
             raise InputError(f"track.{name} needs its client. Run `pip install 'stillhouse[{name}]'`.")
 
 
-def scalars(row: Figures) -> dict[str, float]:
+def scalars(row: Metrics) -> dict[str, float]:
     """Such as `train/loss`, `train/tasks/chat/loss` and `validation/SET/wer`."""
     name = row.get("set", "validation")
     prefix = row["split"] if name == "validation" else f"{row['split']}/{name}"
-    figures = {key: value for key, value in flatten(row).items() if key != "step" and "confusion." not in key}
-    return {f"{prefix}/{key.replace('.', '/')}": value for key, value in figures.items() if is_number(value)}
+    metrics = {key: value for key, value in flatten(row).items() if key != "step" and "confusion." not in key}
+    return {f"{prefix}/{key.replace('.', '/')}": value for key, value in metrics.items() if is_number(value)}
 
 
 class TensorBoard:
@@ -43,7 +43,7 @@ class TensorBoard:
             earlier.unlink()
         self.writer, self.rows = SummaryWriter(str(folder / "tensorboard"), flush_secs=10), 0
 
-    def write(self, row: Figures, _: int) -> None:
+    def write(self, row: Metrics, _: int) -> None:
         for name, value in scalars(row).items():
             self.writer.add_scalar(name, value, row["step"])
 
@@ -84,7 +84,7 @@ class WeightsAndBiases:
         self.run.define_metric("*", step_metric="step")
         self.rows = self.run.step
 
-    def write(self, row: Figures, number: int) -> None:
+    def write(self, row: Metrics, number: int) -> None:
         self.run.log(scalars(row) | {"step": row["step"]}, step=number, commit=True)
 
     def close(self, failed: bool) -> None:
@@ -108,7 +108,7 @@ class Trackers:
         if self._open:
             self.write(read_rows(metrics, {"step": int, "split": str}))
 
-    def write(self, rows: Iterable[Figures]) -> None:
+    def write(self, rows: Iterable[Metrics]) -> None:
         for row in rows:
             for name, tracker in list(self._open.items()):
                 try:

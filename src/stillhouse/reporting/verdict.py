@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
 from stillhouse.reporting.privacy import short_name
-from stillhouse.reporting.record import Figures, Run
+from stillhouse.reporting.record import Metrics, Run
 
 
 @dataclass(frozen=True)
-class Figure:
+class Metric:
     label: str
     direction: int  # 1: lower is better
     share: bool = True
@@ -19,19 +19,19 @@ class Figure:
 
 
 # In the order of the columns: the task's own figures come first.
-FIGURES = {
-    "wer": Figure("Word error rate", 1),
-    "cer": Figure("Character error rate", 1),
-    "exact_match": Figure("Exact match", -1),
-    "loss": Figure("Loss", 1, share=False),
-    "accuracy": Figure("Token accuracy", -1),
-    "f1": Figure("F1", -1, share=False),
-    "average_precision": Figure("Average precision", -1, share=False),
-    "rouge_l": Figure("ROUGE-L", -1, share=False),
-    "repetition": Figure("Repetition", 1),
-    "forward_kl": Figure("KL from teacher", 1, share=False),
-    "agreement": Figure("Agrees with teacher", -1),
-    "hidden": Figure("Hidden-state error", 1, share=False),
+METRICS = {
+    "wer": Metric("Word error rate", 1),
+    "cer": Metric("Character error rate", 1),
+    "exact_match": Metric("Exact match", -1),
+    "loss": Metric("Loss", 1, share=False),
+    "accuracy": Metric("Token accuracy", -1),
+    "f1": Metric("F1", -1, share=False),
+    "average_precision": Metric("Average precision", -1, share=False),
+    "rouge_l": Metric("ROUGE-L", -1, share=False),
+    "repetition": Metric("Repetition", 1),
+    "forward_kl": Metric("KL from teacher", 1, share=False),
+    "agreement": Metric("Agrees with teacher", -1),
+    "hidden": Metric("Hidden-state error", 1, share=False),
 }
 GUESSES = ("baseline_", "majority_", "chance_")
 
@@ -73,14 +73,14 @@ class Table:
     parts: list["Table"] = field(default_factory=list)  # by task or language
 
 
-def figures_of(runs: Sequence[Run]) -> dict[str, Figure]:
+def metrics_of(runs: Sequence[Run]) -> dict[str, Metric]:
     """With those of a user's own modality."""
     scores = {key: direction for run in runs for key, direction in run.findings.get("scores", {}).items()}
     answers = "accuracy" in scores or any(
-        "majority_accuracy" in r.figures("before", s) for r in runs for s in r.validation
+        "majority_accuracy" in r.metrics("before", s) for r in runs for s in r.validation
     )
-    own = {key: Figure(key, direction, share=False) for key, direction in scores.items() if key not in FIGURES}
-    return own | FIGURES | ({"accuracy": Figure("Accuracy", -1)} if answers else {})
+    own = {key: Metric(key, direction, share=False) for key, direction in scores.items() if key not in METRICS}
+    return own | METRICS | ({"accuracy": Metric("Accuracy", -1)} if answers else {})
 
 
 def entries(runs: Sequence[Run]) -> list[Entry]:
@@ -88,11 +88,11 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
     found: dict[Any, Entry] = {}
     for role in ("teacher", "before", "after"):
         for run in runs:
-            model, sets = run.recipe.model, str(run.findings.get("sets", run.path))
+            model, splits = run.recipe.model, str(run.findings.get("sets", run.path))
             student = "Student" if run.recipe.teacher else "Model"
             if role == "teacher" and run.recipe.teacher:
                 entry = Entry(run, role, "Teacher", short_name(run.recipe.teacher.name))
-                found.setdefault((role, run.weights.get("teacher.name"), sets), entry)
+                found.setdefault((role, run.weights.get("teacher.name"), splits), entry)
             elif role == "before":
                 random = model.init == "random"
                 entry = Entry(run, role, f"{student} before", run.base + ", random weights" * random)
@@ -104,11 +104,11 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
                 )
                 if len(runs) > 1:
                     entry.label = "Before"
-                earlier = found.get((role, start, sets))
+                earlier = found.get((role, start, splits))
                 if earlier and taught and earlier.run.weights.get("teacher.name") not in (None, taught):
-                    found[role, start, sets, taught] = entry
+                    found[role, start, splits, taught] = entry
                 elif not earlier or taught:
-                    found[role, start, sets] = entry
+                    found[role, start, splits] = entry
             elif role == "after" and run.step is not None:
                 label = f"{student} after" if len(runs) == 1 else run.name
                 found[role, run.path] = Entry(
@@ -150,11 +150,11 @@ def counted(number: float, noun: str) -> str:
 
 
 def set_tables(runs: Sequence[Run]) -> list[Table]:
-    tables, known = [], figures_of(runs)
+    tables, known = [], metrics_of(runs)
     for name in dict.fromkeys(name for run in runs for name in run.validation):
         having = [run for run in runs if name in run.validation]
         models = entries(having)
-        table, first = _table(name, "", models, known), having[0].figures("before", name)
+        table, first = _table(name, "", models, known), having[0].metrics("before", name)
         table.remark = counted(first.get("examples", 0), "example")
         if len({str(run.findings.get("sets", {}).get(name, run.recipe.data.validation)) for run in having}) > 1:
             table.remark = "its rows or their tokens differ between these runs, so compare with care"
@@ -169,20 +169,20 @@ def set_tables(runs: Sequence[Run]) -> list[Table]:
     return tables
 
 
-def _table(name: str, prefix: str, models: Sequence[Entry], known: dict[str, Figure]) -> Table:
-    def numbers(run: Run, role: str) -> Figures:
-        figures = run.figures(role, name).items()
+def _table(name: str, prefix: str, models: Sequence[Entry], known: dict[str, Metric]) -> Table:
+    def numbers(run: Run, role: str) -> Metrics:
+        metrics = run.metrics(role, name).items()
         return {
-            key.removeprefix(prefix): value for key, value in figures if key.startswith(prefix) and is_number(value)
+            key.removeprefix(prefix): value for key, value in metrics if key.startswith(prefix) and is_number(value)
         }
 
-    found = [(entry, figures) for entry in models if (figures := numbers(entry.run, entry.role))]
-    keys = [key for key in known if any(key in figures for _, figures in found)]
+    found = [(entry, metrics) for entry in models if (metrics := numbers(entry.run, entry.role))]
+    keys = [key for key in known if any(key in metrics for _, metrics in found)]
     rows = []
-    for entry, figures in found:
+    for entry, metrics in found:
         before = numbers(entry.run, "before") if entry.role == "after" else {}
         rows.append(
-            Row(entry.role, entry.label, entry.name, [_cell(known[k], figures.get(k), before.get(k)) for k in keys])
+            Row(entry.role, entry.label, entry.name, [_cell(known[k], metrics.get(k), before.get(k)) for k in keys])
         )
     first = numbers(models[-1].run, "before")
     guesses = [_guess(first, key) for key in keys]
@@ -192,16 +192,16 @@ def _table(name: str, prefix: str, models: Sequence[Entry], known: dict[str, Fig
     return Table(name, [(known[key].label, known[key].direction) for key in keys], rows)
 
 
-def _guess(figures: Figures, key: str) -> float | None:
-    return next((figures[start + key] for start in GUESSES if start + key in figures), None)
+def _guess(metrics: Metrics, key: str) -> float | None:
+    return next((metrics[start + key] for start in GUESSES if start + key in metrics), None)
 
 
-def _cell(figure: Figure, value: float | None, before: float | None) -> Cell:
+def _cell(metric: Metric, value: float | None, before: float | None) -> Cell:
     if value is None:
         return Cell()
-    if before is None or figure.text(before) == figure.text(value):
-        return Cell(figure.text(value))
-    return Cell(figure.text(value), "worse" if figure.direction * (value - before) > 0 else "better")
+    if before is None or metric.text(before) == metric.text(value):
+        return Cell(metric.text(value))
+    return Cell(metric.text(value), "worse" if metric.direction * (value - before) > 0 else "better")
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -210,10 +210,10 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 def warnings(run: Run) -> list[str]:
     """A sentence for each set or task on which the loss or a score got worse, or that needs no model to do as well."""
-    known, found = figures_of([run]), []
+    known, found = metrics_of([run]), []
     judged = ["loss", run.recipe.train.best_by, *run.findings.get("scores", ["wer", "cer"])]
     for name, rows in run.validation.items():
-        before, after = run.figures("before", name), run.figures("after", name)
+        before, after = run.metrics("before", name), run.metrics("after", name)
         tasks = rows.get(0, {}).get("tasks", {})
         places = {"": f"“{name}”"} | {
             f"tasks.{task}.": f"the task “{task}” of “{name}”" for task in tasks if len(tasks) > 1
@@ -227,17 +227,17 @@ def warnings(run: Run) -> list[str]:
             if changes:
                 found.append(f"Training made {place} worse: {', '.join(changes)}.")
             key = prefix + ("loss" if prefix + "baseline_loss" in before else "accuracy")
-            figure, new = known[key.removeprefix(prefix)], after.get(key)
+            metric, new = known[key.removeprefix(prefix)], after.get(key)
             guess = before.get(prefix + "baseline_loss", before.get(prefix + "majority_accuracy"))
             if (
                 new is not None
                 and guess
-                and figure.direction * (new - guess) >= 0
-                and not (figure.share and guess == 1)
+                and metric.direction * (new - guess) >= 0
+                and not (metric.share and guess == 1)
             ):
                 found.append(
-                    f"On {place} the model does not beat a trivial guess: its {_lower(figure.label)} is "
-                    f"{figure.text(new)}, and the guess has {figure.text(guess)}."
+                    f"On {place} the model does not beat a trivial guess: its {_lower(metric.label)} is "
+                    f"{metric.text(new)}, and the guess has {metric.text(guess)}."
                 )
     return found
 
@@ -248,11 +248,11 @@ def headline(run: Run) -> str:
         return "The run has not saved a model yet."
     if not run.validation:
         return "The run has no validation set, so nothing here shows whether the model got better."
-    name, known, best_by = next(iter(run.validation)), figures_of([run]), run.recipe.train.best_by
-    teacher, before, after = (run.figures(role, name) for role in ("teacher", "before", "after"))
+    name, known, best_by = next(iter(run.validation)), metrics_of([run]), run.recipe.train.best_by
+    teacher, before, after = (run.metrics(role, name) for role in ("teacher", "before", "after"))
     # Free text is seldom matched exactly, by any model: a score that is 0 for all says nothing.
     scores = [key for key in ("wer", "exact_match", "accuracy") if key in run.findings.get("scores", ["wer"])]
-    scores = [key for key in scores if any(figures.get(key) for figures in (teacher, before, after))]
+    scores = [key for key in scores if any(metrics.get(key) for metrics in (teacher, before, after))]
     wanted = [best_by] * (best_by != "loss") + scores + ["loss"]
     key = next((key for key in wanted if is_number(before.get(key)) and is_number(after.get(key))), None)
     if key is None:
@@ -268,8 +268,8 @@ def headline(run: Run) -> str:
     return text
 
 
-def _change(figure: Figure, old: float, new: float) -> str:
-    return f"{_lower(figure.label)} went from {figure.text(old)} to {figure.text(new)}"
+def _change(metric: Metric, old: float, new: float) -> str:
+    return f"{_lower(metric.label)} went from {metric.text(old)} to {metric.text(new)}"
 
 
 def _lower(label: str) -> str:

@@ -37,7 +37,7 @@ def replacing(target: Path) -> Iterator[Path]:
             yield aside
             for path in [*aside.rglob("*"), aside]:
                 flush(path)
-            if target.is_dir():  # a folder cannot be replaced in one step; `recover` mends a kill between the two
+            if target.is_dir():  # a folder cannot be replaced in one step; `recover` fixes a kill between the two
                 remove(old)
                 target.rename(old)
             aside.replace(target)

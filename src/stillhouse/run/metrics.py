@@ -15,7 +15,7 @@ from stillhouse.run.files import flush, writing
 CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
-class Metrics:
+class MetricsFile:
     def __init__(self, path: Path, rows: int) -> None:
         """Keeps the first `rows`: those written up to the checkpoint that the run resumes from."""
         self.path, self.rows = path, 0

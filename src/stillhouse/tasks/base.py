@@ -14,19 +14,19 @@ from stillhouse.config.loading import flatten
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sets import Sets
 from stillhouse.data.sources import Source, open_source
+from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
-from stillhouse.models.loading import Origin, load_model
-from stillhouse.models.products import speed_up
+from stillhouse.models.loading import ModelSource, load_model
+from stillhouse.models.matmul import speed_up
 from stillhouse.models.vocabulary import Match, match_vocabularies
-from stillhouse.tasks.tower import Tower
+from stillhouse.tasks.frozen_encoder import FrozenEncoder
 
 
-class Modality(ABC):
+class Task(ABC):
     """Subclass it to add one. Its constructor loads no weights, and fills in the recipe's keys that it derives."""
 
-    known: ClassVar[list[type["Modality"]]] = []
+    known: ClassVar[list[type["Task"]]] = []
 
     name: ClassVar[str]
     auto_class: ClassVar[Any]
@@ -43,13 +43,13 @@ class Modality(ABC):
     tested: ClassVar[tuple[str, ...]] = ()  # attributes that `load` or `check` may turn off; cached with a teacher
     # Why a teacher's rows cannot be cached. None promises that its inputs follow from an example's tokens and details
     # and the tower's settings, and that batches have `extents`.
-    varies: ClassVar[str | None] = "this modality does not say that an example's inputs are fixed"
-    tower: Tower | None = None
+    not_cacheable: ClassVar[str | None] = "this modality does not say that an example's inputs are fixed"
+    frozen_encoder: FrozenEncoder | None = None
 
     def __init_subclass__(cls) -> None:
         cls.known.insert(0, cls)  # the latest wins, so a user's own can replace ours
 
-    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+    def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         self.recipe, self.student, self.teacher = recipe, student, teacher
 
     @classmethod
@@ -57,15 +57,15 @@ class Modality(ABC):
     def accepts(cls, config: Any) -> bool:
         """Whether this is the modality of a model with this transformers configuration."""
 
-    def load(self, origin: Origin, dtype: Any) -> Any:
+    def load(self, source: ModelSource, dtype: Any) -> Any:
         """The student's or the teacher's model, before any adapter."""
-        model = load_model(origin, self.auto_class, dtype)
+        model = load_model(source, self.auto_class, dtype)
         speed_up(model)
         return model
 
-    def match(self, teacher: Origin) -> Match:
+    def match(self, teacher: ModelSource) -> Match:
         """The teacher's id of each token, and the head columns that both share. None shared: it has no head."""
-        widths = [origin.config.get_text_config(decoder=True).vocab_size for origin in (self.student, teacher)]
+        widths = [source.config.get_text_config(decoder=True).vocab_size for source in (self.student, teacher)]
         return match_vocabularies(self.tokenizer, self.teacher_tokenizer, *widths)
 
     def as_teachers(self, example: Example, match: Match) -> Example:
@@ -87,7 +87,7 @@ class Modality(ABC):
         """What the user should know about how the records were encoded."""
         return []
 
-    def review(self, sets: Sets) -> None:  # noqa: B027
+    def review(self, splits: Splits) -> None:  # noqa: B027
         """Sees all the sets together, once indexed and again if rows are held out. It may narrow the training set."""
 
     @abstractmethod
@@ -128,12 +128,12 @@ class Modality(ABC):
     def limit_length(self, default: int, attribute: str = "max_position_embeddings") -> int:
         """Resolves `data.max_length` against the number of positions that each model has."""
         data, limits = self.recipe.data, [default]
-        for origin in filter(None, (self.student, self.teacher)):
-            limit = getattr(origin.config.get_text_config(), attribute, None)
+        for source in filter(None, (self.student, self.teacher)):
+            limit = getattr(source.config.get_text_config(), attribute, None)
             if limit and limit > 0:
                 limits.append(limit)
                 if data.max_length and data.max_length > limit:
-                    raise InputError(f"data.max_length is {data.max_length}; {origin.base} takes {limit}. Lower it.")
+                    raise InputError(f"data.max_length is {data.max_length}; {source.base} takes {limit}. Lower it.")
         data.max_length = data.max_length or min(limits)
         return data.max_length
 
@@ -144,20 +144,20 @@ def same_but_for_rounding(fast: Tensor, plain: Tensor, control: Tensor, precisio
     return bool(off <= (1e-4 * plain.norm() if precision == "fp32" else 0.25 * fault))
 
 
-def modality_for(recipe: Recipe, student: Origin, teacher: Origin | None) -> Modality:
-    def kind_of(origin: Origin) -> type[Modality]:
-        for kind in Modality.known:
-            if kind.accepts(origin.config):
+def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> Task:
+    def kind_of(source: ModelSource) -> type[Task]:
+        for kind in Task.known:
+            if kind.accepts(source.config):
                 return kind
         raise InputError(
-            f"{origin.key}.name: {origin.base} is a '{origin.config.model_type}' model, which is none of the kinds "
-            f"that can be trained: {', '.join(sorted(kind.name for kind in Modality.known))}."
+            f"{source.key}.name: {source.base} is a '{source.config.model_type}' model, which is none of the kinds "
+            f"that can be trained: {', '.join(sorted(kind.name for kind in Task.known))}."
         )
 
     kind = kind_of(student)
     if teacher and kind_of(teacher) is not kind:
         raise InputError(f"teacher.name: a {kind_of(teacher).name} model cannot teach a {kind.name} model.")
-    idle = {pattern for other in Modality.known for pattern in other.own_keys} - set(kind.own_keys)
+    idle = {pattern for other in Task.known for pattern in other.own_keys} - set(kind.own_keys)
     for key in flatten(recipe.model_dump(exclude_defaults=True)):
         if any(fnmatchcase(key, pattern) for pattern in idle):
             raise InputError(f"{key} does not apply to a {kind.name} model. Remove it.")

@@ -13,7 +13,7 @@ import jiwer
 from stillhouse.data.media import Media
 from stillhouse.data.records import Record
 from stillhouse.errors import InputError
-from stillhouse.tasks.base import Modality
+from stillhouse.tasks.base import Task
 from stillhouse.tasks.words import words
 
 Fields = dict[str, Any]
@@ -51,9 +51,9 @@ class Labeller(ABC):
     def __init_subclass__(cls) -> None:
         cls.known[cls.name] = cls
 
-    def __init__(self, modality: Any, prompt: str, most: int) -> None:
+    def __init__(self, task: Any, prompt: str, most: int) -> None:
         """`prompt` goes before each question, and `most` bounds an answer's tokens."""
-        self.modality, self.prompt, self.most = modality, prompt, most
+        self.task, self.prompt, self.most = task, prompt, most
         self.notices: set[str] = set()
 
     def is_corpus(self, folder: Path) -> bool:
@@ -84,16 +84,16 @@ class Labeller(ABC):
         return wrong + found.insertions, wrong + found.hits
 
 
-def labeller_for(modality: Modality, prompt: str, most: int) -> Labeller:
-    module = f"{type(modality).__module__.rpartition('.')[0]}.labelling"
+def labeller_for(task: Task, prompt: str, most: int) -> Labeller:
+    module = f"{type(task).__module__.rpartition('.')[0]}.labelling"
     if module.startswith(f"{__package__}.") and find_spec(module):
         import_module(module)
-    if modality.name not in Labeller.known:
+    if task.name not in Labeller.known:
         raise InputError(
-            f"MODEL: {modality.student.base} is a {modality.name} model, which writes no answers. To learn from it, "
+            f"MODEL: {task.student.base} is a {task.name} model, which writes no answers. To learn from it, "
             "name it as teacher.name in `train`."
         )
-    return Labeller.known[modality.name](modality, prompt, most)
+    return Labeller.known[task.name](task, prompt, most)
 
 
 def with_media(value: Any, change: Callable[[Media], Any]) -> Any:

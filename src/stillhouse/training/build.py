@@ -18,23 +18,23 @@ from stillhouse.caching.cache import Cache, home
 from stillhouse.caching.store import Store
 from stillhouse.config.schema import Recipe
 from stillhouse.data.indexing import Indexer
-from stillhouse.data.sets import Sets, index_sets
+from stillhouse.data.splits import Splits, index_splits
 from stillhouse.engines import World, engine_for
 from stillhouse.errors import InputError
-from stillhouse.losses.chunked import Rows
+from stillhouse.losses.chunked import LazyLogits
 from stillhouse.losses.divergences import Divergence, make_divergence
 from stillhouse.losses.fused import fused
 from stillhouse.losses.objective import Objective
 from stillhouse.losses.teacher import HeadlessTeacher, Teacher
-from stillhouse.models.loading import Origin, check_quantizing, find_model
+from stillhouse.models.loading import ModelSource, check_quantizing, find_model
 from stillhouse.models.lora import make_trainable, with_adapter
 from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks import Modality, modality_for
+from stillhouse.tasks import Task, task_for
 from stillhouse.training.classes import check_classes
-from stillhouse.training.feed import Feed
-from stillhouse.training.notes import inherit_budget
-from stillhouse.training.parts import Parts, seed_torch
+from stillhouse.training.loader import BatchLoader
+from stillhouse.training.metadata import inherit_budget
+from stillhouse.training.trainer import Trainer, seed_torch
 
 log = logging.getLogger(__name__)
 
@@ -42,17 +42,17 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_nu
 
 
 @dataclass
-class Outline:
+class RunSpec:
     """A run, as far as it is known without weights or data."""
 
     recipe: Recipe
-    modality: Modality
+    task: Task
     divergence: Divergence
     match: Match | None
     store: Store | None = None  # the cache's, while `indexed` holds it
 
 
-def outline(recipe: Recipe) -> Outline:
+def resolve_run(recipe: Recipe) -> RunSpec:
     """Fills in the recipe's derived keys, but for `lora`'s, which need the model."""
     divergence = make_divergence(recipe.loss)
     student = find_model(recipe.model, "model")
@@ -61,14 +61,14 @@ def outline(recipe: Recipe) -> Outline:
     teacher = find_model(recipe.teacher, "teacher") if recipe.teacher else None
     check_quantizing(recipe, student)
     inherit_budget(recipe, student)
-    modality = modality_for(recipe, student, teacher)
+    task = task_for(recipe, student, teacher)
     match = None
     if teacher and recipe.teacher:
-        match = modality.match(teacher)
-        for side, origin in enumerate((student, teacher)):
-            depth = origin.config.get_text_config(decoder=True).num_hidden_layers
+        match = task.match(teacher)
+        for side, source in enumerate((student, teacher)):
+            depth = source.config.get_text_config(decoder=True).num_hidden_layers
             if beyond := [pair[side] for pair in recipe.loss.hidden_layers if not 0 <= pair[side] <= depth]:
-                raise InputError(f"loss.hidden_layers: {origin.base} has layers 0 to {depth}, and no {beyond[0]}.")
+                raise InputError(f"loss.hidden_layers: {source.base} has layers 0 to {depth}, and no {beyond[0]}.")
 
     if recipe.optim.lr is None:
         recipe.optim.lr = 1e-3 if student.random else 2e-4 if recipe.lora or student.adapter else 5e-5
@@ -76,121 +76,121 @@ def outline(recipe: Recipe) -> Outline:
         recipe.loss.distill = 1.0 if teacher else 0.0
     if recipe.loss.balance is None:
         recipe.loss.balance = _own_balance(student)
-    return Outline(recipe, modality, divergence, match)
+    return RunSpec(recipe, task, divergence, match)
 
 
 @contextmanager
-def indexed(run: Outline) -> Iterator[Sets]:
+def indexed(run: RunSpec) -> Iterator[Splits]:
     cache = run.recipe.cache
-    known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.modality.student), bool)
+    known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.task.student), bool)
     temporary = partial(TemporaryDirectory, prefix="stillhouse-", ignore_cleanup_errors=True)
     with nullcontext(home(cache)) if cache.enabled else temporary() as place:
         folder = Path(place) / "index"
-        sets = index_sets(run.recipe.data, Indexer(run.modality, known, run.recipe.data.columns, folder))
-        run.modality.review(sets)
+        splits = index_splits(run.recipe.data, Indexer(run.task, known, run.recipe.data.columns, folder))
+        run.task.review(splits)
         with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
             run.store = store if cache.enabled else None
-            yield sets
+            yield splits
 
 
-def assemble(run: Outline, world: World, sets: Sets, training: bool) -> Parts:
+def assemble(run: RunSpec, world: World, splits: Splits, training: bool) -> Trainer:
     """Loads the models, hands them to the engine, and tests them on the shortest example."""
-    recipe, modality = run.recipe, run.modality
+    recipe, task = run.recipe, run.task
     if training:
-        check_classes(recipe, modality.tokenizer, sets.train)
-    engine, cache = engine_for(recipe, world), Cache(modality, world, run.store)
-    if modality.teacher and run.match:
+        check_classes(recipe, task.tokenizer, splits.train)
+    engine, cache = engine_for(recipe, world), Cache(task, world, run.store)
+    if task.teacher and run.match:
         if not len(run.match.teacher) and not training:
-            raise InputError(f"teacher.name: {modality.teacher.base} has no token head to compare with. Remove it.")
-        cache.open_teacher(modality.teacher, run.match, partial(_teacher, run, engine.load_dtype(recipe, False)))
+            raise InputError(f"teacher.name: {task.teacher.base} has no token head to compare with. Remove it.")
+        cache.open_teacher(task.teacher, run.match, partial(_teacher, run, engine.load_dtype(recipe, False)))
 
     seed_torch(recipe.train.seed)  # the same new weights on every rank, with or without a teacher
-    origin = modality.student
+    source = task.student
     if training:
-        model = modality.load(origin, engine.load_dtype(recipe, not (recipe.lora or origin.adapter)))
+        model = task.load(source, engine.load_dtype(recipe, not (recipe.lora or source.adapter)))
         if recipe.train.gradient_checkpointing:
             if not model.supports_gradient_checkpointing:
                 raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
             # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
             model.activation_checkpointing_enable({"use_reentrant": False})
-        model = make_trainable(model, origin, recipe.lora, recipe.model.freeze or [], modality.peft_task)
+        model = make_trainable(model, source, recipe.lora, recipe.model.freeze or [], task.peft_task)
     else:
-        model = frozen_model(modality, origin, engine.load_dtype(recipe, False))
+        model = frozen_model(task, source, engine.load_dtype(recipe, False))
     widths = cache.lessons.widths if cache.lessons else None
-    objective = Objective(model, recipe.loss, run.divergence, sets.tasks, run.match, widths)
+    objective = Objective(model, recipe.loss, run.divergence, splits.tasks, run.match, widths)
     if recipe.engine.compile is True or (recipe.engine.compile and world.device.type == "cuda"):
         objective.row_terms = fused(objective.row_terms)
     cache.see_student(model)
     if training:
         trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        log.info(f"{origin.base}: {trained:,} of {count_weights(model):,} parameters train")
+        log.info(f"{source.base}: {trained:,} of {count_weights(model):,} parameters train")
 
-    feed = Feed(recipe, world, modality, objective.tasks)
-    parts = Parts(recipe, world, modality, sets, feed, cache, objective, engine(recipe, world, objective))
-    with parts.evaluating():
-        _test_models(parts)
-    feed.bare = cache.features is not None
-    return parts
-
-
-def frozen_model(modality: Modality, origin: Origin, dtype: torch.dtype | str) -> Any:
-    model = modality.load(origin, dtype)
-    return (with_adapter(model, origin, trainable=False) if origin.adapter else model).requires_grad_(False).eval()
+    loader = BatchLoader(recipe, world, task, objective.tasks)
+    trainer = Trainer(recipe, world, task, splits, loader, cache, objective, engine(recipe, world, objective))
+    with trainer.evaluating():
+        _test_models(trainer)
+    loader.bare = cache.features is not None
+    return trainer
 
 
-def _teacher(run: Outline, dtype: torch.dtype | str) -> Teacher:
-    assert run.modality.teacher and run.match
+def frozen_model(task: Task, source: ModelSource, dtype: torch.dtype | str) -> Any:
+    model = task.load(source, dtype)
+    return (with_adapter(model, source, trainable=False) if source.adapter else model).requires_grad_(False).eval()
+
+
+def _teacher(run: RunSpec, dtype: torch.dtype | str) -> Teacher:
+    assert run.task.teacher and run.match
     loss, kind = run.recipe.loss, Teacher if len(run.match.teacher) else HeadlessTeacher
     layers = [layer for _, layer in loss.hidden_layers] if loss.hidden else None
-    return kind(frozen_model(run.modality, run.modality.teacher, dtype), layers, run.match)
+    return kind(frozen_model(run.task, run.task.teacher, dtype), layers, run.match)
 
 
-def _test_models(parts: Parts) -> None:
-    engine, objective, lessons = parts.engine, parts.objective, parts.cache.lessons
+def _test_models(trainer: Trainer) -> None:
+    engine, objective, lessons = trainer.engine, trainer.objective, trainer.cache.lessons
     teacher = lessons.body if lessons else None
-    examples = parts.sets.train or next(iter(parts.sets.validation.values()))
+    examples = trainer.splits.train or next(iter(trainer.splits.validation.values()))
     example = examples[int(examples.column("size").argmin())]
-    first = parts.modality.collate([example], None).to(parts.world.device)
-    engine.infer(objective.tap.calibrate, first.inputs)
+    first = trainer.task.collate([example], None).to(trainer.world.device)
+    engine.infer(objective.hook.calibrate, first.inputs)
     if lessons:
         lessons.engine = engine
         if teacher:
             lessons.place(first)
 
-    if parts.recipe.loss.balance and engine.trained:
-        _test_balance(parts, first)
+    if trainer.recipe.loss.balance and engine.trained:
+        _test_balance(trainer, first)
 
     def student_rows(batch: Batch) -> Tensor:
         return engine.infer(objective.read, batch, batch.inputs)[0]
 
     def read(batch: Batch) -> list[Tensor]:
-        batch = batch.to(parts.world.device)
+        batch = batch.to(trainer.world.device)
         taught = engine.infer(teacher.teach, batch, teacher=True).rows if teacher else None
-        return [student_rows(batch), *([taught.hidden] if isinstance(taught, Rows) else [])]
+        return [student_rows(batch), *([taught.hidden] if isinstance(taught, LazyLogits) else [])]
 
-    parts.modality.check(read, example)
+    trainer.task.check(read, example)
     # The shortest with something to hear or see.
-    tower = parts.modality.tower
-    shown = (examples[int(number)] for number in examples.column("size").argsort(kind="stable")) if tower else ()
-    example = next((one for one in shown if tower and tower.pieces(one)), example)
-    parts.cache.start(engine, objective.model, example, student_rows)
+    encoder = trainer.task.frozen_encoder
+    shown = (examples[int(number)] for number in examples.column("size").argsort(kind="stable")) if encoder else ()
+    example = next((one for one in shown if encoder and encoder.pieces(one)), example)
+    trainer.cache.start(engine, objective.model, example, student_rows)
 
 
-def _own_balance(origin: Origin) -> float:
+def _own_balance(source: ModelSource) -> float:
     """Dense models of some families carry the weight too."""
-    config = origin.config.get_text_config()
+    config = source.config.get_text_config()
     experts = any((getattr(config, name, None) or 0) > 1 for name in EXPERT_COUNTS)
     return (getattr(config, "router_aux_loss_coef", None) or 0.0) if experts else 0.0
 
 
-def _test_balance(parts: Parts, batch: Batch) -> None:
-    output = parts.engine.infer(parts.objective.tap, batch.inputs | {"output_router_logits": True})[1]
+def _test_balance(trainer: Trainer, batch: Batch) -> None:
+    output = trainer.engine.infer(trainer.objective.hook, batch.inputs | {"output_router_logits": True})[1]
     if not isinstance(getattr(output, "aux_loss", None), Tensor):
-        if parts.recipe.loss.balance != _own_balance(parts.modality.student):
+        if trainer.recipe.loss.balance != _own_balance(trainer.task.student):
             raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
         log.warning("This model gives no balance loss for its experts, so it trains without one.")
-        parts.recipe.loss.balance = 0.0
+        trainer.recipe.loss.balance = 0.0
 
 
-def _ids(origin: Origin) -> int:
-    return origin.config.get_text_config(decoder=True).vocab_size
+def _ids(source: ModelSource) -> int:
+    return source.config.get_text_config(decoder=True).vocab_size

@@ -24,7 +24,7 @@ def class_weights(recipe: Recipe, tokenizer: Any, examples: Sequence[Example], b
     for number, example in enumerate(examples):
         task = recipe.data.tasks.get(example.task)
         if classes := (task and task.class_weights) or recipe.loss.class_weights:
-            rows = (batch.owners == number).nonzero()[:, 0].numpy()
+            rows = (batch.example_ids == number).nonzero()[:, 0].numpy()
             for reply in _runs(rows, batch.positions.numpy()[rows]):
                 if found := _class_of(batch.targets.numpy()[reply], classes, tokenizer):
                     weights[reply[found[1]]] = classes[found[0]]

@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from stillhouse.data.plan import Plan
+from stillhouse.data.sampler import Sampler
 from stillhouse.errors import Interrupted, StillhouseError
 from stillhouse.run.signals import StopRequest, stop_requests
 from stillhouse.terminal import progress
-from stillhouse.training.keeper import Keeper
-from stillhouse.training.parts import Parts, seed_torch
+from stillhouse.training.checkpointer import Checkpointer
 from stillhouse.training.schedule import learning_rate
 from stillhouse.training.state import State
+from stillhouse.training.trainer import Trainer, seed_torch
 from stillhouse.training.validation import describe, validate
 
 log = logging.getLogger(__name__)
@@ -22,41 +22,41 @@ log = logging.getLogger(__name__)
 MAX_SKIPPED_IN_A_ROW = 16  # enough for fp16's loss scale to halve its way down from where it starts
 
 
-def run_loop(parts: Parts, plan: Plan, keeper: Keeper) -> State:
-    train, state = parts.recipe.train, keeper.state
-    parts.objective.train()
-    with stop_requests() as request, progress("Training", plan.steps, state.step) as advance:
+def run_loop(trainer: Trainer, sampler: Sampler, checkpointer: Checkpointer) -> State:
+    train, state = trainer.recipe.train, checkpointer.state
+    trainer.objective.train()
+    with stop_requests() as request, progress("Training", sampler.steps, state.step) as advance:
         while True:
-            if _validation_due(parts, plan, state):
-                _validate(parts, plan, keeper, request)
-            signal = _agreed(parts, request)
-            finished = state.step >= plan.steps or state.stale >= (train.patience or math.inf)
-            if finished or signal or keeper.checkpoint_due():
-                keeper.save_checkpoint()
+            if _validation_due(trainer, sampler, state):
+                _validate(trainer, sampler, checkpointer, request)
+            signal = _agreed(trainer, request)
+            finished = state.step >= sampler.steps or state.stale >= (train.patience or math.inf)
+            if finished or signal or checkpointer.checkpoint_due():
+                checkpointer.save_checkpoint()
             if signal:
                 raise Interrupted(f"Stopped and saved at step {state.step}. Run the same command to go on.", signal)
             if finished:
-                keeper.settle_model()
+                checkpointer.settle_model()
                 return state
-            if figures := update(parts, plan, state):
-                if state.step % train.log_every == 0 or state.step == plan.steps:
-                    keeper.record("train", figures)
-                advance(state.step, f"loss {figures['loss']:.4f}  {figures['tokens_per_second']:,.0f} tokens/s")
+            if metrics := update(trainer, sampler, state):
+                if state.step % train.log_every == 0 or state.step == sampler.steps:
+                    checkpointer.record("train", metrics)
+                advance(state.step, f"loss {metrics['loss']:.4f}  {metrics['tokens_per_second']:,.0f} tokens/s")
 
 
-def update(parts: Parts, plan: Plan, state: State) -> dict[str, Any] | None:
+def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] | None:
     """One optimizer update and its figures, or None if it was skipped."""
-    recipe, world, began = parts.recipe, parts.world, time.perf_counter()
-    size, batches = parts.batches(plan, state.position)
+    recipe, world, began = trainer.recipe, trainer.world, time.perf_counter()
+    size, batches = trainer.batches(sampler, state.position)
 
     # Counted over all passes and ranks before any forward pass: a mean of the passes' means would be wrong.
     counts = world.sum(torch.stack([batch.counts for batch in batches]).sum(0))
     sums = []
     for number, batch in enumerate(batches):
         seed_torch(recipe.train.seed, state.position, world.rank, number)
-        sums.append(parts.learn(batch, counts, last=number == len(batches) - 1))
-    lr = learning_rate(recipe.optim, state.step + 1, plan.steps)
-    grad_norm = parts.engine.update(lr)
+        sums.append(trainer.learn(batch, counts, last=number == len(batches) - 1))
+    lr = learning_rate(recipe.optim, state.step + 1, sampler.steps)
+    grad_norm = trainer.engine.update(lr)
 
     if not math.isfinite(grad_norm):
         state.skipped, state.skipped_in_a_row = state.skipped + 1, state.skipped_in_a_row + 1
@@ -68,43 +68,43 @@ def update(parts: Parts, plan: Plan, state: State) -> dict[str, Any] | None:
             )
         return None
     state.step, state.skipped_in_a_row = state.step + 1, 0
-    figures = parts.objective.report(world.sum(torch.stack(sums).sum(0)), training=True)
-    figures |= parts.objective.advance(figures, state.step / plan.steps)
+    metrics = trainer.objective.report(world.sum(torch.stack(sums).sum(0)), training=True)
+    metrics |= trainer.objective.advance(metrics, state.step / sampler.steps)
     seconds = time.perf_counter() - began
-    return figures | {
+    return metrics | {
         "grad_norm": grad_norm,
         "lr": lr,
-        "epoch": plan.epochs_at(state.position),
+        "epoch": sampler.epochs_at(state.position),
         "skipped": state.skipped,
         "seconds": seconds,
         "tokens_per_second": size / seconds,
     }
 
 
-def _validation_due(parts: Parts, plan: Plan, state: State) -> bool:
-    if not parts.sets.validation or state.validated_at == state.step:
+def _validation_due(trainer: Trainer, sampler: Sampler, state: State) -> bool:
+    if not trainer.splits.validation or state.validated_at == state.step:
         return False
-    every = parts.recipe.train.eval_every
-    regular = state.step % every == 0 if every else int(plan.epochs_at(state.position)) > state.epochs_validated
-    return regular or state.step == 0 or state.step >= plan.steps
+    every = trainer.recipe.train.eval_every
+    regular = state.step % every == 0 if every else int(sampler.epochs_at(state.position)) > state.epochs_validated
+    return regular or state.step == 0 or state.step >= sampler.steps
 
 
-def _validate(parts: Parts, plan: Plan, keeper: Keeper, request: StopRequest) -> None:
+def _validate(trainer: Trainer, sampler: Sampler, checkpointer: Checkpointer, request: StopRequest) -> None:
     """A stop request abandons it, leaving no trace: the resumed run finds it still due."""
-    state, scores = keeper.state, {}
-    for name in parts.sets.validation:
-        if (figures := validate(parts, name, lambda: _agreed(parts, request) > 0)) is None:
+    state, scores = checkpointer.state, {}
+    for name in trainer.splits.validation:
+        if (metrics := validate(trainer, name, lambda: _agreed(trainer, request) > 0)) is None:
             return
-        scores[name] = figures
-    for name, figures in scores.items():
-        keeper.record("validation", {"set": name, **figures})
-        log.info("Step %d, %s: %s", state.step, name, describe(figures))
-    state.epochs_validated = int(plan.epochs_at(state.position))
-    key = parts.recipe.train.best_by
-    if state.judge(scores, key, parts.modality.direction(key)):
-        keeper.save_model()
+        scores[name] = metrics
+    for name, metrics in scores.items():
+        checkpointer.record("validation", {"set": name, **metrics})
+        log.info("Step %d, %s: %s", state.step, name, describe(metrics))
+    state.epochs_validated = int(sampler.epochs_at(state.position))
+    key = trainer.recipe.train.best_by
+    if state.judge(scores, key, trainer.task.direction(key)):
+        checkpointer.save_model()
 
 
-def _agreed(parts: Parts, request: StopRequest) -> int:
+def _agreed(trainer: Trainer, request: StopRequest) -> int:
     """A signal to any rank stops them all at the same step."""
-    return max(parts.world.gather(request.signal))
+    return max(trainer.world.gather(request.signal))

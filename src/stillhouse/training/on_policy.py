@@ -7,12 +7,10 @@ import numpy as np
 
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine
-from stillhouse.tasks import Modality
+from stillhouse.tasks import Task
 
 
-def with_samples(
-    modality: Modality, engine: Engine, model: Any, examples: Sequence[Example], position: int
-) -> list[Example]:
+def with_samples(task: Task, engine: Engine, model: Any, examples: Sequence[Example], position: int) -> list[Example]:
     """Which examples, and what is drawn for them, follows from the seed and the position, on any number of ranks."""
     recipe, world, examples = engine.recipe, engine.world, list(examples)
     share = recipe.loss.on_policy * len(examples)
@@ -21,7 +19,7 @@ def with_samples(
     chosen = np.random.default_rng([recipe.train.seed, position]).permutation(len(examples))[:count].tolist()
     mine = chosen[world.rank :: world.size]
     seeds = [[recipe.train.seed, position, number] for number in mine]
-    sampled = engine.infer(modality.sample, model, [examples[number] for number in mine], seeds, alone=True)
+    sampled = engine.infer(task.sample, model, [examples[number] for number in mine], seeds, alone=True)
     for found in world.gather(dict(zip(mine, sampled, strict=True))):
         for number, example in found.items():
             examples[number] = example

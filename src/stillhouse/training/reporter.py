@@ -5,14 +5,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from stillhouse.data.sets import Sets
+from stillhouse.data.splits import Splits
 from stillhouse.engines import World
 from stillhouse.errors import InputError, first_line
 from stillhouse.reporting.card import write_card
 from stillhouse.reporting.record import read_findings, read_run, write_findings
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.signals import stop_requests
-from stillhouse.training.build import Outline
+from stillhouse.training.build import RunSpec
 from stillhouse.training.findings import Finder, plain_facts
 
 log = logging.getLogger(__name__)
@@ -29,8 +29,8 @@ def warning_only(what: str) -> Iterator[None]:
 class Reporter:
     """Rank 0 works alone, and the others do not wait for it."""
 
-    def __init__(self, run: Outline, sets: Sets, world: World, folder: RunFolder) -> None:
-        self.run, self.sets, self.world, self.folder = run, sets, world, folder
+    def __init__(self, run: RunSpec, splits: Splits, world: World, folder: RunFolder) -> None:
+        self.run, self.splits, self.world, self.folder = run, splits, world, folder
         self.findings: dict[str, Any] = {}
 
     @contextmanager
@@ -44,7 +44,7 @@ class Reporter:
                 self.findings = read_findings(self.folder.path)
             if not self.folder.model.exists():  # it is of an attempt that saved nothing, maybe with another recipe
                 self.findings = {}
-            self.findings |= plain_facts(self.run, self.sets, steps) | {"finished": False, "notes": []}
+            self.findings |= plain_facts(self.run, self.splits, steps) | {"finished": False, "notes": []}
             write_findings(self.folder.path, self.findings)
         try:
             yield
@@ -60,7 +60,7 @@ class Reporter:
         self.findings |= {"finished": True, "models": {}, "samples": {}}
         if self.run.recipe.track.samples:
             with warning_only("The report's samples"), stop_requests() as request:
-                finder = Finder(self.run, self.sets, self.world.device, lambda: request.signal > 0)
+                finder = Finder(self.run, self.splits, self.world.device, lambda: request.signal > 0)
                 self.findings |= finder.find(self.folder.model, read_run(self.folder.path).step or 0, earlier)
         with warning_only("report.json"):
             write_findings(self.folder.path, self.findings)

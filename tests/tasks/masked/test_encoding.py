@@ -9,10 +9,10 @@ from stillhouse import InputError
 from stillhouse.commands import train as train_command
 from stillhouse.data.records import Problem
 from stillhouse.engines import World
-from stillhouse.training.build import indexed, outline
-from stillhouse.training.feed import Feed
+from stillhouse.training.build import indexed, resolve_run
+from stillhouse.training.loader import BatchLoader
 from tests import tiny, tiny_rna
-from tests.tiny_rna import encoded, modality
+from tests.tiny_rna import encoded, make_task
 
 UTR5, CDS, UTR3 = "CCCCCGG", "AUGAAACCCGGGUAA", "UUUAC"
 MRNA = UTR5 + CDS + UTR3
@@ -23,12 +23,12 @@ def letters(masked, example):
 
 
 def test_case_dna_letters_and_gaps_give_the_same_ids_and_group():
-    examples = encoded(modality(), "ACGU", "acgu", "ACGT", "a-c.g t\r")
+    examples = encoded(make_task(), "ACGU", "acgu", "ACGT", "a-c.g t\r")
     assert {(tuple(example.tokens), example.group) for example in examples} == {((1, 5, 6, 7, 8, 2), examples[0].group)}
 
 
 def test_ambiguity_codes_read_as_n_and_are_never_targets():
-    masked = modality()
+    masked = make_task()
     (example,) = encoded(masked, text := "ARYSWKMBDHVNrx-C")
     assert example.tokens.tolist() == masked.tokenizer(text)["input_ids"]
     assert letters(masked, example) == "A" + "N" * 13 + "C"
@@ -56,7 +56,7 @@ def test_a_bad_letter_is_listed_with_its_record_and_position(tmp_path):
     ],
 )
 def test_unusable_rows_say_why(row, reason):
-    (problem,) = encoded(modality(), row)
+    (problem,) = encoded(make_task(), row)
     assert reason in problem.reason
 
 
@@ -69,17 +69,17 @@ def test_a_csv_column_and_fasta_named_txt_give_the_same_run(tmp_path):
 
 
 def test_a_long_sequence_is_tiled_without_loss_or_overlap():
-    masked, (row,) = modality(data__max_length=12), tiny_rna.sequences(1, 31, 31)
+    masked, (row,) = make_task(data__max_length=12), tiny_rna.sequences(1, 31, 31)
     examples = encoded(masked, row)
     assert [len(example.tokens) for example in examples] == [9, 10, 10, 10]
     assert "".join(letters(masked, example) for example in examples) == row
     assert len({example.group for example in examples}) == 1
-    (problem,) = encoded(modality(data__max_length=12, data__overlong="skip"), row)
+    (problem,) = encoded(make_task(data__max_length=12, data__overlong="skip"), row)
     assert problem.reason == "it has 33 tokens, over data.max_length=12"
 
 
 def test_a_crop_moves_with_the_epoch_and_is_fixed_in_validation():
-    masked, (row,) = modality(data__max_length=12, masked__windows="crop"), tiny_rna.sequences(1, 14, 14)
+    masked, (row,) = make_task(data__max_length=12, masked__windows="crop"), tiny_rna.sequences(1, 14, 14)
     example, listed = encoded(masked, row)
     assert listed.cut
     crops = {masked.tokenizer.decode(masked.masker(example, epoch).truth.tolist()) for epoch in range(60)}
@@ -100,14 +100,16 @@ def test_a_crop_moves_with_the_epoch_and_is_fixed_in_validation():
     ],
 )
 def test_codon_windows_lie_on_both_sides_of_the_start_and_stop(row):
-    masked = modality(masked__windows="codons", masked__flank=6)
+    masked = make_task(masked__windows="codons", masked__flank=6)
     assert letters(masked, encoded(masked, row)[0]) == "CCCCGG|AUGAAA|GGGUAA|UUUAC"
 
 
 def test_codon_windows_never_show_a_base_twice_and_fill_the_default_length():
-    masked = modality(masked__windows="codons", masked__flank=12)
+    masked = make_task(masked__windows="codons", masked__flank=12)
     assert letters(masked, encoded(masked, {"cds": CDS})[0]) == "|AUGAAACCCGGG|UAA|"
-    (example,) = encoded(modality(masked__windows="codons"), {"utr5": "C" * 400, "cds": "AUG" * 300, "utr3": "U" * 400})
+    (example,) = encoded(
+        make_task(masked__windows="codons"), {"utr5": "C" * 400, "cds": "AUG" * 300, "utr3": "U" * 400}
+    )
     assert len(example.tokens) == 1205
 
 
@@ -122,7 +124,7 @@ def test_codon_windows_never_show_a_base_twice_and_fill_the_default_length():
     ],
 )
 def test_a_wrong_coding_region_is_listed(region, reason):
-    (problem,) = encoded(modality(masked__windows="codons"), {"sequence": MRNA} | region)
+    (problem,) = encoded(make_task(masked__windows="codons"), {"sequence": MRNA} | region)
     assert isinstance(problem, Problem) and reason in problem.reason
 
 
@@ -134,14 +136,14 @@ def test_duplicates_never_cross_a_split(tmp_path):
     rows = tiny_rna.sequences(40)
     copies = [row.lower().replace("u", "t") for row in rows]
     keys = {"data__max_length": 18, "data__train": tiny_rna.write_fasta(tmp_path / "train.fa", rows + copies)}
-    with indexed(outline(modality(**keys).recipe)) as sets:
-        sets.hold_out(0.3)
-        assert len(sets.validation["held_out"]) > 20
-        assert not sequences_in(sets.train) & sequences_in(sets.validation["held_out"])
+    with indexed(resolve_run(make_task(**keys).recipe)) as splits:
+        splits.hold_out(0.3)
+        assert len(splits.validation["held_out"]) > 20
+        assert not sequences_in(splits.train) & sequences_in(splits.validation["held_out"])
     keys["data__validation"] = tiny_rna.write_fasta(tmp_path / "validation.fa", rows[:5])
-    with indexed(outline(modality(**keys).recipe)) as sets:
-        assert len(sets.train) == len(sets.stores["data.train"]) - 2 * len(sets.validation["validation"])
-        assert not sequences_in(sets.train) & sequences_in(sets.validation["validation"])
+    with indexed(resolve_run(make_task(**keys).recipe)) as splits:
+        assert len(splits.train) == len(splits.stores["data.train"]) - 2 * len(splits.validation["validation"])
+        assert not sequences_in(splits.train) & sequences_in(splits.validation["validation"])
 
 
 @pytest.mark.parametrize(
@@ -168,13 +170,13 @@ def test_wrong_settings_are_refused(tmp_path, changes, advice):
 
 
 def test_a_region_without_its_start_codon_is_not_taken_for_one_counted_from_zero():
-    masked = modality(masked__windows="codons")
+    masked = make_task(masked__windows="codons")
     (example,) = encoded(masked, {"id": "x|CDS:1-12|", "sequence": "GAUGCCAAAUAAGG"})
     assert letters(masked, example) == "|GAUGCCAAAUAA||GG"
 
 
 def test_a_named_column_wins_over_one_called_sequence():
-    masked = modality(data__columns={"text": "mutant"})
+    masked = make_task(data__columns={"text": "mutant"})
     assert letters(masked, encoded(masked, {"sequence": "AAAA", "text": "GGGG"})[0]) == "GGGG"
 
 
@@ -197,7 +199,7 @@ def test_copies_in_other_groups_do_not_cross_a_held_out_split(tmp_path, monkeypa
 
 
 def test_passes_hold_like_lengths_however_many_tokens_they_may_have():
-    masked = modality(train__micro_batch_tokens=100_000)
+    masked = make_task(train__micro_batch_tokens=100_000)
     sizes = [1000, *[60] * 20, *[300] * 4, 280]
-    (passes,) = Feed(masked.recipe, World(torch.device("cpu")), masked, [""]).passes(sizes)
+    (passes,) = BatchLoader(masked.recipe, World(torch.device("cpu")), masked, [""]).split(sizes)
     assert sum(len(numbers) * sizes[numbers[0]] for numbers in passes) <= 1.25 * sum(sizes) and len(passes) == 3

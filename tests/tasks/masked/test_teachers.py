@@ -13,7 +13,7 @@ from stillhouse.models.rna.config import TOKENS
 from stillhouse.tasks.masked.masking import Puzzle
 from stillhouse.tasks.masked.teachers import as_codons
 from tests import tiny, tiny_rna
-from tests.tiny_rna import encoded, modality
+from tests.tiny_rna import encoded, make_task
 
 needs_multimolecule = pytest.mark.skipif(not find_spec("multimolecule"), reason="multimolecule is not installed")
 
@@ -43,9 +43,9 @@ def test_the_teacher_reads_its_own_tokens_and_is_compared_by_name(foreign, tmp_p
     rows, seen, inputs = tiny_rna.sequences(6), [], Teacher.inputs
     monkeypatch.setattr(Teacher, "inputs", lambda self, batch: seen.append(inputs(self, batch)) or seen[-1])
     student, data = tiny_rna.save(tmp_path / "student"), tiny_rna.write_fasta(tmp_path / "rows.fa", rows)
-    figures = stillhouse.evaluate(student, data, {"teacher.name": foreign})
+    metrics = stillhouse.evaluate(student, data, {"teacher.name": foreign})
 
-    masked, words = modality(), AutoTokenizer.from_pretrained(foreign)
+    masked, words = make_task(), AutoTokenizer.from_pretrained(foreign)
     batch = masked.collate(encoded(masked, *sorted(rows, key=len, reverse=True)), None)
     theirs = dict(words(as_text(batch, words.mask_token), padding=True, return_tensors="pt"))
     theirs.pop("token_type_ids", None)
@@ -56,8 +56,8 @@ def test_the_teacher_reads_its_own_tokens_and_is_compared_by_name(foreign, tmp_p
     logits = AutoModelForMaskedLM.from_pretrained(foreign)(**theirs).logits[..., words.convert_tokens_to_ids(names)]
     log_p = logits.flatten(0, 1)[batch.positions].double().log_softmax(-1)
     log_q = tiny_rna.model()(**batch.inputs).logits.flatten(0, 1)[batch.positions].double().log_softmax(-1)
-    assert figures["forward_kl"] == pytest.approx((log_p.exp() * (log_p - log_q)).sum(-1).mean().item(), rel=1e-5)
-    assert figures["agreement"] == pytest.approx((log_p.argmax(-1) == log_q.argmax(-1)).double().mean().item())
+    assert metrics["forward_kl"] == pytest.approx((log_p.exp() * (log_p - log_q)).sum(-1).mean().item(), rel=1e-5)
+    assert metrics["agreement"] == pytest.approx((log_p.argmax(-1) == log_q.argmax(-1)).double().mean().item())
 
 
 def test_a_foreign_teacher_teaches(foreign, tmp_path):
@@ -77,8 +77,8 @@ def test_a_foreign_model_is_a_student_too(foreign, tmp_path):
 
 def test_a_model_agrees_with_itself(tmp_path):
     folder, data = tiny_rna.save(tmp_path / "model"), tiny_rna.write_fasta(tmp_path / "x.fa", tiny_rna.sequences(20))
-    figures = stillhouse.evaluate(folder, data, {"teacher.name": folder})
-    assert (figures["agreement"], figures["forward_kl"]) == (1, 0)
+    metrics = stillhouse.evaluate(folder, data, {"teacher.name": folder})
+    assert (metrics["agreement"], metrics["forward_kl"]) == (1, 0)
 
 
 def test_a_text_teacher_with_the_same_weights_and_another_order_of_tokens_agrees(tmp_path):
@@ -89,8 +89,8 @@ def test_a_text_teacher_with_the_same_weights_and_another_order_of_tokens_agrees
         weight.data = weight.data.flip(0)
     teacher = tiny.save(tmp_path / "teacher", model, tiny_rna.bert_tokenizer(words[::-1], letters=False))
     data = tiny.write_rows(tmp_path / "rows.jsonl", [{"text": "the cat sat " * count} for count in range(1, 9)])
-    figures = stillhouse.evaluate(student, data, {"teacher.name": teacher})
-    assert (figures["agreement"], figures["forward_kl"]) == pytest.approx((1, 0), abs=1e-6)
+    metrics = stillhouse.evaluate(student, data, {"teacher.name": teacher})
+    assert (metrics["agreement"], metrics["forward_kl"]) == pytest.approx((1, 0), abs=1e-6)
 
 
 def test_windows_keep_within_the_teachers_limit(tmp_path):
@@ -100,9 +100,9 @@ def test_windows_keep_within_the_teachers_limit(tmp_path):
         tmp_path / "mrna2vec.pt": 378,
     }
     for teacher, bases in limits.items():
-        masked = modality(teacher__name=teacher)
+        masked = make_task(teacher__name=teacher)
         assert [len(encoded(masked, "A" * length)) for length in (bases, bases + 1)] == [1, 2]
-    masked = modality(teacher__name=tmp_path / "mrna2vec.pt", masked__windows="codons", masked__flank=92)
+    masked = make_task(teacher__name=tmp_path / "mrna2vec.pt", masked__windows="codons", masked__flank=92)
     batch = masked.collate(encoded(masked, {"utr5": "C" * 99, "cds": "AUG" * 99, "utr3": "U" * 99}), 0)
     assert batch.teacher_inputs["input_ids"].shape[1] <= 128
 
@@ -110,18 +110,18 @@ def test_windows_keep_within_the_teachers_limit(tmp_path):
 def test_a_protein_model_cannot_teach_rna(tmp_path):
     teacher = tiny_rna.save_encoder(tmp_path / "protein", [*tiny_rna.FOREIGN, *"LEFPQ"])
     with pytest.raises(InputError, match="two models of one alphabet"):
-        modality(teacher__name=teacher)
+        make_task(teacher__name=teacher)
 
 
 @pytest.mark.skipif(find_spec("multimolecule") is not None, reason="multimolecule is installed")
 def test_without_multimolecule_ernie_rna_gets_advice(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps({"model_type": "ernierna"}))
     with pytest.raises(InputError, match=r"AGPL.*pip install multimolecule"):
-        modality(teacher__name=tmp_path)
+        make_task(teacher__name=tmp_path)
 
 
 def test_mrna2vec_reads_codons_in_frame_with_its_own_mask_token():
-    masked = modality()
+    masked = make_task()
     rows = [("GAUGC<mask>CANAUUUG", [1]), ("AAA<eos>CGGG", [0, 1])]
     shown = [(masked.tokenizer(text, return_tensors="np")["input_ids"][0], frames) for text, frames in rows]
     inputs, ours, theirs = as_codons([Puzzle(ids, ids, ids < 0, frames) for ids, frames in shown], masked.alphabet)
@@ -135,7 +135,7 @@ def test_mrna2vec_reads_codons_in_frame_with_its_own_mask_token():
 @pytest.mark.parametrize("windows", ["tile", "crop", "codons"])
 def test_the_reading_frame_follows_the_coding_region_in_every_window(tmp_path, windows):
     tiny_rna.save_mrna2vec(tmp_path / "mrna2vec.pt")
-    masked = modality(
+    masked = make_task(
         teacher__name=tmp_path / "mrna2vec.pt", data__max_length=37, masked__windows=windows, masked__flank=8
     )
     examples = [one for one in encoded(masked, {"utr5": "UG", "cds": "AUG" * 30}) if hasattr(one, "tokens")]
@@ -148,7 +148,7 @@ def test_the_hidden_loss_is_the_error_of_pooled_codons(tmp_path):
     encoder = tiny_rna.save_mrna2vec(tmp_path / "mrna2vec.pt", width=32)  # equal widths: the projection starts as 1
     recipe = tiny_rna.recipe(tmp_path) | {"model.name": tiny_rna.save(tmp_path / "student"), "model.config": {}}
     tiny.run(recipe, tmp_path / "run", teacher__name=str(tmp_path / "mrna2vec.pt"), train__batch_size=11)
-    masked, student, errors, masks = modality(), tiny_rna.model(), [], 0
+    masked, student, errors, masks = make_task(), tiny_rna.model(), [], 0
     for example in encoded(masked, *tiny_rna.sequences(11)):
         batch = masked.collate([example], 0)
         text = as_text(batch, "?")[0]
@@ -210,6 +210,6 @@ def test_eval_lowers_the_saved_limit_to_the_teachers(tmp_path):
 
 def test_rows_without_a_reading_frame_are_counted(tmp_path):
     tiny_rna.save_mrna2vec(tmp_path / "mrna2vec.pt")
-    masked = modality(teacher__name=tmp_path / "mrna2vec.pt")
+    masked = make_task(teacher__name=tmp_path / "mrna2vec.pt")
     encoded(masked, "ACGUACGU", {"cds": "AUGUAA"})
     assert masked.notices()[0].startswith("1 rows give no coding region")

@@ -9,7 +9,7 @@ import stillhouse
 from stillhouse import Interrupted
 from stillhouse.engines import Engine
 from tests import tiny, tiny_rna
-from tests.tiny_rna import encoded, modality
+from tests.tiny_rna import encoded, make_task
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "the", "cat", "dog", "sat", "ran", "on", "mat", "home"]
 
@@ -21,7 +21,7 @@ def own_loss(model, batch):
 
 
 def test_fifteen_percent_are_selected_and_split_eighty_ten_ten():
-    masked = modality()
+    masked = make_task()
     examples = encoded(masked, *(row + "NN" for row in tiny_rna.sequences(600, 50, 150)))
     batch = masked.collate(examples, 0)
     shown, truth = batch.inputs["input_ids"].flatten(), torch.zeros_like(batch.inputs["input_ids"])
@@ -38,12 +38,12 @@ def test_fifteen_percent_are_selected_and_split_eighty_ten_ten():
 
 
 def test_masks_are_new_each_epoch_and_fixed_in_validation():
-    first, other_seed = modality(), modality(train__seed=1)
+    first, other_seed = make_task(), make_task(train__seed=1)
     examples = encoded(first, *tiny_rna.sequences(2, 90, 90))
 
     def places(masked, epoch, rows=examples):
         batch = masked.collate(rows, epoch)
-        return tuple(batch.positions[batch.owners == 0].tolist())
+        return tuple(batch.positions[batch.example_ids == 0].tolist())
 
     assert len({places(first, 0), places(first, 1), places(other_seed, 0), places(first, None)}) == 4
     assert places(first, 1) == places(first, 1, examples[:1])
@@ -55,7 +55,7 @@ def test_on_uniformly_random_rna_the_loss_at_masked_positions_stays_at_ln_4(tmp_
         train = tiny_rna.write_fasta(tmp_path / "random.fa", tiny_rna.sequences(1920, 16, 16))
         recipe = tiny_rna.recipe(tmp_path, num_hidden_layers=1, pairing_bias=True) | {"train.micro_batch_size": 32}
         result = tiny.run(recipe, tmp_path / name, data__train=train, train__batch_size=32, train__epochs=1)
-        masked = modality()
+        masked = make_task()
         batch = masked.collate(encoded(masked, *tiny_rna.sequences(500, 16, 16, seed=1)), None)
         hidden = batch.inputs["input_ids"].flatten()[batch.positions] == 4
         batch.positions, batch.targets = batch.positions[hidden], batch.targets[hidden]
@@ -64,7 +64,7 @@ def test_on_uniformly_random_rna_the_loss_at_masked_positions_stays_at_ln_4(tmp_
     assert loss_after_training("ours") == pytest.approx(math.log(4), abs=0.02)
 
     # The test can fail: a prior built from the true bases gives the answer away within the same steps.
-    kind, prior = type(modality()), type(tiny_rna.model().model.prior)
+    kind, prior = type(make_task()), type(tiny_rna.model().model.prior)
     collate, forward, truth = kind.collate, prior.forward, []
 
     def leaking_collate(self, examples, epoch):
@@ -80,7 +80,7 @@ def test_loss_and_gradient_are_the_models_own_with_its_balance_loss(tmp_path):
     folder = tiny_rna.save(tmp_path / "model", use_experts=True)
     recipe = tiny_rna.recipe(tmp_path) | {"model.name": folder, "model.config": {}}
     tiny.run(recipe, tmp_path / "run", train__batch_size=11, train__micro_batch_size=3)
-    masked, model = modality(), tiny_rna.model(use_experts=True).train()
+    masked, model = make_task(), tiny_rna.model(use_experts=True).train()
     output = own_loss(model, masked.collate(encoded(masked, *tiny_rna.sequences(11)), 0))
     output.loss.backward()
     (row,) = tiny.metrics(tmp_path / "run")
@@ -132,25 +132,25 @@ def test_eval_gives_the_runs_own_figures_and_the_frequency_baseline(tmp_path):
     rows = ["A" * 30 + "C" * 10 + row for row in tiny_rna.sequences(20, seed=3)]
     validation = tiny_rna.write_fasta(tmp_path / "validation.fa", rows)
     result = tiny.run(tiny_rna.recipe(tmp_path), tmp_path / "run", data__validation=validation, train__seed=5)
-    figures = stillhouse.evaluate(tmp_path / "run", validation)
-    assert {name: figures[name] for name in result.after["validation"]} == pytest.approx(result.after["validation"])
+    metrics = stillhouse.evaluate(tmp_path / "run", validation)
+    assert {name: metrics[name] for name in result.after["validation"]} == pytest.approx(result.after["validation"])
 
-    masked = modality()
+    masked = make_task()
     asked = masked.tokenizer.decode(masked.collate(encoded(masked, *rows), None).targets.tolist())
     shares = {base: "".join(rows).count(base) / len("".join(rows)) for base in "ACGU"}
-    assert figures["baseline_loss"] == pytest.approx(-sum(math.log(shares[base]) for base in asked) / len(asked))
-    assert figures["baseline_accuracy"] == pytest.approx(asked.count("A") / len(asked))
+    assert metrics["baseline_loss"] == pytest.approx(-sum(math.log(shares[base]) for base in asked) / len(asked))
+    assert metrics["baseline_accuracy"] == pytest.approx(asked.count("A") / len(asked))
 
 
 @pytest.mark.parametrize("kind", ["bert", "roberta", "distilbert", "electra", "esm"])
 def test_a_text_encoders_loss_is_its_own(tmp_path, kind):
     folder = tiny_rna.save_encoder(tmp_path / "model", WORDS, kind, letters=False)
     rows = [{"text": "the cat sat on the mat " * count + "the zebra ran home"} for count in range(5)]
-    figures = stillhouse.evaluate(folder, tiny.write_rows(tmp_path / "rows.jsonl", rows))
-    masked = modality(model__name=folder)
+    metrics = stillhouse.evaluate(folder, tiny.write_rows(tmp_path / "rows.jsonl", rows))
+    masked = make_task(model__name=folder)
     batch = masked.collate(encoded(masked, *rows), None)
-    assert batch.targets.min() >= 5 and figures["tokens"] == len(batch.targets)
-    assert figures["loss"] == pytest.approx(own_loss(AutoModelForMaskedLM.from_pretrained(folder), batch).loss.item())
+    assert batch.targets.min() >= 5 and metrics["tokens"] == len(batch.targets)
+    assert metrics["loss"] == pytest.approx(own_loss(AutoModelForMaskedLM.from_pretrained(folder), batch).loss.item())
 
 
 def test_a_text_encoder_learns_from_one_text_file_and_fills_a_mask(tmp_path):
@@ -167,8 +167,8 @@ def test_eval_leaves_out_the_long_rows_that_the_run_did(tmp_path):
     validation = tiny_rna.write_fasta(tmp_path / "validation.fa", tiny_rna.sequences(20, seed=3))
     keys = {"data.validation": validation, "data.max_length": 26, "data.overlong": "skip", "data.max_unusable": 0.9}
     after = tiny.run(tiny_rna.recipe(tmp_path) | keys, tmp_path / "run").after["validation"]
-    figures = stillhouse.evaluate(tmp_path / "run", validation)
-    assert figures["skipped"] > 4 and {name: figures[name] for name in after} == pytest.approx(after)
+    metrics = stillhouse.evaluate(tmp_path / "run", validation)
+    assert metrics["skipped"] > 4 and {name: metrics[name] for name in after} == pytest.approx(after)
 
 
 def test_a_roberta_gets_no_more_tokens_than_its_shifted_positions_allow(tmp_path):

@@ -15,12 +15,12 @@ from stillhouse.data.records import Problem
 from stillhouse.tasks.speech.encoding import ASSUMED_ENGLISH, CAPITALS
 from tests import tiny
 from tests.tasks.speech import whisper
-from tests.tasks.speech.whisper import encode, encoded, modality, read, tone, write
+from tests.tasks.speech.whisper import encode, encoded, make_task, read, tone, write
 
 
 @pytest.fixture(scope="module")
 def speech(small):
-    return modality(small)
+    return make_task(small)
 
 
 def spelt(speech, ids):
@@ -32,7 +32,7 @@ def texts(examples):
 
 
 def test_each_row_has_its_own_prompt_one_start_and_its_end_as_a_target(small, tmp_path):
-    speech = modality(small, data__language="French")
+    speech = make_task(small, data__language="French")
     rows = [
         {"text": "oui"},
         {"text": "j", "language": "de-AT"},
@@ -41,23 +41,23 @@ def test_each_row_has_its_own_prompt_one_start_and_its_end_as_a_target(small, tm
     batch = speech.collate(encode(speech, tmp_path, *rows), None)
     expected = ["<|fr|><|transcribe|>%sĠoui", "<|de|><|transcribe|>%sĠj", "<|fr|><|translate|>%sĠx"]
     for row, text in enumerate(text % "<|notimestamps|>" for text in expected):
-        assert spelt(speech, batch.targets[batch.owners == row]) == f"{text}<|endoftext|>"
-        inputs = batch.inputs["decoder_input_ids"].flatten()[batch.positions[batch.owners == row]]
+        assert spelt(speech, batch.targets[batch.example_ids == row]) == f"{text}<|endoftext|>"
+        inputs = batch.inputs["decoder_input_ids"].flatten()[batch.positions[batch.example_ids == row]]
         assert spelt(speech, inputs) == f"<|startoftranscript|>{text}"
 
 
 def test_an_english_only_model_gets_no_language_or_task(english, tmp_path):
-    speech = modality(english, data__language="en")
+    speech = make_task(english, data__language="en")
     example, french = encode(speech, tmp_path, {"text": "a"}, {"text": "a", "language": "fr"})
     assert spelt(speech, example.tokens) == "<|startoftranscript|><|notimestamps|>Ġa<|endoftext|>"
     assert "only English" in french.reason
     for keys in ({"data.language": "fr"}, {"speech.task": "translate"}):
         with pytest.raises(InputError, match=f"{next(iter(keys))}: .*multilingual"):
-            modality(english, **keys)
+            make_task(english, **keys)
 
 
 def test_limits_of_30_seconds_and_448_tokens(tmp_path):
-    speech = modality(whisper.save(tmp_path / "model", seconds=30, max_target_positions=448))
+    speech = make_task(whisper.save(tmp_path / "model", seconds=30, max_target_positions=448))
     for name, seconds in {"30.wav": 30, "31.wav": 31, "padded.wav": 30.05}.items():
         write(tmp_path / name, tone(seconds=seconds))
     rows = [{"audio": name, "text": "a"} for name in ("30.wav", "31.wav", "padded.wav")]
@@ -147,7 +147,7 @@ def test_an_unnamed_language_and_capitals_are_pointed_out(speech, small, tmp_pat
     _, hindi = encode(speech, tmp_path, {"text": "YES"}, {"text": "काम"})
     assert "set data.language" in hindi.reason
     assert set(speech.notices()) == {ASSUMED_ENGLISH, CAPITALS}
-    told = modality(small, data__language="en", speech__lowercase=True)
+    told = make_task(small, data__language="en", speech__lowercase=True)
     assert "Ġyes" in spelt(told, encode(told, tmp_path, {"text": "YES"})[0].tokens)
     assert told.notices() == []
 
@@ -247,7 +247,7 @@ def test_a_recording_that_changes_during_a_run_is_named(speech, tmp_path):
 
 @pytest.mark.skipif(not tiny.SHARED.is_dir(), reason="needs the real data sets")
 def test_the_real_librispeech_tree_equals_its_manifest(tmp_path):
-    speech = modality(whisper.save(tmp_path, seconds=30, max_target_positions=448))
+    speech = make_task(whisper.save(tmp_path, seconds=30, max_target_positions=448))
     tree, listed = (read(speech, tiny.SHARED / "librispeech" / name) for name in ("validation", "validation.jsonl"))
     assert not any(isinstance(row, Problem) for row in tree)
     assert sorted((e.group, e.details["text"]) for e in tree) == sorted((e.group, e.details["text"]) for e in listed)
@@ -275,7 +275,7 @@ def test_translation_rows(speech, tmp_path):
 
 
 def test_the_runs_language_stands_in_for_unknown_ones_and_general_data_keeps_its_own(small, tmp_path):
-    speech = modality(small, data__language="fr", speech__task="translate", speech__lowercase=True)
+    speech = make_task(small, data__language="fr", speech__task="translate", speech__lowercase=True)
     [kabyle] = encode(speech, tmp_path, {"text": "Azul", "locale": "kab"})
     assert (kabyle.details["language"], kabyle.details["text"]) == ("fr", "Azul")
     assert speech.notices() == ["The model has no language 'kab', so those rows count as 'fr'."]
@@ -289,7 +289,7 @@ def test_the_runs_language_stands_in_for_unknown_ones_and_general_data_keeps_its
 
 
 def test_chinese_starts_without_a_space(tmp_path):
-    speech = modality(whisper.save(tmp_path / "model", languages=("en", "zh")), data__language="Mandarin Chinese")
+    speech = make_task(whisper.save(tmp_path / "model", languages=("en", "zh")), data__language="Mandarin Chinese")
     assert speech.tokenizer.decode(encode(speech, tmp_path, {"text": "你好"})[0].tokens[4:-1]) == "你好"
 
 

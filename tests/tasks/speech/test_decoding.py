@@ -36,8 +36,8 @@ def scored(normalizer, *pairs, language="en"):
 
 @pytest.mark.parametrize("normalizer", ["multilingual", "english", "none"])
 def test_vowel_signs_count(normalizer):
-    figures = scored(normalizer, ("काम", "कीम"), language="hi")
-    assert (figures["wer"], figures["cer"], figures["normalizer"]) == (1, 1 / 3, normalizer)
+    metrics = scored(normalizer, ("काम", "कीम"), language="hi")
+    assert (metrics["wer"], metrics["cer"], metrics["normalizer"]) == (1, 1 / 3, normalizer)
 
 
 @pytest.mark.parametrize(
@@ -59,10 +59,10 @@ def test_the_english_normalizer_forgives_numbers_and_spelling():
 
 def test_rates_are_over_the_whole_set_and_the_worst_come_first():
     pairs = [("one", "won"), ("a b c d e f", "a b c d e f"), ("x y", ""), ("", "so it is")]
-    figures, (references, hypotheses) = scored("none", *pairs), map(list, zip(*pairs, strict=True))
-    assert figures["wer"] == jiwer.wer(references, hypotheses) == 6 / 9
-    assert figures["cer"] == jiwer.cer(references, hypotheses)
-    assert [(row["line"], row["errors"]) for row in figures["worst"]] == [(4, 3), (3, 2), (1, 1)]
+    metrics, (references, hypotheses) = scored("none", *pairs), map(list, zip(*pairs, strict=True))
+    assert metrics["wer"] == jiwer.wer(references, hypotheses) == 6 / 9
+    assert metrics["cer"] == jiwer.cer(references, hypotheses)
+    assert [(row["line"], row["errors"]) for row in metrics["worst"]] == [(4, 3), (3, 2), (1, 1)]
 
 
 @pytest.mark.parametrize("multilingual", [True, False])
@@ -70,7 +70,7 @@ def test_decoding_equals_the_librarys_with_each_rows_own_prompt(tmp_path, multil
     name = whisper.save(tmp_path / "model", multilingual=multilingual, init_std=1.0)  # so that the prompt matters
     prompts = [{"language": "fr", "task": "transcribe"}, {"language": "de", "task": "transcribe"}]
     prompts = [*prompts, {"language": "de", "task": "translate"}] if multilingual else [{}]
-    speech = whisper.modality(name)
+    speech = whisper.make_task(name)
     examples = whisper.encode(speech, tmp_path, *({"text": "a"} | prompt for prompt in prompts))
     model, features = WhisperForConditionalGeneration.from_pretrained(name), speech.collate(examples[:1], None)
     theirs = [model.generate(features.inputs["input_features"], **prompt)[0].tolist() for prompt in prompts]
@@ -86,9 +86,9 @@ def test_the_best_model_is_chosen_by_wer_and_keeps_its_settings(learnt):
     rates = {row["step"]: row["wer"] for row in tiny.metrics(learnt.output, "validation")}
     assert rates[0] >= 1
     assert learnt.best_step == min(step for step, rate in rates.items() if rate == 0) < 150
-    figures = stillhouse.evaluate(learnt.model, learnt.output.parent / "train.jsonl")
-    assert (figures["wer"], figures["cer"], figures["worst"], figures["normalizer"]) == (0, 0, [], "english")
-    assert figures["loss"] == pytest.approx(learnt.after["validation"]["loss"], rel=1e-4)
+    metrics = stillhouse.evaluate(learnt.model, learnt.output.parent / "train.jsonl")
+    assert (metrics["wer"], metrics["cer"], metrics["worst"], metrics["normalizer"]) == (0, 0, [], "english")
+    assert metrics["loss"] == pytest.approx(learnt.after["validation"]["loss"], rel=1e-4)
 
 
 def test_plain_transformers_transcribes_with_the_saved_model(learnt):
@@ -106,7 +106,7 @@ def test_predict_takes_files_of_any_length(learnt, tmp_path):
     unnamed = shutil.copytree(
         learnt.model, tmp_path / "unnamed", ignore=shutil.ignore_patterns("generation_*", "still*")
     )
-    assert whisper.modality(str(unnamed)).language is None
+    assert whisper.make_task(str(unnamed)).language is None
     assert stillhouse.predict(unnamed, clips) == WORDS[:4]
     # A window that ends in silence is cut 0.125 s early.
     slots = [np.pad(samples, (0, 14000 - len(samples))) for samples in (read_audio(clip, 16000) for clip in clips)]
@@ -133,10 +133,10 @@ def test_each_task_and_language_has_its_own_rates(learnt):
         {"audio": "tones/1.wav", "text": "z z", "language": "de", "task": "x"},
     ]
     path = tiny.write_rows(learnt.output.parent / "mixed.jsonl", rows)
-    figures = json.loads(json.dumps(stillhouse.evaluate(learnt.model, path, {"data.tasks.x.weight": 1})))
-    assert figures["wer"] == 2 / 3
-    assert [figures["languages"][code]["wer"] for code in ("fr", "de")] == [0, 1]
-    assert [figures["tasks"][name]["wer"] for name in ("main", "x")] == [0, 1]
+    metrics = json.loads(json.dumps(stillhouse.evaluate(learnt.model, path, {"data.tasks.x.weight": 1})))
+    assert metrics["wer"] == 2 / 3
+    assert [metrics["languages"][code]["wer"] for code in ("fr", "de")] == [0, 1]
+    assert [metrics["tasks"][name]["wer"] for name in ("main", "x")] == [0, 1]
 
 
 def test_forgetting_is_reported_and_mixing_prevents_it(learnt, tmp_path, caplog):
@@ -154,9 +154,9 @@ def test_forgetting_is_reported_and_mixing_prevents_it(learnt, tmp_path, caplog)
 
 
 def test_cer_ignores_spaces_in_scripts_without_them():
-    figures = scored("multilingual", ("你好\uff0c世界。", "你好世界"), ("你 好", "你们"), language="zh")
-    assert figures["cer"] == 1 / 6
-    assert [(row["line"], row["errors"]) for row in figures["worst"]] == [(2, 1)]
+    metrics = scored("multilingual", ("你好\uff0c世界。", "你好世界"), ("你 好", "你们"), language="zh")
+    assert metrics["cer"] == 1 / 6
+    assert [(row["line"], row["errors"]) for row in metrics["worst"]] == [(2, 1)]
 
 
 def test_a_model_may_write_the_symbols_and_language_that_it_was_taught(learnt, tmp_path):
@@ -173,7 +173,7 @@ def test_a_model_may_write_the_symbols_and_language_that_it_was_taught(learnt, t
     model = tiny.run(recipe, tmp_path / "run", lora__rank=2).model
     saved = json.loads((model / "generation_config.json").read_text())
     assert (saved["suppress_tokens"], saved.get("begin_suppress_tokens"), saved["language"]) == (ids[2:], None, "de")
-    speech = whisper.modality(str(model))
+    speech = whisper.make_task(str(model))
     assert speech.language == "de"
     assert speech.load(speech.student, torch.float32).generation_config.suppress_tokens == ids[2:]
     whole = tiny.run(recipe, tmp_path / "whole", train__max_steps=60).model

@@ -135,7 +135,7 @@ def test_spec_augment_masks_its_share_of_the_clip_and_no_padding():
 
 
 def test_spec_augment_changes_by_epoch_and_spares_validation_and_the_teacher(small, tmp_path):
-    speech = whisper.modality(small, teacher__name=small, speech__spec_augment=0.3)
+    speech = whisper.make_task(small, teacher__name=small, speech__spec_augment=0.3)
     examples = whisper.read(speech, whisper.manifest(tmp_path))
     clean, first, second = (speech.collate(examples, epoch).inputs["input_features"] for epoch in (None, 0, 1))
     assert clean.all()

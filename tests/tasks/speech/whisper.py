@@ -18,7 +18,7 @@ from transformers import (
 
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.records import Record
-from stillhouse.training.build import outline
+from stillhouse.training.build import resolve_run
 from tests import tiny
 
 WORDS = ["a", "bb", "cd e", "f", "gh", "i jk", "lmn"]
@@ -85,9 +85,9 @@ def manifest(folder, count=7, name="train.jsonl"):
     return tiny.write_rows(folder / name, rows)
 
 
-def modality(model, **keys):
+def make_task(model, **keys):
     keys = {key.replace("__", "."): value for key, value in keys.items()}
-    return outline(load_recipe({"model.name": model} | keys)).modality
+    return resolve_run(load_recipe({"model.name": model} | keys)).task
 
 
 def encode(speech, folder, *rows):

@@ -11,7 +11,7 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.data.records import Record
 from stillhouse.models.spelling import spellings
 from stillhouse.tasks.text.alignment import spans
-from stillhouse.training.build import outline
+from stillhouse.training.build import resolve_run
 from tests import tiny
 from tests.ranks import assert_engines_agree, assert_same_metrics
 
@@ -109,17 +109,17 @@ def test_with_one_tokenizer_it_is_the_ordinary_loss(recipe, keys, tmp_path, monk
     words = AutoTokenizer.from_pretrained(recipe["model.name"])
     recipe |= keys | {"teacher.name": tiny.save(tmp_path / "same", tiny.causal_lm(seed=1, vocab_size=300), words)}
     tiny.run(recipe, tmp_path / "ordinary")
-    monkeypatch.setattr("stillhouse.tasks.text.modality.related", lambda *_: False)
-    assert outline(load_recipe(recipe)).match.aligned
+    monkeypatch.setattr("stillhouse.tasks.text.task.related", lambda *_: False)
+    assert resolve_run(load_recipe(recipe)).match.aligned
     tiny.run(recipe, tmp_path / "aligned")
     assert_same_metrics(tmp_path / "aligned", tmp_path / "ordinary")
 
 
 def test_a_teacher_with_fewer_positions_teaches_as_far_as_they_go(recipe, tmp_path):
     short = tiny.causal_lm(seed=1, vocab_size=280, max_position_embeddings=12)
-    text = outline(
+    text = resolve_run(
         load_recipe(recipe | {"teacher.name": tiny.save(tmp_path / "short", short, sentence_piece())})
-    ).modality
+    ).task
     [example] = text.encode([Record("", 1, {"text": "12 🙂 12 🙂 12"})], "")
     teacher = example.details["teacher"]
     assert len(teacher["tokens"]) == 12 and 0 < max(teacher["partners"]) < 12 and teacher["partners"][-1] == 0
@@ -133,10 +133,10 @@ def test_training_lowers_the_divergence_and_the_report_shows_the_teacher(recipe,
     last = tiny.metrics(tmp_path / "run", "validation")[-1]
     assert last["forward_kl"] < before["forward_kl"] / 2 and 0.5 < after["aligned"] < 1 and "teacher_loss" not in after
     assert "lacks the teacher" not in (tmp_path / "run" / "report.html").read_text()
-    figures = stillhouse.evaluate(
+    metrics = stillhouse.evaluate(
         recipe["model.name"], recipe["data.train"], {"teacher.name": recipe["teacher.name"], "text.generate": False}
     )
-    assert figures["forward_kl"] == pytest.approx(before["forward_kl"])
+    assert metrics["forward_kl"] == pytest.approx(before["forward_kl"])
 
 
 def test_ranks_agree_on_policy_too(recipe, tmp_path):

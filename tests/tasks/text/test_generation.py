@@ -75,9 +75,9 @@ def test_eval_scores_the_last_reply_and_validation_does_when_asked(recipe, tmp_p
 
     rows = [chat("X, y z w!"), chat("x y x y x y"), chat("long " * 40), {"text": "A document has no reply."}]
     data = tiny.write_rows(tmp_path / "other.jsonl", rows)
-    figures = stillhouse.evaluate(result.model, data, {"data.max_length": 100})
+    metrics = stillhouse.evaluate(result.model, data, {"data.max_length": 100})
     expected = {"generated": 2, "exact_match": 0.5, "rouge_l": (1 + 0.4) / 2, "chance_rouge_l": 0.4, "ended": 1}
     expected |= {"repetition": 0, "reference_repetition": 1 / 4, "examples": 4}
-    assert {name: figures[name] for name in expected} == pytest.approx(expected)
-    assert figures["samples"][1] == {"reference": "x y x y x y", "reply": "x y z w"}
+    assert {name: metrics[name] for name in expected} == pytest.approx(expected)
+    assert metrics["samples"][1] == {"reference": "x y x y x y", "reply": "x y z w"}
     assert "rouge_l" not in stillhouse.evaluate(result.model, data, {"text.generate": False})

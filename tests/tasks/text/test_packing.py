@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from stillhouse.data.example import Example
 from stillhouse.tasks.text import attention as back_end
 from stillhouse.tasks.text.attention import NAME
-from stillhouse.tasks.text.modality import Text
 from stillhouse.tasks.text.packing import packed, padded
+from stillhouse.tasks.text.task import Text
 from tests import tiny
 
 gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
@@ -22,7 +22,9 @@ def document(length, seed):
 def losses(model, batch):
     batch = batch.to(model.device)
     logits = model(**batch.inputs).logits.flatten(0, 1)[batch.positions].float()
-    return torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")[batch.owners == batch.owners[-1]]
+    return torch.nn.functional.cross_entropy(logits, batch.targets, reduction="none")[
+        batch.example_ids == batch.example_ids[-1]
+    ]
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa", NAME])
@@ -101,7 +103,7 @@ def test_however_examples_are_joined_each_target_has_the_logits_that_it_has_alon
         alone = [plain(torch.from_numpy(row.tokens[None, :-1])).logits[0, row.supervised[1:]] for row in rows]
         for batch in (packed(rows), packed(rows, share=True), padded(rows, 2)):
             assert batch.targets.tolist() == [token for row in rows for token in row.tokens[row.supervised]]
-            assert batch.owners.bincount().tolist() == [row.supervised.sum() for row in rows]
+            assert batch.example_ids.bincount().tolist() == [row.supervised.sum() for row in rows]
             torch.testing.assert_close(packing(**batch.inputs).logits.flatten(0, 1)[batch.positions], torch.cat(alone))
 
 

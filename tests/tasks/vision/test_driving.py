@@ -7,7 +7,7 @@ import stillhouse
 from stillhouse.config.loading import load_training_recipe
 from stillhouse.tasks.vision.encoding import pictures_of
 from tests import tiny
-from tests.tasks.vision.tiny_vision import counting_video, encode, modality, noise, number_of
+from tests.tasks.vision.tiny_vision import counting_video, encode, make_task, noise, number_of
 
 RECIPES = Path(__file__).parents[3] / "recipes"
 CRASH = {"video": "clip.mp4", "accident_start_frame": 40}
@@ -15,7 +15,7 @@ CRASH = {"video": "clip.mp4", "accident_start_frame": 40}
 
 @pytest.fixture(scope="module")
 def vision(smol):
-    return modality(smol, vision__max_frames=2)
+    return make_task(smol, vision__max_frames=2)
 
 
 @pytest.fixture(scope="module")
@@ -97,7 +97,7 @@ def test_a_clip_without_an_accident_gives_only_no(vision, folder, start):
 def test_a_rows_own_answer_wins_unless_the_task_is_to_be_derived(smol, vision, folder):
     row = CRASH | {"question": "Crash?", "answer": "sure"}
     assert summary(encode(vision, folder, row, task="accident")) == [("accident", [0, 49], "sure", "")]
-    deriving = modality(smol, vision__derive="accident", vision__max_frames=2)
+    deriving = make_task(smol, vision__derive="accident", vision__max_frames=2)
     assert [one.details["answer"] for one in encode(deriving, folder, row, task="accident")] == [
         "yes",
         "yes",
@@ -141,7 +141,7 @@ def test_the_shipped_recipes_run_one_after_the_other(smol, tmp_path, monkeypatch
     first = stillhouse.train(recipes[0], keys | {"vision.max_pixels": 2000}).after["tasks"]["tasks"]
     second = stillhouse.train(recipes[1], keys).after["tasks"]["tasks"]
     assert list(first) == ["car", "pedestrian", "timeofday"]
-    counts = {name: figures["examples"] for name, figures in second.items()}
+    counts = {name: metrics["examples"] for name, metrics in second.items()}
     assert counts == {"accident": 4, "clip": 1, "prediction": 4, "sequence": 1, "timeofday": 1}
 
     assert load_training_recipe("runs/driving-b/recipe.yaml").vision.max_pixels == 2000

@@ -15,7 +15,7 @@ from stillhouse.data.example import Example
 from stillhouse.data.records import Problem
 from stillhouse.tasks.vision.encoding import pictures_of
 from tests import tiny
-from tests.tasks.vision.tiny_vision import counting_video, encode, modality, noise, number_of
+from tests.tasks.vision.tiny_vision import counting_video, encode, make_task, noise, number_of
 
 QA = {"question": "What?", "answer": "a car"}
 IMAGE = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_around_image>"
@@ -23,7 +23,7 @@ IMAGE = "<fake_token_around_image><global-img>" + "<image>" * 4 + "<fake_token_a
 
 @pytest.fixture(scope="module")
 def vision(smol):
-    return modality(smol, vision__max_frames=4)
+    return make_task(smol, vision__max_frames=4)
 
 
 @pytest.fixture(scope="module")
@@ -101,7 +101,7 @@ def test_frames_come_in_order_and_in_place(vision, folder, row, asked, frames):
 def test_frames_over_the_budget_are_thinned_and_listed(smol, vision, folder):
     example, cut = encode(vision, folder, {"images": [f"{n}.png" for n in range(10)]} | QA)
     assert (shown(example), cut.cut, cut.reason) == ([0, 3, 6, 9], True, "it has 10 frames, over vision.max_frames=4")
-    (example,) = encode(modality(smol, vision__fps=2), folder, {"video": "clip.mp4", "start": 3} | QA)
+    (example,) = encode(make_task(smol, vision__fps=2), folder, {"video": "clip.mp4", "start": 3} | QA)
     assert shown(example) == [30, 35, 40, 45]
 
 
@@ -139,7 +139,7 @@ def test_a_bad_row_is_listed_and_the_next_goes_on(vision, folder, row, reason):
 
 def test_a_length_limit_takes_pixels_then_frames_and_never_splits_an_image(model, folder):
     row = {"images": [f"{n}.png" for n in range(4)], "question": "?", "answer": "abc"}
-    vision, seen = modality(model, vision__max_pixels=112**2), []
+    vision, seen = make_task(model, vision__max_pixels=112**2), []
     (whole,) = encode(vision, folder, row)
     for limit in range(len(whole.tokens), 20, -1):
         vision.encoder.max_length = limit
@@ -162,17 +162,17 @@ def test_a_length_limit_takes_pixels_then_frames_and_never_splits_an_image(model
 
 def test_a_chat_that_is_cut_drops_the_images_of_its_lost_turns(smol, folder):
     row = {"images": ["1.png", "2.png"]} | chat("<image>a", "first", "<image>b", "second")
-    example, cut = encode(vision := modality(smol, data__max_length=50), folder, row)
+    example, cut = encode(vision := make_task(smol, data__max_length=50), folder, row)
     assert (shown(example), example.details["answer"], cut.cut) == ([1], "first", True)
     assert text(vision, example, True) == " first<end_of_utterance>"
-    (skipped,) = encode(modality(smol, data__max_length=50, data__overlong="skip"), folder, row)
+    (skipped,) = encode(make_task(smol, data__max_length=50, data__overlong="skip"), folder, row)
     assert not skipped.cut
 
 
 def test_tiling_is_off_unless_asked_for_and_the_saved_processor_agrees(smol, qwen, tmp_path):
     row = {"image": noise(tmp_path / "wide.png", size=(96, 32))} | QA
     for tiling, tiles in [(False, 1), (True, 4)]:
-        vision = modality(smol, vision__tiling=tiling)
+        vision = make_task(smol, vision__tiling=tiling)
         ours = vision.collate(encode(vision, tmp_path, row), None).inputs["pixel_values"]
         vision.save(tmp_path / "saved", set())
         plain = AutoProcessor.from_pretrained(tmp_path / "saved")(
@@ -181,11 +181,11 @@ def test_tiling_is_off_unless_asked_for_and_the_saved_processor_agrees(smol, qwe
         assert ours.shape[1] == tiles
         assert np.array_equal(ours, plain["pixel_values"])
     with pytest.raises(InputError, match="no tiling to turn on"):
-        modality(qwen, vision__tiling=True)
+        make_task(qwen, vision__tiling=True)
 
 
 def test_a_tasks_prompt_comes_between_the_images_and_the_question(smol, folder):
-    vision = modality(smol, data__tasks={"a": {"prompt": "Be brief."}})
+    vision = make_task(smol, data__tasks={"a": {"prompt": "Be brief."}})
     prompted, plain = encode(vision, folder, {"image": "1.png", "task": "a"} | QA, {"image": "1.png"} | QA)
     assert "User:#Be brief.\n\nWhat?<" in text(vision, prompted)
     assert "User:#What?<" in text(vision, plain)

@@ -75,10 +75,10 @@ def test_a_model_whose_template_cannot_show_an_image_is_refused(tmp_path, templa
     config, processor = tiny_vision.smolvlm()
     processor.chat_template = template
     with pytest.raises(InputError, match=cause):
-        tiny_vision.modality(tiny_vision.save(tmp_path, config, processor))
+        tiny_vision.make_task(tiny_vision.save(tmp_path, config, processor))
 
 
 def test_a_saved_qwen_names_its_own_processor_class(qwen, tmp_path):
-    tiny_vision.modality(qwen, vision__max_pixels=5000).save(tmp_path, set())
+    tiny_vision.make_task(qwen, vision__max_pixels=5000).save(tmp_path, set())
     saved = json.loads((tmp_path / "processor_config.json").read_text())
     assert (saved["processor_class"], saved["image_processor"]["size"]["longest_edge"]) == ("Qwen2_5_VLProcessor", 5000)

@@ -29,43 +29,43 @@ def test_the_kind_of_score_follows_from_the_references(references, kind):
 
 def test_yes_and_no():
     references = ["yes. a van skids", "yes. a bus stops", "yes", "no", "no"]
-    figures = scored(references, ["Yes, a van turns.", "No.", "maybe", "yes", "no"], [0.9, 0.4, 0.2, 0.6, 0.1])
-    assert figures.pop("confusion") == {
+    metrics = scored(references, ["Yes, a van turns.", "No.", "maybe", "yes", "no"], [0.9, 0.4, 0.2, 0.6, 0.1])
+    assert metrics.pop("confusion") == {
         "no": {"no": 1, "yes": 1, "(other)": 0},
         "yes": {"no": 1, "yes": 1, "(other)": 1},
     }
     expected = {"score": "yes_no", "accuracy": 2 / 5, "majority_class": "yes", "majority_accuracy": 3 / 5}
     expected |= {"precision": 1 / 2, "recall": 1 / 3, "f1": 2 / 5, "yes_share": 3 / 5, "rouge_l": (2 / 3 + 0) / 2}
-    assert figures == pytest.approx(expected | {"average_precision": (1 + 2 / 3 + 3 / 4) / 3})
+    assert metrics == pytest.approx(expected | {"average_precision": (1 + 2 / 3 + 3 / 4) / 3})
 
 
 def test_without_any_yes_there_is_no_f1_or_average_precision():
-    figures = scored(["no", "no"], ["no", "no"])
-    assert (figures["accuracy"], {"f1", "average_precision"} & figures.keys()) == (1, set())
+    metrics = scored(["no", "no"], ["no", "no"])
+    assert (metrics["accuracy"], {"f1", "average_precision"} & metrics.keys()) == (1, set())
 
 
 def test_an_answer_must_name_exactly_one_class():
     references = ["cloudy", "partly_cloudy", "partly_cloudy", "clear", "clear"]
-    figures = scored(
+    metrics = scored(
         references, ["Partly cloudy.", "It is partly cloudy", "clear or cloudy", "unclear, not clear", "CLEAR"]
     )
-    assert (figures["accuracy"], figures["exact_match"]) == (2 / 5, 1 / 5)
-    assert [figures["confusion"][name]["(other)"] for name in ("clear", "cloudy", "partly cloudy")] == [1, 0, 1]
+    assert (metrics["accuracy"], metrics["exact_match"]) == (2 / 5, 1 / 5)
+    assert [metrics["confusion"][name]["(other)"] for name in ("clear", "cloudy", "partly cloudy")] == [1, 0, 1]
 
 
 def test_fields_are_scored_apart_and_undefined_ones_not_at_all():
     references = [f"weather: {w}; light: {t}" for w, t in [("clear", "night"), ("undefined", "day"), ("rainy", "day")]]
-    figures = scored(references, ["weather: rainy; light: night", "Weather: clear\nLight: day", "A rainy day."])
-    weather, light = figures["fields"]["weather"], figures["fields"]["light"]
+    metrics = scored(references, ["weather: rainy; light: night", "Weather: clear\nLight: day", "A rainy day."])
+    weather, light = metrics["fields"]["weather"], metrics["fields"]["light"]
     assert (weather["examples"], weather["accuracy"], light["examples"], light["accuracy"]) == (2, 0.5, 3, 1)
-    assert (figures["accuracy"], figures["majority_accuracy"], light["majority_class"]) == (2 / 3, 1 / 3, "day")
+    assert (metrics["accuracy"], metrics["majority_accuracy"], light["majority_class"]) == (2 / 3, 1 / 3, "day")
 
 
 def test_free_text_stays_out_of_the_overall_accuracy():
     answers = [Answer(text, 0.5) for text in ("yes", "yes", "red", "the cat sat")]
-    figures = score_tasks(["a", "a", "b", ""], ["yes", "no", "red", "the cat"], answers, {"": "text"})
-    assert [figures[name] for name in ("accuracy", "f1", "rouge_l")] == pytest.approx([2 / 3, 2 / 3, 0.8])
-    assert {name: task["examples"] for name, task in figures["tasks"].items()} == {"main": 1, "a": 2, "b": 1}
+    metrics = score_tasks(["a", "a", "b", ""], ["yes", "no", "red", "the cat"], answers, {"": "text"})
+    assert [metrics[name] for name in ("accuracy", "f1", "rouge_l")] == pytest.approx([2 / 3, 2 / 3, 0.8])
+    assert {name: task["examples"] for name, task in metrics["tasks"].items()} == {"main": 1, "a": 2, "b": 1}
 
 
 def test_words_keep_what_changes_the_meaning():

@@ -102,10 +102,10 @@ def test_each_example_of_a_pass_has_its_tasks_weight_and_figures(smol, recipe, r
     recipe |= {"data.train": tiny.write_rows(tmp_path / "tasks.jsonl", labelled), "train.micro_batch_size": 4}
     tiny.run(recipe, tmp_path / "run", data__tasks={"a": {"weight": 3}, "b": {"weight": 0.5}})
     network, processor = AutoModelForImageTextToText.from_pretrained(smol), own_processor(smol)
-    (figures,) = tiny.metrics(tmp_path / "run")
-    assert figures["loss"] == pytest.approx(own_loss(network, processor, rows, tmp_path, (3, 0.5, 0.5, 3)).item())
+    (metrics,) = tiny.metrics(tmp_path / "run")
+    assert metrics["loss"] == pytest.approx(own_loss(network, processor, rows, tmp_path, (3, 0.5, 0.5, 3)).item())
     for task, own in {"a": rows[::3], "b": rows[1:3]}.items():
-        assert figures["tasks"][task]["ce"] == pytest.approx(own_loss(network, processor, own, tmp_path).item())
+        assert metrics["tasks"][task]["ce"] == pytest.approx(own_loss(network, processor, own, tmp_path).item())
 
 
 def test_stage_b_goes_on_from_stage_as_adapter(model, recipe, rows, tmp_path):
@@ -144,7 +144,7 @@ def test_a_teacher_that_cuts_images_otherwise_is_refused(recipe, tmp_path):
 
 
 def test_answers_in_a_padded_batch_are_the_models_own(model, rows, tmp_path):
-    vision = tiny_vision.modality(model, vision__max_new_tokens=5)
+    vision = tiny_vision.make_task(model, vision__max_new_tokens=5)
     network, processor = vision.load(vision.student, torch.float32), own_processor(model)
     answers = vision.generate(network, tiny_vision.encode(vision, tmp_path, *rows))
     words = processor.tokenizer
@@ -181,17 +181,17 @@ def colours(smol, tmp_path_factory):
 def test_validation_and_eval_generate_and_score_each_task(colours):
     folder, result = colours
     assert result.before["validation"]["accuracy"] == 0
-    figures = stillhouse.evaluate(result.output, folder / "rows.jsonl")
-    assert figures["loss"] == pytest.approx(result.after["validation"]["loss"], rel=1e-4)  # so the prompts were kept
-    assert [figures[name] for name in ("accuracy", "majority_accuracy", "f1", "examples")] == [1, 0.5, 1, 4]
-    name, warm = figures["tasks"]["name"], figures["tasks"]["warm"]
+    metrics = stillhouse.evaluate(result.output, folder / "rows.jsonl")
+    assert metrics["loss"] == pytest.approx(result.after["validation"]["loss"], rel=1e-4)  # so the prompts were kept
+    assert [metrics[name] for name in ("accuracy", "majority_accuracy", "f1", "examples")] == [1, 0.5, 1, 4]
+    name, warm = metrics["tasks"]["name"], metrics["tasks"]["warm"]
     assert name["confusion"] == {"blue": {"blue": 1, "red": 0}, "red": {"blue": 0, "red": 1}}
     assert (name["score"], name["examples"], warm["score"], warm["average_precision"]) == ("class", 2, "yes_no", 1)
-    json.dumps(figures)
+    json.dumps(metrics)
 
     swapped = [{"image": "red.png", "answer": "blue"}, {"image": "blue.png", "answer": "red"}]
-    figures = stillhouse.evaluate(result.output, tiny.write_rows(folder / "swapped.jsonl", swapped), ["data.task=name"])
-    assert figures["confusion"] == {"blue": {"blue": 0, "red": 1}, "red": {"blue": 1, "red": 0}}
+    metrics = stillhouse.evaluate(result.output, tiny.write_rows(folder / "swapped.jsonl", swapped), ["data.task=name"])
+    assert metrics["confusion"] == {"blue": {"blue": 0, "red": 1}, "red": {"blue": 1, "red": 0}}
 
 
 def test_predict_takes_files_questions_and_manifests(colours):

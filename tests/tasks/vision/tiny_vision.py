@@ -18,7 +18,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.records import Record
-from stillhouse.training.build import outline
+from stillhouse.training.build import resolve_run
 from tests import tiny
 
 # As SmolVLM's own, it shows nothing of a message whose content is a plain string.
@@ -123,9 +123,9 @@ def number_of(picture):
     return round(float(np.mean(picture.getpixel((picture.width // 2, picture.height // 2)))) / 5)
 
 
-def modality(model, **keys):
+def make_task(model, **keys):
     """In `keys`, `__` stands for the dot."""
-    return outline(load_recipe({"model.name": model} | {k.replace("__", "."): v for k, v in keys.items()})).modality
+    return resolve_run(load_recipe({"model.name": model} | {k.replace("__", "."): v for k, v in keys.items()})).task
 
 
 def encode(vision, folder, *rows, task=""):

@@ -16,7 +16,7 @@ from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
-from stillhouse.models.head import Tap
+from stillhouse.models.head import HeadHook
 from stillhouse.tasks.masked.alphabet import MASK
 from stillhouse.tasks.masked.encoding import MaskedEncoder, named, tiles
 from stillhouse.tasks.masked.masking import model_inputs
@@ -38,8 +38,8 @@ class Job:
 class Predictor:
     def __init__(self, model: Any, encoder: MaskedEncoder, open_source: Callable[[str, str, str], Source]) -> None:
         self.model, self.encoder, self.alphabet, self.open_source = model, encoder, encoder.alphabet, open_source
-        self.tap = Tap(model)
-        self.tap.calibrate(self._inputs([self.alphabet.wrapped(self.alphabet.targets[:1])]))
+        self.hook = HeadHook(model)
+        self.hook.calibrate(self._inputs([self.alphabet.wrapped(self.alphabet.targets[:1])]))
 
     def outputs(self, inputs: Sequence[str]) -> Iterator[str]:
         """For a sequence, its result. For a file, a line for each record: its name, a tab and its result."""
@@ -75,7 +75,7 @@ class Predictor:
         for record in source.records() if source else [Record("", number, {"sequence": text})]:
             place = f"{record.file}, line {record.line}" if source else f"Input {number}"
             if isinstance(record, Problem):
-                raise InputError(f"{place}: {record.reason}. Mend or remove it.")
+                raise InputError(f"{place}: {record.reason}. Fix or remove it.")
             if absent := [ours for ours, name in columns.items() if name not in record.fields]:
                 raise InputError(
                     f"data.columns.{absent[0]}: {place} has no column '{columns[absent[0]]}'. "
@@ -122,7 +122,7 @@ class Predictor:
         while waiting:
             size = max(1, PASS_TOKENS // len(waiting[0][1]))
             some, waiting = waiting[:size], waiting[size:]
-            _, output = self.tap(self._inputs([tokens for _, tokens, _ in some]) | {"output_hidden_states": True})
+            _, output = self.hook(self._inputs([tokens for _, tokens, _ in some]) | {"output_hidden_states": True})
             for (number, _, places), states in zip(some, output.hidden_states[-1].float().cpu(), strict=True):
                 sums[number] += states[places].sum(0)
         counts = [sum(len(places) for _, places in job.windows) for job in jobs]
@@ -154,5 +154,5 @@ class Predictor:
 
     def _logits(self, rows: Sequence[np.ndarray], positions: np.ndarray) -> Tensor:
         """[positions, vocab], on the CPU. Positions count along the rows laid end to end."""
-        hidden, head = self.tap(self._inputs(rows))[0][torch.from_numpy(positions)], self.tap.head()
+        hidden, head = self.hook(self._inputs(rows))[0][torch.from_numpy(positions)], self.hook.head()
         return head.finish(torch.nn.functional.linear(hidden, head.weight, head.bias)).cpu()

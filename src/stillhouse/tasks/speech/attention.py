@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
-from stillhouse.models.products import uses_onednn
+from stillhouse.models.matmul import uses_onednn
 
 NAME = "stillhouse_by_head"
 

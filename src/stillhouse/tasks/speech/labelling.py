@@ -17,7 +17,7 @@ from stillhouse.tasks.speech.audio import stream_audio, windows
 from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
 from stillhouse.tasks.speech.encoding import AUDIO, CODEC_PADDING, LANGUAGE, SUBFOLDERS, TEXT
 from stillhouse.tasks.speech.features import log_mel
-from stillhouse.tasks.speech.modality import SILENCE, Speech
+from stillhouse.tasks.speech.task import SILENCE, Speech
 from stillhouse.tasks.text.labelling import filled
 
 SEGMENT = ("offset", "start", "end", "duration")
@@ -29,12 +29,12 @@ class SpeechLabeller(Labeller):
     name = "speech"
     batch_size = 8
     suffixes = (*corpora.SUFFIXES, ".aac", ".aif", ".aiff", ".amr", ".caf", ".mkv", ".mov", ".mp4", ".webm", ".wma")
-    modality: Speech
+    task: Speech
 
-    def __init__(self, modality: Speech, prompt: str, most: int) -> None:
+    def __init__(self, task: Speech, prompt: str, most: int) -> None:
         if prompt:
             raise InputError("--prompt does not apply to a speech model. Remove it.")
-        super().__init__(modality, prompt, most)
+        super().__init__(task, prompt, most)
 
     def is_corpus(self, folder: Path) -> bool:
         return bool(corpora._transcripts(folder, "DATA", "train"))
@@ -43,7 +43,7 @@ class SpeechLabeller(Labeller):
         return {"audio": line}
 
     def questions(self, record: Record) -> list[Question]:
-        fields, speech = record.fields, self.modality
+        fields, speech = record.fields, self.task
         cell = encoding._field(fields, AUDIO, "audio")
         decoded = isinstance(cell, dict) and cell.get("array")
         audio = encoding._as_wav(cell) if decoded else media.find(cell, record.file, SUBFOLDERS)
@@ -77,11 +77,11 @@ class SpeechLabeller(Labeller):
     def errors(self, question: Question, labels: Sequence[Label]) -> tuple[int, int]:
         language = next(label.fields["language"] for label in labels if "language" in label.fields)
         text = " ".join(label.text for label in labels)
-        return self.modality.scorer.errors(question.reference or "", text, language, question.asked["goal"])
+        return self.task.scorer.errors(question.reference or "", text, language, question.asked["goal"])
 
     def _clips(self, question: Question, labels: list[Label]) -> Iterator[Clip]:
         """Adds an empty label for each window, and yields those that hold sound."""
-        encoder, audio, (offset, seconds) = self.modality.encoder, question.asked["audio"], question.asked["segment"]
+        encoder, audio, (offset, seconds) = self.task.encoder, question.asked["audio"], question.asked["segment"]
         rate, done = encoder.rate, 0
         try:
             if seconds and question.asked["may_be_cut"] and encoder._lasts(audio, seconds):
@@ -105,7 +105,7 @@ class SpeechLabeller(Labeller):
             labels[0].fields = {name: value for name, value in labels[0].fields.items() if name not in SEGMENT}
 
     def _transcribe(self, model: Any, clips: list[Clip]) -> None:
-        speech, starts = self.modality, []
+        speech, starts = self.task, []
         heard = listen(model, log_mel(speech.extractor, [samples for *_, samples in clips]))
         named = all(question.asked["language"] for question, *_ in clips)
         guesses = [""] * len(clips) if named else detect_languages(model, heard, speech.prompts)

@@ -51,14 +51,14 @@ class Scorer:
     def __call__(self, examples: Sequence[Example], hypotheses: Sequence[str]) -> dict[str, Any]:
         """Rates are over the whole set, all errors by all reference words, never means of the clips' rates."""
         rows = list(map(self._row, examples, hypotheses))
-        figures: dict[str, Any] = _rates(rows) | {"normalizer": self.normalizer}
+        metrics: dict[str, Any] = _rates(rows) | {"normalizer": self.normalizer}
         tasks, languages = [row.example.task for row in rows], [row.example.details["language"] for row in rows]
         if any(tasks):
-            figures["tasks"] = _rates_by([task or "main" for task in tasks], rows)
+            metrics["tasks"] = _rates_by([task or "main" for task in tasks], rows)
         if len(set(languages)) > 1:
-            figures["languages"] = _rates_by(languages, rows)
+            metrics["languages"] = _rates_by(languages, rows)
         worst = sorted((row for row in rows if row.errors), key=lambda row: -row.errors)[:WORST]
-        return figures | {"worst": list(map(_shown, worst))}
+        return metrics | {"worst": list(map(_shown, worst))}
 
     def errors(self, reference: str, hypothesis: str, language: str, goal: str) -> tuple[int, int]:
         """The errors and the reference's length: in words or, in a script without spaces, in characters."""

@@ -117,10 +117,10 @@ def as_teachers(example: Example) -> Example:
 
 def add_teacher(batch: Batch, theirs: Batch, examples: Sequence[Example]) -> None:
     """`theirs` is the batch of the examples `as_teachers`."""
-    starts = theirs.real[[0, *accumulate(count for _, count in theirs.extents[:-1])]]
+    starts = theirs.state_positions[[0, *accumulate(count for _, count in theirs.lengths[:-1])]]
     partners = torch.tensor([partner for example in examples for partner in example.details["teacher"]["partners"]])
-    batch.teacher_inputs, batch.taught = theirs.inputs, (partners != NONE).float()
-    batch.teacher_positions = starts[batch.owners] + (partners - 1).clamp(min=0)
+    batch.teacher_inputs, batch.kd_mask = theirs.inputs, (partners != NONE).float()
+    batch.teacher_positions = starts[batch.example_ids] + (partners - 1).clamp(min=0)
 
 
 def _runs(supervised: np.ndarray) -> list[slice]:

@@ -47,9 +47,9 @@ class ChatTemplate:
         try:
             before, found, tail = self.render([_USER, _REPLY]).partition(MARK)
         except UnusableRow as error:
-            raise InputError(f"model.name: on a plain question and answer, {error}. Mend its template.") from None
+            raise InputError(f"model.name: on a plain question and answer, {error}. Fix its template.") from None
         if not found or not before:
-            raise InputError("model.name: the model's chat template does not show replies. Mend its template.")
+            raise InputError("model.name: the model's chat template does not show replies. Fix its template.")
         special = [token for token in {*tokenizer.get_added_vocab(), tokenizer.eos_token} if token and token.strip()]
         ends = sorted((tail.index(token), -len(token), token) for token in special if token in tail)
         # Without an end-of-turn token the model could never stop, so end-of-text is put after each reply.

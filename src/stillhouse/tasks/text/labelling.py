@@ -8,7 +8,7 @@ from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE
 from stillhouse.tasks.text.formats import Chat, Message, as_text, read_chat
 from stillhouse.tasks.text.generation import generate
-from stillhouse.tasks.text.modality import Text
+from stillhouse.tasks.text.task import Text
 
 TURNS = ("messages", "conversations", "conversation")
 ASKS = ("instruction", "prompt", "question", "query", "problem", "input", "text")
@@ -19,7 +19,7 @@ READ = {*TURNS, *ASKS, *REPLIES, "context", "history", "system", "system_prompt"
 class TextLabeller(Labeller):
     name = "text"
     batch_size = 32
-    modality: Text
+    task: Text
 
     def fields_of(self, line: str) -> Fields:
         return {"prompt": line}
@@ -35,7 +35,7 @@ class TextLabeller(Labeller):
         chat = read_chat(as_exchange(fields, ASKS, REPLIES)) or Chat([])
         reference = open_last_turn(chat, self.prompt)
         asked: Fields = {"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {})
-        asked |= task_of(fields, self.modality.recipe.data.task)
+        asked |= task_of(fields, self.task.recipe.data.task)
         rest = {name: value for name, value in fields.items() if name not in READ}
         return [Question(record, asked, rest, reference, sum(len(str(one["content"])) for one in chat.messages))]
 
@@ -46,10 +46,10 @@ class TextLabeller(Labeller):
                 prompts[number] = self._tokens(question.asked)
             except UnusableRow as reason:
                 labels[number] = Label(problem=str(reason))
-        replies = generate(model, list(prompts.values()), self.modality.stops(model, True), self.most, batch_size)
+        replies = generate(model, list(prompts.values()), self.task.stops(model, True), self.most, batch_size)
         for number, reply in zip(prompts, replies, strict=True):
-            labels[number] = Label(self.modality.tokenizer.decode(reply.content).strip(), reply.confidence, reply.ended)
-        encoder = self.modality.encoder
+            labels[number] = Label(self.task.tokenizer.decode(reply.content).strip(), reply.confidence, reply.ended)
+        encoder = self.task.encoder
         self.notices |= encoder.template.notices | (set() if encoder.has_template else {PLAIN_TEMPLATE})
         return [[labels[number]] for number in range(len(questions))]
 
@@ -57,7 +57,7 @@ class TextLabeller(Labeller):
         return answered(question.asked, label.text)
 
     def _tokens(self, asked: Fields) -> list[int]:
-        encoder, messages = self.modality.encoder, [dict(message) for message in asked["messages"]]
+        encoder, messages = self.task.encoder, [dict(message) for message in asked["messages"]]
         if (task := encoder.data.tasks.get(task_name(asked.get("task"), encoder.data.tasks))) and task.prompt:
             _put_first(messages, task.prompt)
         text = encoder.template.prompt(Chat(messages, asked.get("tools")))

@@ -55,7 +55,9 @@ def _batch(examples: Sequence[Example], inputs: dict[str, Any], starts: Sequence
         inputs | {"use_cache": False},
         positions=joined(start + row for start, row in zip(starts, rows, strict=True)),
         targets=joined(example.tokens[row + 1] for example, row in zip(examples, rows, strict=True)),
-        owners=joined(np.full(len(row), number) for number, row in enumerate(rows)),
-        real=joined(start + np.arange(len(one.tokens) - 1) for start, one in zip(starts, examples, strict=True)),
-        extents=[(len(row), len(one.tokens) - 1) for row, one in zip(rows, examples, strict=True)],
+        example_ids=joined(np.full(len(row), number) for number, row in enumerate(rows)),
+        state_positions=joined(
+            start + np.arange(len(one.tokens) - 1) for start, one in zip(starts, examples, strict=True)
+        ),
+        lengths=[(len(row), len(one.tokens) - 1) for row, one in zip(rows, examples, strict=True)],
     )

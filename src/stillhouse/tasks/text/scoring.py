@@ -36,28 +36,28 @@ def score_replies(examples: Sequence[Example], answers: Sequence[Answer | None])
     rows = [(example, answer) for example, answer in zip(examples, answers, strict=True) if answer]
     if not rows:
         return {}
-    figures = _figures([answer for _, answer in rows])
+    metrics = _metrics([answer for _, answer in rows])
     if any(example.task for example, _ in rows):
-        figures["tasks"] = {
-            task or "main": _figures([answer for example, answer in rows if example.task == task])
+        metrics["tasks"] = {
+            task or "main": _metrics([answer for example, answer in rows if example.task == task])
             for task in sorted({example.task for example, _ in rows})
         }
     samples = [{"reference": said.reference, "reply": said.text} for _, said in rows[:SAMPLES]]
-    return figures | {"samples": samples}
+    return metrics | {"samples": samples}
 
 
-def _figures(answers: Sequence[Answer]) -> dict[str, Any]:
+def _metrics(answers: Sequence[Answer]) -> dict[str, Any]:
     # A text of punctuation alone has no words, and must not equal every other such text.
     truths = [words(answer.reference) or answer.reference.split() for answer in answers]
     said = [words(answer.text) or answer.text.split() for answer in answers]
-    figures = {
+    metrics = {
         "generated": len(answers),
         "exact_match": fmean(truth == guess for truth, guess in zip(truths, said, strict=True)),
         "rouge_l": fmean(map(rouge_l, truths, said)),
     }
     if half := len(truths) // 2:  # far apart, as neighbours may be branches of one conversation
-        figures["chance_rouge_l"] = fmean(map(rouge_l, truths, truths[half:] + truths[:half]))
-    return figures | {
+        metrics["chance_rouge_l"] = fmean(map(rouge_l, truths, truths[half:] + truths[:half]))
+    return metrics | {
         "repetition": repetition(answer.text for answer in answers),
         "reference_repetition": repetition(answer.reference for answer in answers),
         "ended": fmean(answer.ended for answer in answers),

@@ -12,8 +12,8 @@ from stillhouse.batch import moved
 from stillhouse.data.example import Example
 from stillhouse.tasks.text.generation import GREEDY
 from stillhouse.tasks.vision.encoding import pictures_of
+from stillhouse.tasks.vision.frozen_encoder import FEATURES, VisionTower, connected
 from stillhouse.tasks.vision.scoring import Answer
-from stillhouse.tasks.vision.tower import FEATURES, VisionTower, connected
 
 
 def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: list[int], most: int) -> list[Answer]:

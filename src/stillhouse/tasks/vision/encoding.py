@@ -79,7 +79,7 @@ class VisionEncoder:
         return record
 
     def _document(self, item: Example | Problem) -> Example | Problem:
-        if isinstance(item, Example) and self.processor.origin.config.image_token_id in item.tokens:
+        if isinstance(item, Example) and self.processor.source.config.image_token_id in item.tokens:
             return Problem(item.file, item.line, "its text has the model's image token, but it names no image")
         return item
 
@@ -165,7 +165,7 @@ class VisionEncoder:
 
     def _within(self, tokens: np.ndarray, frames: list[Frame], sizes: dict[Frame, Size], pixels: int) -> list[Frame]:
         """The frames whose tokens are here. A transcript may end before the row's later images."""
-        image = self.processor.origin.config.image_token_id
+        image = self.processor.source.config.image_token_id
         name = self.processor.tokenizer.convert_ids_to_tokens(image)
         totals = np.cumsum([0, *(self.processor.text_for(fitted(sizes[one], pixels)).count(name) for one in frames)])
         if (count := (tokens == image).sum()) not in totals:

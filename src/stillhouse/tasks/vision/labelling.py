@@ -13,9 +13,9 @@ from stillhouse.tasks.text.labelling import READ, answered, as_exchange, filled,
 from stillhouse.tasks.vision import driving
 from stillhouse.tasks.vision.answering import answer
 from stillhouse.tasks.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Frame
-from stillhouse.tasks.vision.modality import VisionLanguage
 from stillhouse.tasks.vision.queries import PLAIN_QUESTION, STAND_IN
 from stillhouse.tasks.vision.rows import ANSWERS, IMAGES, MASKS, QUESTIONS, SLOT, VIDEOS, WINDOW, has_reply
+from stillhouse.tasks.vision.task import VisionLanguage
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ class VisionLabeller(Labeller):
     name = "vision"
     batch_size = 4
     suffixes = (*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)
-    modality: VisionLanguage
+    task: VisionLanguage
 
     def is_corpus(self, folder: Path) -> bool:
         return any(folder.glob("metadata.*"))
@@ -36,14 +36,12 @@ class VisionLabeller(Labeller):
 
     def questions(self, record: Record) -> list[Question]:
         """Annotations without an answer give the driving tasks' questions, as they do in training."""
-        fields, task = record.fields, self.modality.recipe.data.task or ""
-        rows = (
-            None if has_reply(fields) else driving.derived_rows(fields, record.file, task, self.modality.encoder.reader)
-        )
+        fields, task = record.fields, self.task.recipe.data.task or ""
+        rows = None if has_reply(fields) else driving.derived_rows(fields, record.file, task, self.task.encoder.reader)
         return [self._question(record, row) for row in rows or [fields]]
 
     def _question(self, record: Record, fields: Fields) -> Question:
-        data = self.modality.recipe.data
+        data = self.task.recipe.data
         asked = task_of(fields, data.task)
         task = asked.get("task", "")
         # `text` is a caption, unless there is an answer beside it.
@@ -55,7 +53,7 @@ class VisionLabeller(Labeller):
                 f'Rows without a question are asked "{exchange["prompt"]}" Give another with --prompt, or name their '
                 "field with data.columns.question."
             )
-        row = self.modality.encoder.reader.read(exchange, record.file, prompted=True)
+        row = self.task.encoder.reader.read(exchange, record.file, prompted=True)
         reference = open_last_turn(row.chat, self.prompt)
         slots = iter(row.slots)
         asked["messages"] = [one | {"content": _parts(one["content"], slots)} for one in row.chat.messages]
@@ -64,9 +62,9 @@ class VisionLabeller(Labeller):
         return Question(record, asked, rest, reference, sum(map(len, row.slots)))
 
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
-        vision, items = self.modality, list(map(self._example, questions))
+        vision, items = self.task, list(map(self._example, questions))
         examples = [item for item in items if isinstance(item, Example)]
-        said = iter(answer(model, vision.tower, examples, vision.stops(model), self.most) if examples else [])
+        said = iter(answer(model, vision.frozen_encoder, examples, vision.stops(model), self.most) if examples else [])
         found = (next(said) if isinstance(item, Example) else item for item in items)
         return [
             [Label(problem=one.reason) if isinstance(one, Problem) else Label(one.text, one.confidence, one.ended)]
@@ -78,7 +76,7 @@ class VisionLabeller(Labeller):
 
     def _example(self, question: Question) -> Example | Problem:
         fields = with_media(answered(question.asked, STAND_IN), lambda one: str(one) if isinstance(one, Path) else one)
-        first, *cuts = self.modality.encode([replace(question.record, fields=fields)], "")
+        first, *cuts = self.task.encode([replace(question.record, fields=fields)], "")
         for cut in cuts:
             if isinstance(cut, Problem):
                 log.warning("%s, line %d: %s.", cut.file, cut.line, cut.reason)

@@ -19,7 +19,7 @@ from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from stillhouse.data.records import UnusableRow
 from stillhouse.errors import InputError, first_line
-from stillhouse.models.loading import Origin
+from stillhouse.models.loading import ModelSource
 from stillhouse.tasks.text.chat import ChatTemplate
 from stillhouse.tasks.text.formats import Message
 from stillhouse.tasks.vision.frames import Size
@@ -36,9 +36,9 @@ def mark(size: Size) -> str:
 
 
 class Processor:
-    def __init__(self, origin: Origin, pixels: int, tiling: bool) -> None:
-        self.origin = origin
-        self.own = origin.processor(_processor_class(origin.config))
+    def __init__(self, source: ModelSource, pixels: int, tiling: bool) -> None:
+        self.source = source
+        self.own = source.processor(_processor_class(source.config))
         if not all(getattr(self.own, name, None) for name in ("tokenizer", "image_processor", "image_token")):
             raise self.refusal("has no processor with a tokenizer, an image processor and an image token")
         self.tokenizer, self.image_token = self.own.tokenizer, str(self.own.image_token)
@@ -50,7 +50,7 @@ class Processor:
         images = self.own.image_processor
         switches = [name for name in TILING_SWITCHES if hasattr(images, name)]
         if tiling and not switches:
-            raise InputError(f"vision.tiling: {self.origin.base} has no tiling to turn on. Raise vision.max_pixels.")
+            raise InputError(f"vision.tiling: {self.source.base} has no tiling to turn on. Raise vision.max_pixels.")
         for name in switches:
             setattr(images, name, tiling)
         if "do_image_splitting" in switches and hasattr(images, "max_image_size"):
@@ -60,7 +60,7 @@ class Processor:
 
     def refusal(self, cause: str) -> InputError:
         return InputError(
-            f"{self.origin.key}.name: {self.origin.base} {cause}. "
+            f"{self.source.key}.name: {self.source.base} {cause}. "
             "Choose a model that follows the conventions of SmolVLM or Qwen2.5-VL."
         )
 
@@ -89,7 +89,7 @@ class Processor:
         """Inputs with a value for each token, such as Qwen's `mm_token_type_ids`, as tables [vocab] by token id."""
         made, tables = self._call([Image.new("RGB", PROBE)]), {}
         for name in (name for name in made if name.endswith("token_type_ids")):
-            table = torch.zeros(max(len(self.tokenizer), self.origin.config.get_text_config().vocab_size)).long()
+            table = torch.zeros(max(len(self.tokenizer), self.source.config.get_text_config().vocab_size)).long()
             tables[name] = table.index_put_((made["input_ids"][0],), made[name][0].long())
         return tables
 

@@ -48,7 +48,7 @@ def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source
             continue
         for record in open_rows(str(path)).records():
             if isinstance(record, Problem):
-                raise InputError(f"{record.file}, line {record.line}: {record.reason}. Mend the row.")
+                raise InputError(f"{record.file}, line {record.line}: {record.reason}. Fix the row.")
             fields = record.fields
             if not data.task and has_reply(fields):  # one output for the row, not one for each task derived from it
                 fields = {name: value for name, value in fields.items() if name != START}

@@ -16,7 +16,7 @@ MOST_CLASSES, MOST_CLASS_WORDS = 50, 4
 YES_NO_SHARE = 0.8  # so that a few odd references do not change the kind of score
 AVERAGED = ("f1", "average_precision", "rouge_l")  # over the tasks that have them
 
-Figures = dict[str, Any]
+Metrics = dict[str, Any]
 
 
 @dataclass
@@ -29,23 +29,23 @@ class Answer:
 
 def score_tasks(
     tasks: Sequence[str], references: Sequence[str], answers: Sequence[Answer], kinds: Mapping[str, str | None]
-) -> Figures:
+) -> Metrics:
     """`accuracy` is over the answers that can be right or wrong: free text counts only if there is nothing else."""
     scored = {}
     for task in sorted(set(tasks)):
         rows = [number for number, name in enumerate(tasks) if name == task]
         truths = [references[number] for number in rows]
         kind = kinds.get(task) or ("text" if task == "description" else kind_of(truths))
-        figures = SCORERS[kind](truths, [answers[number] for number in rows])
-        scored[task or "main"] = {"score": kind, "examples": len(rows), **figures}
+        metrics = SCORERS[kind](truths, [answers[number] for number in rows])
+        scored[task or "main"] = {"score": kind, "examples": len(rows), **metrics}
     named = {"tasks": scored} if any(tasks) else {}
     if len(scored) == 1:
         return {name: value for name, value in next(iter(scored.values())).items() if name != "examples"} | named
-    closed = [figures for figures in scored.values() if figures["score"] != "text"] or list(scored.values())
-    counts = [figures["examples"] for figures in closed]
-    overall = {name: fmean([figures[name] for figures in closed], counts) for name in ("accuracy", "majority_accuracy")}
+    closed = [metrics for metrics in scored.values() if metrics["score"] != "text"] or list(scored.values())
+    counts = [metrics["examples"] for metrics in closed]
+    overall = {name: fmean([metrics[name] for metrics in closed], counts) for name in ("accuracy", "majority_accuracy")}
     for name in AVERAGED:
-        if values := [figures[name] for figures in scored.values() if name in figures]:
+        if values := [metrics[name] for metrics in scored.values() if name in metrics]:
             overall[name] = fmean(values)
     return overall | named
 
@@ -79,32 +79,32 @@ def average_precision(truths: Sequence[bool], scores: Sequence[float]) -> float:
     return total / found
 
 
-def _yes_no(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
+def _yes_no(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
     expected, given = [words(text) for text in references], [words(answer.text) for answer in answers]
     truths, said = ([one[0] if one[:1] in (["yes"], ["no"]) else OTHER for one in side] for side in (expected, given))
     hits = sum(truth == guess == "yes" for truth, guess in zip(truths, said, strict=True))
     positives, claimed = truths.count("yes"), said.count("yes")
-    figures = _counted(truths, said) | {
+    metrics = _counted(truths, said) | {
         "precision": hits / max(1, claimed),
         "yes_share": positives / len(truths),
     }
     if positives:
-        figures |= {"recall": hits / positives, "f1": 2 * hits / (positives + claimed)}
+        metrics |= {"recall": hits / positives, "f1": 2 * hits / (positives + claimed)}
         probabilities = [answer.yes for answer in answers]
-        figures["average_precision"] = average_precision([truth == "yes" for truth in truths], probabilities)
+        metrics["average_precision"] = average_precision([truth == "yes" for truth in truths], probabilities)
     if described := [rouge_l(truth[1:], guess[1:]) for truth, guess in zip(expected, given, strict=True) if truth[1:]]:
-        figures["rouge_l"] = fmean(described)
-    return figures
+        metrics["rouge_l"] = fmean(described)
+    return metrics
 
 
-def _class(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
+def _class(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
     truths = [" ".join(words(text)) for text in references]
     texts, classes = [" ".join(words(answer.text)) for answer in answers], set(truths)
     exact = fmean(truth == text for truth, text in zip(truths, texts, strict=True))
     return _counted(truths, [_named(text, classes) for text in texts]) | {"exact_match": exact}
 
 
-def _fields(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
+def _fields(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
     """An answer is right if all its fields are. One that lacks a field's name is searched for the field's classes."""
     expected = [{name: value for name, value in fields_of(text).items() if value != UNDEFINED} for text in references]
     fields, right, usual = {}, [bool(one) for one in expected], [bool(one) for one in expected]
@@ -120,7 +120,7 @@ def _fields(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
     return {"accuracy": fmean(right), "majority_accuracy": fmean(usual), "fields": fields}
 
 
-def _text(references: Sequence[str], answers: Sequence[Answer]) -> Figures:
+def _text(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
     pairs = [(words(text), words(answer.text)) for text, answer in zip(references, answers, strict=True)]
     commonest = Counter(tuple(truth) for truth, _ in pairs).most_common(1)[0][1]
     return {
@@ -141,7 +141,7 @@ def _named(answer: str, classes: set[str]) -> str:
     return found[0] if len(found) == 1 else OTHER
 
 
-def _counted(truths: Sequence[str], said: Sequence[str]) -> Figures:
+def _counted(truths: Sequence[str], said: Sequence[str]) -> Metrics:
     """`confusion[reference][answer]` is a count."""
     pairs, classes = Counter(zip(truths, said, strict=True)), sorted(set(truths))
     majority = max(classes, key=Counter(truths).__getitem__)

@@ -6,19 +6,19 @@ from typing import Any
 from torch import Tensor, nn
 
 from stillhouse.batch import Batch
-from stillhouse.models.head import Tap
+from stillhouse.models.head import HeadHook
 
 
-class Root(nn.Module):
+class ModelWrapper(nn.Module):
     """The module that an engine wraps. Every use of the model goes through its forward, where the hooks are."""
 
-    tap_class = Tap
+    hook_class = HeadHook
 
     def __init__(self, model: Any, layers: list[int] | None) -> None:
         """`layers` are those whose states are matched: [] for the final states, None for no matching."""
         super().__init__()
         self.model = model
-        self.tap = self.tap_class(model)
+        self.hook = self.hook_class(model)
         self.layers = layers
 
     def forward(self, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -27,11 +27,11 @@ class Root(nn.Module):
     def widths(self) -> list[int]:
         if self.layers is None:
             return []
-        return [self.model.config.get_text_config().hidden_size] * len(self.layers) or [self.tap.width]
+        return [self.model.config.get_text_config().hidden_size] * len(self.layers) or [self.hook.width]
 
     def read(self, batch: Batch, inputs: dict[str, Any]) -> tuple[Tensor, list[Tensor], Any]:
         """The supervised rows [rows, width], the states to match, each [real, width], and the model's output."""
-        hidden, output = self.tap(inputs | {"output_hidden_states": True} if self.layers else inputs)
+        hidden, output = self.hook(inputs | {"output_hidden_states": True} if self.layers else inputs)
         if self.layers is None:
             states = []
         elif self.layers:
@@ -41,4 +41,4 @@ class Root(nn.Module):
         return hidden[batch.positions], [self.matched(state.flatten(0, -2), batch) for state in states], output
 
     def matched(self, states: Tensor, batch: Batch) -> Tensor:
-        return states[batch.real] if batch.pooled is None else states[batch.pooled].mean(1)
+        return states[batch.state_positions] if batch.pooled is None else states[batch.pooled].mean(1)

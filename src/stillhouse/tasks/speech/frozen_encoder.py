@@ -12,17 +12,17 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
-from stillhouse.models.loading import Origin
+from stillhouse.models.loading import ModelSource
+from stillhouse.tasks.frozen_encoder import FrozenEncoder, Tensors
 from stillhouse.tasks.speech.encoding import REVISION
 from stillhouse.tasks.speech.features import log_mel
 from stillhouse.tasks.text.packing import padded
-from stillhouse.tasks.tower import Tensors, Tower
 
 STRIDE = 2  # mel frames to one encoder position
 MEL = ("feature_size", "sampling_rate", "hop_length", "n_fft", "n_samples", "padding_value")
 
 
-class AudioTower(Tower):
+class FrozenAudioEncoder(FrozenEncoder):
     name = "audio encoder"
     bulky = True
 
@@ -36,9 +36,9 @@ class AudioTower(Tower):
     def module(self, model: Any) -> nn.Module:
         return model.get_encoder()
 
-    def settings(self, origin: Origin) -> Any:
-        shape = [REVISION, origin.config.encoder_attention_heads, origin.config.activation_function]
-        return shape + [getattr(self.extractors[origin.key], name) for name in MEL]
+    def settings(self, source: ModelSource) -> Any:
+        shape = [REVISION, source.config.encoder_attention_heads, source.config.activation_function]
+        return shape + [getattr(self.extractors[source.key], name) for name in MEL]
 
     def pieces(self, example: Example) -> list[Any]:
         details = example.details
@@ -52,7 +52,7 @@ class AudioTower(Tower):
         dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind := states.device.type) else None
         return [{"states": one} for one in states.to(dtype)]
 
-    def bare(self, examples: Sequence[Example]) -> Batch:
+    def collate_without_media(self, examples: Sequence[Example]) -> Batch:
         batch, extractor = padded(examples, self.pad), self.extractors["model"]
         length = extractor.nb_max_frames // STRIDE
         heard = [math.ceil(one.details["samples"] / (extractor.hop_length * STRIDE)) for one in examples]
@@ -60,8 +60,8 @@ class AudioTower(Tower):
             batch,
             # Padding follows the text, so the causal mask hides it already.
             inputs={"decoder_input_ids": batch.inputs["input_ids"], "use_cache": False},
-            real=torch.cat([row * length + torch.arange(count) for row, count in enumerate(heard)]),
-            extents=[(rows, count) for (rows, _), count in zip(batch.extents, heard, strict=True)],
+            state_positions=torch.cat([row * length + torch.arange(count) for row, count in enumerate(heard)]),
+            lengths=[(rows, count) for (rows, _), count in zip(batch.lengths, heard, strict=True)],
             matched="encoder_last_hidden_state",
         )
 

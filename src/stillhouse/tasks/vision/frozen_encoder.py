@@ -13,9 +13,9 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
-from stillhouse.models.loading import Origin
+from stillhouse.models.loading import ModelSource
+from stillhouse.tasks.frozen_encoder import FrozenEncoder, Tensors
 from stillhouse.tasks.text.packing import padded
-from stillhouse.tasks.tower import Tensors, Tower
 from stillhouse.tasks.vision.encoding import REVISION, pictures_of
 from stillhouse.tasks.vision.processing import Processor
 
@@ -25,7 +25,7 @@ OWN = ("states", "stacked")  # of a frame's entry; the rest are inputs that say 
 IDLE = ("text_config", "dtype", "transformers_version", "_name_or_path", "architectures", "use_cache")
 
 
-class VisionTower(Tower):
+class VisionTower(FrozenEncoder):
     name = "vision tower"
 
     def __init__(self, processors: dict[str, Processor]) -> None:
@@ -39,11 +39,11 @@ class VisionTower(Tower):
         others = (body.get_decoder(), _connector(body))
         return nn.ModuleDict({name: child for name, child in body.named_children() if child not in others})
 
-    def settings(self, origin: Origin) -> Any:
-        config = origin.config.to_dict()
+    def settings(self, source: ModelSource) -> Any:
+        config = source.config.to_dict()
         parts = [config.pop("vision_config"), config]
         shape = [{name: value for name, value in part.items() if name not in IDLE} for part in parts]
-        return [REVISION, shape, self.processors[origin.key].settings()]
+        return [REVISION, shape, self.processors[source.key].settings()]
 
     def pieces(self, example: Example) -> list[Any]:
         details = example.details
@@ -56,7 +56,7 @@ class VisionTower(Tower):
     def run(self, model: Any, decoded: Sequence[Tensors]) -> list[Tensors]:
         return [_features(_body(model), inputs) for inputs in decoded]
 
-    def bare(self, examples: Sequence[Example]) -> Batch:
+    def collate_without_media(self, examples: Sequence[Example]) -> Batch:
         batch = padded(examples, self.processor.tokenizer.eos_token_id)
         batch.inputs |= self.processor.inputs(batch.inputs["input_ids"], [])
         return batch

@@ -14,15 +14,15 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.readers import fasta, plain_text
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sets import Sets
 from stillhouse.data.sources import FileSource, Source
+from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
-from stillhouse.models.loading import Origin
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks.base import Modality
+from stillhouse.tasks.base import Task
 from stillhouse.tasks.masked.alphabet import Alphabet
 from stillhouse.tasks.masked.encoding import REGIONS, MaskedEncoder
 from stillhouse.tasks.masked.masking import Masker, model_inputs, padded
@@ -36,10 +36,10 @@ EXPERT_SETTINGS = ("num_experts", "num_experts_per_tok", "router_aux_loss_coef")
 ROBERTA_KIN = ("roberta", "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "xmod")
 
 
-class Masked(Modality):
+class Masked(Task):
     name = "masked"
     auto_class = AutoModelForMaskedLM
-    varies = "masks are drawn anew each epoch"
+    not_cacheable = "masks are drawn anew each epoch"
     fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
     own_keys = ("masked.*",)
     kept_keys = (
@@ -51,7 +51,7 @@ class Masked(Modality):
         "masked.flank",
     )
 
-    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+    def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
         self.tokenizer = student.processor(AutoTokenizer)
         self.alphabet = Alphabet(self.tokenizer, "model")
@@ -133,7 +133,7 @@ class Masked(Modality):
                 f"tokens that data.max_length and the models allow. Lower it to {(room - 3) // 4} or less."
             )
 
-    def match(self, teacher: Origin) -> Match:
+    def match(self, teacher: ModelSource) -> Match:
         width = self.student.config.vocab_size
         if self.in_codons:  # no column is shared, and `collate` writes its inputs
             nothing = torch.zeros(0, dtype=torch.long)
@@ -141,9 +141,9 @@ class Masked(Modality):
         theirs = Alphabet(self.teacher_tokenizer, "teacher")
         return match_alphabets(self.alphabet, theirs, width, teacher.config.vocab_size)
 
-    def load(self, origin: Origin, dtype: Any) -> Any:
-        model = super().load(origin, dtype)
-        if origin.config.model_type == "ernierna":  # it never uses these, so no rank would get their gradient
+    def load(self, source: ModelSource, dtype: Any) -> Any:
+        model = super().load(source, dtype)
+        if source.config.model_type == "ernierna":  # it never uses these, so no rank would get their gradient
             model.base_model.embeddings.token_type_embeddings.requires_grad_(False)
         return model
 
@@ -164,28 +164,28 @@ class Masked(Modality):
     def notices(self) -> list[str]:
         return self.encoder.notices()
 
-    def review(self, sets: Sets) -> None:
+    def review(self, splits: Splits) -> None:
         """Takes the validation sets' sequences out of training."""
-        if not (len(sets.train) and sets.validation):
+        if not (len(splits.train) and splits.validation):
             return
 
         def shared(hashes: Callable[[Examples], np.ndarray]) -> np.ndarray:
-            return np.isin(hashes(sets.train), np.concatenate(list(map(hashes, sets.validation.values()))))
+            return np.isin(hashes(splits.train), np.concatenate(list(map(hashes, splits.validation.values()))))
 
         def sequences(rows: Examples) -> np.ndarray:
             return np.fromiter((rows[n].details["seed"][0] for n in range(len(rows))), np.uint64, len(rows))
 
-        copies = np.zeros(len(sets.train), bool)
+        copies = np.zeros(len(splits.train), bool)
         if not self.recipe.data.group_by:
             copies |= shared(lambda examples: examples.column("group"))
         if self.recipe.data.group_by or self.recipe.masked.windows == "codons":  # groups are not whole sequences
-            question = ["copies of", [np.unique(sequences(rows)).tolist() for rows in sets.validation.values()]]
-            copies[sets.train.remember(question, lambda: np.flatnonzero(shared(sequences)).tolist())] = True
+            question = ["copies of", [np.unique(sequences(rows)).tolist() for rows in splits.validation.values()]]
+            copies[splits.train.remember(question, lambda: np.flatnonzero(shared(sequences)).tolist())] = True
         if copies.all():
             log.warning("Every training sequence is also in validation, so validation measures memory only.")
         elif copies.any():
             log.warning(f"{copies.sum():,} training examples are also in validation, and are left out of training.")
-            sets.train = sets.train.where(~copies)
+            splits.train = splits.train.where(~copies)
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         puzzles = [self.masker(example, epoch) for example in examples]
@@ -199,7 +199,7 @@ class Masked(Modality):
         if self.teacher:
             batch.teacher_inputs = {"selected": selected if isinstance(self.teacher.config, RnaConfig) else None}
             if self.in_codons:
-                codons, batch.pooled, batch.teacher_real = as_codons(puzzles, self.alphabet)
+                codons, batch.pooled, batch.teacher_state_positions = as_codons(puzzles, self.alphabet)
                 batch.teacher_inputs |= codons
         return batch
 

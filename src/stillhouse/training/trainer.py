@@ -11,50 +11,50 @@ from torch import Tensor
 from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache
 from stillhouse.config.schema import Recipe
-from stillhouse.data.plan import Plan
-from stillhouse.data.sets import Sets
+from stillhouse.data.sampler import Sampler
+from stillhouse.data.splits import Splits
 from stillhouse.engines import Engine, World
 from stillhouse.losses.objective import Objective
-from stillhouse.tasks import Modality
-from stillhouse.training.ahead import Ahead
-from stillhouse.training.feed import Feed
+from stillhouse.tasks import Task
+from stillhouse.training.loader import BatchLoader
 from stillhouse.training.on_policy import with_samples
+from stillhouse.training.prefetch import Prefetcher
 
 # On a CPU, a second thread would only take cores from the products.
-READS_AHEAD = ("cuda", "mps")
+PREFETCHES = ("cuda", "mps")
 
 
 @dataclass
-class Parts:
+class Trainer:
     recipe: Recipe
     world: World
-    modality: Modality
-    sets: Sets
-    feed: Feed
+    task: Task
+    splits: Splits
+    loader: BatchLoader
     cache: Cache
     objective: Objective
     engine: Engine
 
     def __post_init__(self) -> None:
-        self._ahead = Ahead()
+        self._prefetcher = Prefetcher()
 
-    def batches(self, plan: Plan, position: int) -> tuple[int, list[Batch]]:
+    def batches(self, sampler: Sampler, position: int) -> tuple[int, list[Batch]]:
         """An update's size in tokens, over all ranks, and this rank's passes."""
 
         def draw(place: int) -> tuple[list[int], int, int]:
-            return [int(number) for number in plan[place]], int(plan.epochs_at(place)), place
+            return [int(number) for number in sampler[place]], int(sampler.epochs_at(place)), place
 
-        early = self.world.device.type in READS_AHEAD and not self.recipe.loss.on_policy and position + 1 < plan.steps
-        return self._ahead(self._collated, draw(position), draw(position + 1) if early else None)
+        early = self.world.device.type in PREFETCHES and not self.recipe.loss.on_policy and position + 1 < sampler.steps
+        return self._prefetcher(self._collated, draw(position), draw(position + 1) if early else None)
 
     def _collated(self, drawn: tuple[list[int], int, int]) -> tuple[int, list[Batch]]:
         numbers, epoch, position = drawn
-        examples = [self.sets.train[number] for number in numbers]
+        examples = [self.splits.train[number] for number in numbers]
         if self.recipe.loss.on_policy:
             with self.evaluating():
-                examples = with_samples(self.modality, self.engine, self.objective.model, examples, position)
-        batches = self.feed.batches(examples, epoch)
-        if self.world.device.type in READS_AHEAD:
+                examples = with_samples(self.task, self.engine, self.objective.model, examples, position)
+        batches = self.loader.micro_batches(examples, epoch)
+        if self.world.device.type in PREFETCHES:
             for batch in batches:
                 self.cache.prepare(batch, training=True)
         return sum(example.size for example in examples), batches
@@ -69,7 +69,7 @@ class Parts:
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self._ahead.pause()
+        self._prefetcher.pause()
         training = self.objective.training
         self.objective.eval()
         try:

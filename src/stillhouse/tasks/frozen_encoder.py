@@ -8,16 +8,16 @@ from torch import Tensor, nn
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
-from stillhouse.models.loading import Origin
+from stillhouse.models.loading import ModelSource
 
 Tensors = dict[str, Tensor]
 
 
-class Tower(ABC):
+class FrozenEncoder(ABC):
     """An example has pieces: its recording, or each of its frames. A piece's features depend on nothing else."""
 
     name: str  # in messages
-    varies: str | None = None  # why the same piece gives other features at another time, if it does
+    not_cacheable: str | None = None  # why the same piece gives other features at another time, if it does
     bulky = False  # most of an example's size is this module's work, so a pass without it may hold more
 
     def __init__(self) -> None:
@@ -29,7 +29,7 @@ class Tower(ABC):
         """What makes the features."""
 
     @abstractmethod
-    def settings(self, origin: Origin) -> Any:
+    def settings(self, source: ModelSource) -> Any:
         """All that features depend on besides the piece and the module's weights, as JSON."""
 
     @abstractmethod
@@ -45,7 +45,7 @@ class Tower(ABC):
         """Each piece's features, as "states". Blocks that an engine shards are called once, for all the pieces."""
 
     @abstractmethod
-    def bare(self, examples: Sequence[Example]) -> Batch:
+    def collate_without_media(self, examples: Sequence[Example]) -> Batch:
         """What `collate` gives, without reading any media."""
 
     @abstractmethod

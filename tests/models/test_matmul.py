@@ -3,7 +3,7 @@ import copy
 import pytest
 import torch
 
-from stillhouse.models import products
+from stillhouse.models import matmul
 from tests import tiny
 
 
@@ -11,20 +11,20 @@ from tests import tiny
 def force(monkeypatch):
     def choose(value):
         monkeypatch.setenv("STILLHOUSE_ONEDNN", value)
-        products.uses_onednn.cache_clear()
-        if value == "1" and not products.uses_onednn():
+        matmul.uses_onednn.cache_clear()
+        if value == "1" and not matmul.uses_onednn():
             pytest.skip("this torch has no oneDNN")
 
-    monkeypatch.setattr(products, "SMALLEST", 1)
+    monkeypatch.setattr(matmul, "SMALLEST", 1)
     yield choose
-    products.uses_onednn.cache_clear()
+    matmul.uses_onednn.cache_clear()
 
 
 def test_a_layer_matches_float64(force):
     force("1")
     layer, rows = torch.nn.Linear(17, 9), torch.randn(3, 5, 34)[..., ::2].requires_grad_()
     plain = copy.deepcopy(layer).double()
-    products.speed_up(layer)
+    matmul.speed_up(layer)
     ours, theirs = layer(rows), plain(rows.double())
     assert "_Linear" in ours.grad_fn.name()
     found = [ours, *torch.autograd.grad(ours.square().sum(), [rows, *layer.parameters()])]

@@ -24,15 +24,15 @@ HELD_OUT_SHARE, HELD_OUT_EXAMPLES = 0.05, 1000
 
 
 @dataclass
-class Sets:
+class Splits:
     train: Examples
     validation: dict[str, Examples]  # the first picks the best model
     stores: dict[str, Store]  # by recipe key
 
     @property
     def tasks(self) -> list[str]:
-        sets = [self.train, *self.validation.values()]
-        return sorted({task for examples in sets for task in examples.labelled("task")})
+        splits = [self.train, *self.validation.values()]
+        return sorted({task for examples in splits for task in examples.labelled("task")})
 
     def notices(self, training: bool = False) -> set[str]:
         stores = self.train.stores if training else self.stores.values()
@@ -97,7 +97,7 @@ def make_absolute(data: Data) -> None:
         task.train, task.validation = absolute([task.train, task.validation])
 
 
-def index_sets(data: Data, indexer: Indexer) -> Sets:
+def index_splits(data: Data, indexer: Indexer) -> Splits:
     train = {"data.train": (data.train, ""), "data.mix": (data.mix, "mix")}
     train |= {f"data.tasks.{name}.train": (task.train, name) for name, task in data.tasks.items()}
     named = _named(data.validation)
@@ -110,12 +110,12 @@ def index_sets(data: Data, indexer: Indexer) -> Sets:
         if spec
     }
     stores = {key: indexer.index(source, Labels(data, task)) for key, (source, task) in sources.items()}
-    sets = {name: Examples.of([stores[key]]) for name, key in keys.items()}
+    splits = {name: Examples.of([stores[key]]) for name, key in keys.items()}
     if task_stores := [stores[key] for key in of_tasks if key in stores]:
-        sets["tasks"] = Examples.of(task_stores)
+        splits["tasks"] = Examples.of(task_stores)
     if data.columns and not any(store.facts["mapped"] for store in stores.values()):
         _refuse_columns(data.columns, list(stores.values()))
-    found = Sets(Examples.of([stores[key] for key in train if key in stores]), sets, stores)
+    found = Splits(Examples.of([stores[key] for key in train if key in stores]), splits, stores)
     if data.group_by and found.train:
         _check_groups(found, " or ".join(data.group_by))
     return found
@@ -132,39 +132,39 @@ def _refuse_columns(columns: dict[str, str], stores: list[Store]) -> None:
         )
 
 
-def _check_groups(sets: Sets, field: str) -> None:
-    if not any(store.facts["grouped"] for store in sets.train.stores):
+def _check_groups(splits: Splits, field: str) -> None:
+    if not any(store.facts["grouped"] for store in splits.train.stores):
         raise InputError(f"data.group_by: no training row has the field {field}. Check its spelling.")
-    for key, store in sets.stores.items():
+    for key, store in splits.stores.items():
         if (
             key != "data.mix"
             and (lacking := store.facts["rows"] - store.facts["unusable"] - store.facts["grouped"]) > 0
         ):
             log.warning(f"{key}: {lacking:,} rows have no {field}, so they are grouped by their content.")
-    warn_of_overlap(sets, field)
+    warn_of_overlap(splits, field)
 
 
-def warn_of_overlap(sets: Sets, field: str) -> None:
-    for name, examples in sets.validation.items():
-        if len(both := examples.where(np.isin(examples.column("group"), sets.train.column("group")))):
+def warn_of_overlap(splits: Splits, field: str) -> None:
+    for name, examples in splits.validation.items():
+        if len(both := examples.where(np.isin(examples.column("group"), splits.train.column("group")))):
             log.warning(
                 f"{len(both):,} examples of '{name}' share their {field} with training rows, so its scores will "
                 f"flatter the model. The first is {both[0].file}, line {both[0].line}."
             )
 
 
-def check_usable(sets: Sets, max_unusable: float, listed_in: Path | None) -> None:
+def check_usable(splits: Splits, max_unusable: float, listed_in: Path | None) -> None:
     """Says what was skipped or cut, and stops if that is too much."""
-    for notice in sorted(sets.notices()):
+    for notice in sorted(splits.notices()):
         log.warning(notice)
-    for key, store in sets.stores.items():
+    for key, store in splits.stores.items():
         rows, unusable = store.facts["rows"], store.facts["unusable"]
         if unusable:
             message = f"{key}: {unusable:,} of {rows:,} rows are unusable{_sample(store, False, listed_in)}"
             if not len(store):
-                raise InputError(f"{message}\nNo row is left. Mend the rows or the settings named above.")
+                raise InputError(f"{message}\nNo row is left. Fix the rows or the settings named above.")
             if unusable > max_unusable * rows:
-                raise InputError(f"{message}\nThat is over {max_unusable:.0%}. Mend them, or raise data.max_unusable.")
+                raise InputError(f"{message}\nThat is over {max_unusable:.0%}. Fix them, or raise data.max_unusable.")
             log.warning(message)
         elif not len(store):
             raise InputError(f"{key}: {store.facts['name']} has no rows. Name a file with data in it.")

@@ -17,22 +17,22 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sets import Sets, warn_of_overlap
 from stillhouse.data.sources import Source
+from stillhouse.data.splits import Splits, warn_of_overlap
 from stillhouse.errors import InputError
-from stillhouse.models.loading import Origin, explained
-from stillhouse.tasks.base import Modality
+from stillhouse.models.loading import ModelSource, explained
+from stillhouse.tasks.base import Task
 from stillhouse.tasks.text.generation import stop_tokens
 from stillhouse.tasks.text.packing import padded
 from stillhouse.tasks.vision.answering import answer
 from stillhouse.tasks.vision.driving import START
 from stillhouse.tasks.vision.encoding import VisionEncoder, pictures_of
 from stillhouse.tasks.vision.frames import fitted
+from stillhouse.tasks.vision.frozen_encoder import VisionTower, take_features
 from stillhouse.tasks.vision.processing import PROBE, Processor
 from stillhouse.tasks.vision.queries import queries
 from stillhouse.tasks.vision.rows import IMAGES, LISTS, TURNS, VIDEOS, ListCells
 from stillhouse.tasks.vision.scoring import AVERAGED, Answer, score_tasks
-from stillhouse.tasks.vision.tower import VisionTower, take_features
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ TOWER = "vision_tower"  # in `model.freeze`, it stands for whatever the model ca
 PIXELS, TILED_PIXELS = 512**2, 1024**2
 
 
-class VisionLanguage(Modality):
+class VisionLanguage(Task):
     name = "vision"
     auto_class = AutoModelForImageTextToText
     fields = (
@@ -54,10 +54,10 @@ class VisionLanguage(Modality):
         *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
     )
     scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
-    varies = None
-    tower: VisionTower
+    not_cacheable = None
+    frozen_encoder: VisionTower
 
-    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+    def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
         vision = recipe.vision
         pixels = vision.max_pixels = vision.max_pixels or (TILED_PIXELS if vision.tiling else PIXELS)
@@ -65,7 +65,9 @@ class VisionLanguage(Modality):
         self.teacher_processor = Processor(teacher, pixels, vision.tiling) if teacher else None
         self.tokenizer = self.processor.tokenizer
         self.teacher_tokenizer = self.teacher_processor and self.teacher_processor.tokenizer
-        self.tower = VisionTower({"model": self.processor, "teacher": self.teacher_processor or self.processor})
+        self.frozen_encoder = VisionTower(
+            {"model": self.processor, "teacher": self.teacher_processor or self.processor}
+        )
         self.encoder = VisionEncoder(self.processor, recipe, self.limit_length(2048), pixels)
         blank = self.tokenizer(self.processor.text_for(PROBE), add_special_tokens=False)["input_ids"]
         if getattr(student.config, "image_token_id", None) not in blank:
@@ -99,16 +101,16 @@ class VisionLanguage(Modality):
                     f"{counts[1]} other tokens to the teacher. Choose a teacher that cuts images as the student does."
                 )
 
-    def load(self, origin: Origin, dtype: Any) -> Any:
-        model = super().load(origin, dtype)
-        processor = self.processor if origin is self.student else self.teacher_processor
+    def load(self, source: ModelSource, dtype: Any) -> Any:
+        model = super().load(source, dtype)
+        processor = self.processor if source is self.student else self.teacher_processor
         assert processor
         # A model takes any keyword, so it would train on without an input that it does not know.
         given = processor.inputs(torch.zeros(1, 1).long(), [Image.new("RGB", PROBE)])
         if unknown := given.keys() - inspect.signature(model.forward).parameters.keys():
             raise processor.refusal(f"would ignore its processor's '{min(unknown)}'")
         take_features(model)
-        if origin is self.student:  # so that plain `generate` stops where replies end
+        if source is self.student:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self.stops(model)
         return model
 
@@ -126,9 +128,9 @@ class VisionLanguage(Modality):
     def notices(self) -> list[str]:
         return self.encoder.notices()
 
-    def review(self, sets: Sets) -> None:
-        if sets.train and not self.recipe.data.group_by:
-            warn_of_overlap(sets, "first image, video or question")
+    def review(self, splits: Splits) -> None:
+        if splits.train and not self.recipe.data.group_by:
+            warn_of_overlap(splits, "first image, video or question")
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         pictures = [picture for example in examples for picture in pictures_of(example)]
@@ -144,7 +146,7 @@ class VisionLanguage(Modality):
         """A document has no question, and gets no answer."""
         asked = [example for example in examples if "answer" in example.details]
         most = self.recipe.vision.max_new_tokens
-        answers = iter(answer(model, self.tower, asked, self.stops(model), most) if asked else [])
+        answers = iter(answer(model, self.frozen_encoder, asked, self.stops(model), most) if asked else [])
         return [next(answers) if "answer" in example.details else None for example in examples]
 
     def score(self, examples: Sequence[Example], answers: Sequence[Answer | None]) -> dict[str, Any]:
@@ -168,7 +170,7 @@ class VisionLanguage(Modality):
                     reason = item.reason if isinstance(item, Problem) else "it asks nothing"
                     raise InputError(f"{item.file}, line {item.line}: {reason}.")
             for example in examples:
-                yield name, answer(model, self.tower, [example], stops, max_new_tokens)[0].text
+                yield name, answer(model, self.frozen_encoder, [example], stops, max_new_tokens)[0].text
 
     def save(self, folder: Path, notices: set[str]) -> None:
         self.processor.save(folder)

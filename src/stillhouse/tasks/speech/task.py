@@ -25,21 +25,21 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sets import Sets
 from stillhouse.data.sources import Source
+from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
-from stillhouse.models.loading import Origin, explained
-from stillhouse.tasks.base import Modality
+from stillhouse.models.loading import ModelSource, explained
+from stillhouse.tasks.base import Task
 from stillhouse.tasks.speech.attention import attend_by_head
 from stillhouse.tasks.speech.audio import stream_audio, windows
 from stillhouse.tasks.speech.corpora import open_corpus
 from stillhouse.tasks.speech.decoding import decode, detect_language, listen
 from stillhouse.tasks.speech.encoding import AUDIO, SUBFOLDERS, SpeechEncoder
 from stillhouse.tasks.speech.features import log_mel, spec_augment
+from stillhouse.tasks.speech.frozen_encoder import STRIDE, FrozenAudioEncoder
 from stillhouse.tasks.speech.prompts import Prompts, has_spaces
 from stillhouse.tasks.speech.scoring import Scorer
-from stillhouse.tasks.speech.tower import STRIDE, AudioTower
 
 log = logging.getLogger(__name__)
 
@@ -54,17 +54,17 @@ SWITCHED_OFF = {
 }
 
 
-class Speech(Modality):
+class Speech(Task):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
     fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "task", "difficulty")
     own_keys = ("speech.*", "data.language")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
-    varies = None  # SpecAugment is for the student alone
-    tower: AudioTower
+    not_cacheable = None  # SpecAugment is for the student alone
+    frozen_encoder: FrozenAudioEncoder
 
-    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+    def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
         self.tokenizer, self.extractor, self.prompts = _processors(student)
         self.teacher_tokenizer, self.teacher_extractor = None, self.extractor
@@ -84,9 +84,9 @@ class Speech(Modality):
             )
         self.scorer = Scorer(recipe.speech.normalizer, self.spellings or {})
         extractors = {"model": self.extractor, "teacher": self.teacher_extractor}
-        self.tower = AudioTower(extractors, self._clips, self.prompts.end)
+        self.frozen_encoder = FrozenAudioEncoder(extractors, self._clips, self.prompts.end)
         if recipe.speech.spec_augment:
-            self.tower.varies = "SpecAugment draws new masks each epoch"
+            self.frozen_encoder.not_cacheable = "SpecAugment draws new masks each epoch"
         self._student: Any = None
         self._taught: dict[str, set[int]] = {name: set() for name in BANS}
         self._spoken: set[str] = set()
@@ -131,12 +131,12 @@ class Speech(Modality):
                 log.warning("%s sets %s. It is switched off: %s.", self.student.base, name, why)
             setattr(config, name, off)
 
-    def load(self, origin: Origin, dtype: Any) -> Any:
-        model = super().load(origin, dtype)
+    def load(self, source: ModelSource, dtype: Any) -> Any:
+        model = super().load(source, dtype)
         model.get_encoder().embed_positions.requires_grad_(False)  # sinusoids
-        if origin.attention is None and self.recipe.engine.precision == "bf16":
+        if source.attention is None and self.recipe.engine.precision == "bf16":
             attend_by_head(model)
-        if origin is self.student:
+        if source is self.student:
             self._student = weakref.proxy(model)  # the report loads its own models once this one is let go
             model.generation_config = self._generates_by = self._settings(model.generation_config)
         return model
@@ -154,19 +154,19 @@ class Speech(Modality):
             settings |= {"language": language, "task": self.recipe.speech.task, "forced_decoder_ids": None}
         return GenerationConfig(**settings)
 
-    def review(self, sets: Sets) -> None:
+    def review(self, splits: Splits) -> None:
         """Whisper never writes symbols such as : " / ( or a leading space. What it is taught must not be banned."""
 
         def read() -> list[list[Any]]:
             found: list[set[Any]] = [set(), set(), set()]
-            for number in range(len(sets.train)):
-                details, tokens = (example := sets.train[number]).details, example.tokens.tolist()
+            for number in range(len(splits.train)):
+                details, tokens = (example := splits.train[number]).details, example.tokens.tolist()
                 words = tokens[len(self.prompts(details["language"], details["goal"])) : -1]
                 for known, new in zip(found, (words, words[:1], [details["language"]]), strict=True):
                     known.update(new)
             return list(map(sorted, found))
 
-        words, firsts, languages = sets.train.remember("words, first words, languages", read)
+        words, firsts, languages = splits.train.remember("words, first words, languages", read)
         self._taught["suppress_tokens"].update(words)
         self._taught["begin_suppress_tokens"].update(firsts)
         self._spoken.update(languages)
@@ -192,7 +192,7 @@ class Speech(Modality):
             features = torch.stack(list(map(spec_augment, clean, frames, [share] * len(clips), seeds)))
         if self.teacher_extractor.feature_size != self.extractor.feature_size:
             clean = log_mel(self.teacher_extractor, clips)
-        batch = self.tower.bare(examples)
+        batch = self.frozen_encoder.collate_without_media(examples)
         batch.inputs["input_features"] = features
         batch.teacher_inputs = {"input_features": clean} if self.teacher and clean is not features else None
         return batch
@@ -206,8 +206,8 @@ class Speech(Modality):
             )
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
-        if known := self.tower.known(examples):
-            heard = self.tower.inputs(known)["encoder_outputs"]
+        if known := self.frozen_encoder.known(examples):
+            heard = self.frozen_encoder.inputs(known)["encoder_outputs"]
         else:
             heard = listen(model, log_mel(self.extractor, self._clips(examples)))
         starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
@@ -270,13 +270,13 @@ class Speech(Modality):
         return self.tokenizer.backend_tokenizer.decode(tokens).strip()
 
 
-def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
-    tokenizer, config, where = origin.processor(AutoTokenizer), origin.config, f"{origin.key}.name: {origin.base}"
+def _processors(source: ModelSource) -> tuple[Any, Any, Prompts]:
+    tokenizer, config, where = source.processor(AutoTokenizer), source.config, f"{source.key}.name: {source.base}"
     names = ("preprocessor_config.json", "processor_config.json")
-    own = origin.adapter and any(optional_file(origin.adapter, name) for name in names)
-    with explained(f"{origin.key}.name", f"the feature extractor of {origin.base}"):
+    own = source.adapter and any(optional_file(source.adapter, name) for name in names)
+    with explained(f"{source.key}.name", f"the feature extractor of {source.base}"):
         extractor = AutoFeatureExtractor.from_pretrained(
-            origin.adapter if own else origin.base, trust_remote_code=origin.trust_remote_code
+            source.adapter if own else source.base, trust_remote_code=source.trust_remote_code
         )
     extractor.dither = 0.0  # noise from torch's global generator, which is not seeded while batches are collated
     takes = config.num_mel_bins, config.max_source_positions * STRIDE
@@ -285,13 +285,13 @@ def _processors(origin: Origin) -> tuple[Any, Any, Prompts]:
             f"{where} takes {takes} mel bins and frames, but its feature extractor makes {gives}. Save the right "
             "preprocessor_config.json beside it."
         )
-    return tokenizer, extractor, Prompts(tokenizer, config, _generation(origin), where)
+    return tokenizer, extractor, Prompts(tokenizer, config, _generation(source), where)
 
 
-def _generation(origin: Origin) -> Any:
+def _generation(source: ModelSource) -> Any:
     """Read apart from the weights: it says whether the model is multilingual, and random weights need it too."""
-    with explained(f"{origin.key}.name", f"the generation settings of {origin.base}"):
+    with explained(f"{source.key}.name", f"the generation settings of {source.base}"):
         names = [
-            name for name in (origin.adapter, origin.base) if name and optional_file(name, "generation_config.json")
+            name for name in (source.adapter, source.base) if name and optional_file(name, "generation_config.json")
         ]
         return GenerationConfig.from_pretrained(names[0]) if names else None

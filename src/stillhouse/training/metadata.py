@@ -11,9 +11,9 @@ from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
 from stillhouse.models.hub import reach
-from stillhouse.models.loading import Origin, explained
+from stillhouse.models.loading import ModelSource, explained
 
-MODEL_NOTES, MODEL_NOTES_VERSION = "stillhouse.json", 1
+METADATA_FILE, METADATA_VERSION = "stillhouse.json", 1
 BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps")
 
 
@@ -21,28 +21,28 @@ def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
     """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
     with explained("model.name", name):
         reach(name)
-        file = optional_file(name, MODEL_NOTES)
+        file = optional_file(name, METADATA_FILE)
         notes: dict[str, Any] = json.loads(file.read_bytes()) if file else {"version": 0, "settings": {}}
-    if notes["version"] > MODEL_NOTES_VERSION:
+    if notes["version"] > METADATA_VERSION:
         raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
     return _matching(notes["settings"], patterns)
 
 
-def inherit_budget(recipe: Recipe, origin: Origin) -> None:
+def inherit_budget(recipe: Recipe, source: ModelSource) -> None:
     """A run that goes on from one of ours shows it images in the same way, where its recipe does not say otherwise."""
-    earlier = load_recipe({"model.name": origin.base} | _earlier(origin, BUDGET)).vision
+    earlier = load_recipe({"model.name": source.base} | _earlier(source, BUDGET)).vision
     for name in sorted(earlier.model_fields_set - recipe.vision.model_fields_set):
         setattr(recipe.vision, name, getattr(earlier, name))
 
 
-def settings_to_save(recipe: Recipe, origin: Origin, patterns: tuple[str, ...]) -> dict[str, Any]:
+def settings_to_save(recipe: Recipe, source: ModelSource, patterns: tuple[str, ...]) -> dict[str, Any]:
     """With the tasks of earlier stages, so that `eval` can tell whether they were forgotten."""
-    tasks = _earlier(origin, [pattern for pattern in patterns if pattern.startswith("data.tasks.")])
+    tasks = _earlier(source, [pattern for pattern in patterns if pattern.startswith("data.tasks.")])
     return tasks | _matching(flatten(recipe.model_dump(mode="json")), patterns)
 
 
-def _earlier(origin: Origin, patterns: Iterable[str]) -> dict[str, Any]:
-    name = origin.adapter or (origin.base if Path(origin.base).is_dir() and not origin.random else None)
+def _earlier(source: ModelSource, patterns: Iterable[str]) -> dict[str, Any]:
+    name = source.adapter or (source.base if Path(source.base).is_dir() and not source.random else None)
     return saved_settings(name, patterns) if name else {}
 
 
@@ -53,6 +53,6 @@ def _matching(settings: dict[str, Any], patterns: Iterable[str]) -> dict[str, An
 def saved_step(model: Path) -> int | None:
     """The step at which a run saved the model in this folder."""
     try:
-        return json.loads((model / MODEL_NOTES).read_bytes())["step"]
+        return json.loads((model / METADATA_FILE).read_bytes())["step"]
     except (OSError, ValueError, KeyError):
         return None

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 
-class Ahead:
+class Prefetcher:
     def __init__(self) -> None:
         self._thread = ThreadPoolExecutor(1, "stillhouse-ahead")
         self._pending: tuple[Any, Future[Any]] | None = None

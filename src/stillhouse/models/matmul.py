@@ -32,7 +32,7 @@ def _suits(rows: Tensor, weight: Tensor) -> bool:
     return plain and rows.numel() * len(weight) >= SMALLEST and uses_onednn()
 
 
-def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def matmul(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`rows @ weight.T + bias`, for use where no gradient is recorded."""
     if _suits(rows, weight):
         dense = weight if weight.T.is_contiguous() else weight.contiguous()
@@ -40,14 +40,14 @@ def product(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return nn.functional.linear(rows, weight, bias)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     """`total += left @ right`. oneDNN cannot add in place, so it takes a block at a time, which stays in the cache."""
     if not _suits(left, right.T):
         total.addmm_(left, right)
         return
     weight = right.T.contiguous()
     for part, rows in zip(total.split(BLOCK), left.split(BLOCK), strict=True):
-        part += product(rows, weight)
+        part += matmul(rows, weight)
 
 
 def speed_up(model: nn.Module) -> None:
@@ -67,7 +67,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows if ctx.needs_input_grad[1] else None, weight)
-        return product(rows, weight, bias)
+        return matmul(rows, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, incoming: Tensor) -> tuple[Tensor | None, ...]:
@@ -75,7 +75,7 @@ class _Linear(torch.autograd.Function):
         flat = incoming.flatten(0, -2)
         for_rows, for_weight, for_bias = ctx.needs_input_grad
         return (
-            product(incoming, weight.T) if for_rows else None,
-            product(flat.T, rows.flatten(0, -2).T) if for_weight else None,
+            matmul(incoming, weight.T) if for_rows else None,
+            matmul(flat.T, rows.flatten(0, -2).T) if for_weight else None,
             flat.sum(0) if for_bias else None,
         )

@@ -17,11 +17,11 @@ from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sets import Sets
+from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
-from stillhouse.models.loading import Origin
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match, related
-from stillhouse.tasks.base import Modality, same_but_for_rounding
+from stillhouse.tasks.base import Task, same_but_for_rounding
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
@@ -32,7 +32,7 @@ from stillhouse.tasks.text.scoring import Answer, last_reply, reply_start, score
 log = logging.getLogger(__name__)
 
 
-class Text(Modality):
+class Text(Task):
     name = "text"
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
@@ -40,13 +40,13 @@ class Text(Modality):
     kept_keys = ("data.tasks.*.prompt",)
     packs = True
     tested = ("packs", "shares")
-    varies = None
+    not_cacheable = None
     fields = (
         *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
         *("instruction", "input", "context", "output", "response", "system", "history", "tools", "task", "difficulty"),
     )
 
-    def __init__(self, recipe: Recipe, student: Origin, teacher: Origin | None) -> None:
+    def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
         self.tokenizer = student.processor(AutoTokenizer)
         self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
@@ -61,7 +61,7 @@ class Text(Modality):
         self._has_chats = False
         self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
 
-    def _align(self, teacher: Origin) -> None:
+    def _align(self, teacher: ModelSource) -> None:
         loss = self.recipe.loss
         if loss.hidden:
             raise InputError("loss.hidden: the two tokenizers differ, so their positions do. Remove the key.")
@@ -71,7 +71,7 @@ class Text(Modality):
         if not loss.ce:
             log.warning("With loss.ce=0, nothing trains the tokens that begin inside one of the teacher's.")
 
-    def match(self, teacher: Origin) -> Match:
+    def match(self, teacher: ModelSource) -> Match:
         if not self.aligner:
             return super().match(teacher)
         return self.aligner.match([one.config.get_text_config().vocab_size for one in (self.student, teacher)])
@@ -92,12 +92,12 @@ class Text(Modality):
         other = getattr(config, "is_encoder_decoder", False) or hasattr(config, "vision_config")
         return remote or (causal and not encoder and not other)
 
-    def load(self, origin: Origin, dtype: Any) -> Any:
-        model = super().load(origin, dtype)
-        if origin.attention is None:
+    def load(self, source: ModelSource, dtype: Any) -> Any:
+        model = super().load(source, dtype)
+        if source.attention is None:
             attend_by_document(model)
         self.shares &= model.config._attn_implementation == NAME and sees_whole(model.config, self.encoder.max_length)
-        if origin is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
+        if source is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self.stops(model, chat=True)
         return model
 
@@ -110,12 +110,12 @@ class Text(Modality):
     def notices(self) -> list[str]:
         return self.encoder.notices()
 
-    def review(self, sets: Sets) -> None:
+    def review(self, splits: Splits) -> None:
         def has_chats() -> bool:
-            noted = np.flatnonzero(sets.train.column("details"))
-            return any("chat" in sets.train[int(number)].details for number in noted)
+            noted = np.flatnonzero(splits.train.column("details"))
+            return any("chat" in splits.train[int(number)].details for number in noted)
 
-        self._has_chats = sets.train.remember("has chats", has_chats)
+        self._has_chats = splits.train.remember("has chats", has_chats)
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         share = self.shares and not (self.recipe.loss.hidden or self.recipe.loss.balance)  # those need every position

@@ -21,7 +21,7 @@ class _Pool:
     quota: int  # draws per epoch
 
 
-class Plan:
+class Sampler:
     """An endless sequence of updates. A position counts updates drawn, from 0, whether or not they were applied."""
 
     def __init__(self, examples: Examples, data: Data, train: Train) -> None:

@@ -19,44 +19,44 @@ from stillhouse.reporting.trackers import Trackers
 from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkpoint
 from stillhouse.run.files import replacing
 from stillhouse.run.folder import RunFolder
-from stillhouse.run.metrics import Metrics, finite, memory
-from stillhouse.training.notes import MODEL_NOTES, MODEL_NOTES_VERSION, saved_step, settings_to_save
-from stillhouse.training.parts import Parts
+from stillhouse.run.metrics import MetricsFile, finite, memory
+from stillhouse.training.metadata import METADATA_FILE, METADATA_VERSION, saved_step, settings_to_save
 from stillhouse.training.reporter import warning_only
 from stillhouse.training.state import State
+from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 SAVE_SECONDS = 600
 
 
-class Keeper:
-    def __init__(self, parts: Parts, folder: RunFolder, steps: int) -> None:
+class Checkpointer:
+    def __init__(self, trainer: Trainer, folder: RunFolder, steps: int) -> None:
         """Resumes from the folder's newest checkpoint, if it has one."""
-        self.parts, self.folder, self.steps = parts, folder, steps
-        self._kept = settings_to_save(parts.recipe, parts.modality.student, parts.modality.kept_keys)
+        self.trainer, self.folder, self.steps = trainer, folder, steps
+        self._kept = settings_to_save(trainer.recipe, trainer.task.student, trainer.task.kept_keys)
         self.state, rows = State(), 0
         self._saved_at, self._saved_time = -1, time.monotonic()
-        if checkpoint := parts.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
+        if checkpoint := trainer.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
             saved = checkpoint.state
             self.state, rows = State(**saved["loop"]), saved["metrics_rows"]
-            parts.engine.restore(self._reader(checkpoint), saved["engine"], self.state.step)
-            parts.objective.divergence.state = saved["divergence"]
+            trainer.engine.restore(self._reader(checkpoint), saved["engine"], self.state.step)
+            trainer.objective.divergence.state = saved["divergence"]
             self._saved_at = self.state.position
             log.info("Resuming from %s", checkpoint.folder)
             if saved["steps"] != steps:
                 log.warning(
                     "The run had %d steps and now has %d: schedules follow the new length.", saved["steps"], steps
                 )
-        self._metrics = Metrics(folder.metrics, rows) if parts.world.rank == 0 else None
+        self._metrics = MetricsFile(folder.metrics, rows) if trainer.world.rank == 0 else None
         self._written = rows
         self._trackers: Trackers | None = None
 
     def __enter__(self) -> Self:
         def start() -> None:
-            self._trackers = Trackers(self.parts.recipe, self.folder.metrics)
+            self._trackers = Trackers(self.trainer.recipe, self.folder.metrics)
 
-        self.parts.world.lead(start)
+        self.trainer.world.lead(start)
         return self
 
     def __exit__(self, error: type[BaseException] | None, *_: Any) -> None:
@@ -65,7 +65,7 @@ class Keeper:
 
     def _reader(self, checkpoint: Checkpoint) -> Callable[[str], Tensor]:
         """Where the nodes share no file system, rank 0 sends the tensors: a folder of the same name may be stale."""
-        world = self.parts.world
+        world = self.trainer.world
         try:
             seen = zlib.crc32((checkpoint.folder / "state.json").read_bytes())
         except OSError:
@@ -74,52 +74,52 @@ class Keeper:
             return checkpoint.read
         return lambda name: world.lead(lambda: checkpoint.read(name))
 
-    def record(self, split: str, figures: dict[str, Any]) -> None:
+    def record(self, split: str, metrics: dict[str, Any]) -> None:
         """Memory figures are those of the fullest rank."""
-        ranks = self.parts.world.gather(memory(self.parts.world.device))
+        ranks = self.trainer.world.gather(memory(self.trainer.world.device))
         used: dict[str, Any] = {name: max(rank[name] for rank in ranks) for name in ranks[0]}
         if len(ranks) > 1:
             used |= {f"{name}_by_rank": [rank[name] for rank in ranks] for name in used if "peak" in name}
-        row = {"step": self.state.step, "split": split, **figures, **used}
+        row = {"step": self.state.step, "split": split, **metrics, **used}
         if self._metrics:
             self._metrics.write(row)
         if self._trackers:
             self._trackers.write([finite(row)])
 
     def checkpoint_due(self) -> bool:
-        every, state = self.parts.recipe.train.save_every, self.state
+        every, state = self.trainer.recipe.train.save_every, self.state
         if every:
             return state.step > 0 and state.step % every == 0 and not state.skipped_in_a_row
-        return any(self.parts.world.gather(time.monotonic() - self._saved_time >= SAVE_SECONDS))
+        return any(self.trainer.world.gather(time.monotonic() - self._saved_time >= SAVE_SECONDS))
 
     def save_checkpoint(self) -> None:
-        parts, state, metrics = self.parts, self.state, self._metrics
+        trainer, state, metrics = self.trainer, self.state, self._metrics
         unchanged = self._saved_at == state.position and (metrics is None or metrics.rows == self._written)
-        if parts.world.gather(unchanged)[0]:
+        if trainer.world.gather(unchanged)[0]:
             return
-        tensors = parts.engine.tensors()
-        saved = {"loop": asdict(state), "steps": self.steps, "engine": parts.engine.scalars()}
-        saved["divergence"] = parts.objective.divergence.state
+        tensors = trainer.engine.tensors()
+        saved = {"loop": asdict(state), "steps": self.steps, "engine": trainer.engine.scalars()}
+        saved["divergence"] = trainer.objective.divergence.state
 
         def write() -> None:
             assert metrics
             try:
                 metrics.flush()
                 target = self.folder.checkpoints / f"step-{state.step}"
-                save_checkpoint(target, tensors, saved | {"metrics_rows": metrics.rows}, parts.recipe.train.keep)
+                save_checkpoint(target, tensors, saved | {"metrics_rows": metrics.rows}, trainer.recipe.train.keep)
                 self.folder.starting.unlink(missing_ok=True)
                 self._written = metrics.rows
             finally:
                 deque(tensors, 0)  # after a failed write too, the other ranks wait in the gathering of the rest
 
-        if parts.world.rank > 0:
+        if trainer.world.rank > 0:
             deque(tensors, 0)
-        parts.world.lead(write)
+        trainer.world.lead(write)
         self._saved_at, self._saved_time = state.position, time.monotonic()
 
     def settle_model(self) -> None:
         """At the end: saves the last weights if they are the ones to keep, and says what `model/` holds."""
-        state, saved = self.state, self.parts.world.lead(lambda: saved_step(self.folder.model))
+        state, saved = self.state, self.trainer.world.lead(lambda: saved_step(self.folder.model))
         wanted = state.best_step or state.step
         if saved != wanted and (saved is None or wanted == state.step):
             self.save_model()
@@ -129,10 +129,10 @@ class Keeper:
         log.info("The model of step %d is in %s", saved, self.folder.model)
 
     def save_model(self) -> None:
-        parts = self.parts
-        model = parts.objective.model
-        weights = parts.engine.weights(model)
-        notes = {"version": MODEL_NOTES_VERSION, "settings": self._kept}
+        trainer = self.trainer
+        model = trainer.objective.model
+        weights = trainer.engine.weights(model)
+        notes = {"version": METADATA_VERSION, "settings": self._kept}
 
         def write() -> None:
             with replacing(self.folder.model) as aside:
@@ -140,12 +140,12 @@ class Keeper:
                 model.save_pretrained(aside, state_dict=weights, **adapter)
                 if not adapter:
                     _save_config(model.config, weights, aside)
-                parts.modality.save(aside, parts.sets.notices(training=True))
-                (aside / MODEL_NOTES).write_text(json.dumps(notes | {"step": self.state.step}), encoding="utf-8")
+                trainer.task.save(aside, trainer.splits.notices(training=True))
+                (aside / METADATA_FILE).write_text(json.dumps(notes | {"step": self.state.step}), encoding="utf-8")
                 with warning_only("The model card"):
                     write_card(replace(read_run(self.folder.path), step=self.state.step), aside)
 
-        parts.world.lead(write)
+        trainer.world.lead(write)
 
 
 def _save_config(config: Any, weights: dict[str, Tensor], folder: Path) -> None:
