@@ -14,7 +14,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a model, adapter or run folder.")]
-KEY = re.compile(r"(model|teacher|lora|data|loss|train|optim|engine|cache|track|text|speech|vision|masked)\.[\w.-]+=")
+SECTIONS = "model|teacher|lora|data|loss|train|optim|engine|cache|track|server|text|speech|vision|masked"
+KEY = re.compile(rf"({SECTIONS})\.[\w.-]+=")
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [key=value ...]")]
 Keys = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]

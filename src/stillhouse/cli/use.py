@@ -20,9 +20,22 @@ def label(
     max_repetition: Annotated[float, typer.Option(help="The largest share of repeated word 4-grams.")] = 0.5,
     min_confidence: Annotated[float, typer.Option(help="The lowest geometric mean of token probabilities.")] = 0.0,
     max_wer: Annotated[float | None, typer.Option(help="The highest word error rate against a reference.")] = None,
+    choices: Annotated[str | None, typer.Option(metavar="A,B,... | FILE", help="The answers that are allowed.")] = None,
+    schema: Annotated[str | None, typer.Option(metavar="FILE", help="A JSON Schema that answers must fit.")] = None,
+    logprobs: Annotated[int, typer.Option(metavar="K", help="Keep the K likeliest tokens at each position.")] = 0,
+    examples: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Rows with answers, which only the teacher is shown.")
+    ] = None,
+    retries: Annotated[int, typer.Option(metavar="N", help="Sample up to N more answers for a rejected row.")] = 0,
+    new_inputs: Annotated[int, typer.Option(metavar="N", help="Also write and answer N inputs like DATA's.")] = 0,
+    held_out: Annotated[str | None, typer.Option(metavar="FILE", help="Rows that no new input may resemble.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a model's answers or transcripts as training data. Run it again to resume, or to filter anew."""
+    """Write a model's answers or transcripts as training data. Run it again to resume, or to filter anew.
+
+    With model.url=http://localhost:8080/v1, MODEL is a model on that OpenAI-compatible server.
+    teacher.prompt="..." is an instruction that the model reads and the rows do not keep.
+    """
     from stillhouse.commands.label import label
 
     metrics = label(
@@ -35,6 +48,13 @@ def label(
         max_repetition=max_repetition,
         min_confidence=min_confidence,
         max_wer=max_wer,
+        choices=choices,
+        schema=schema,
+        logprobs=logprobs,
+        examples=examples,
+        retries=retries,
+        new_inputs=new_inputs,
+        held_out=held_out,
     )
     _show(metrics, as_json)
 

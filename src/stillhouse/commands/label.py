@@ -1,48 +1,47 @@
 """`label`: a model's answers or transcripts for unlabelled inputs, as a file that `train` reads."""
 
-import hashlib
-import json
 import logging
-import math
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from stillhouse.commands.surroundings import command
-from stillhouse.commands.use import RUNNING, recipe_for
-from stillhouse.config.loading import Overrides, flatten
+from stillhouse.commands.use import RUNNING, SERVED, recipe_for
+from stillhouse.config.loading import Overrides, flat_overrides, flatten
+from stillhouse.data.example import group_of
+from stillhouse.data.in_memory import data_files
 from stillhouse.data.records import Problem
-from stillhouse.engines import join_world
-from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError, StillhouseError
+from stillhouse.labelling.answering import Answerer, answer_all
+from stillhouse.labelling.filters import Check, Filters, Review
+from stillhouse.labelling.given import input_text, read_choices, read_examples, read_questions
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.labelling.journal import Journal
-from stillhouse.labelling.output import Filters, Output
-from stillhouse.models.loading import weights_digest
-from stillhouse.tasks.labeller import Labeller, Question, labeller_for
-from stillhouse.terminal import progress
-from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.labelling.local import LocalModel
+from stillhouse.labelling.new_inputs import NewInputs
+from stillhouse.labelling.output import Output
+from stillhouse.labelling.served import ServedModel
+from stillhouse.tasks.label_options import LabelOptions
+from stillhouse.tasks.text.structured import JsonSchema
 
 log = logging.getLogger(__name__)
 
-SORTED_BATCHES = 16  # the batches that are read ahead, so that questions of like size go together
 READ = (
-    *RUNNING,
-    *("engine.device", "engine.precision", "data.columns.*", "data.task", "data.tasks.*.prompt"),
-    *("data.language", "data.max_length", "data.max_unusable", "speech.task", "speech.normalizer"),
-    *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),
+    *(*RUNNING, *SERVED, "engine.device", "engine.precision"),
+    *("data.language", "data.max_length", "speech.task", "speech.normalizer", "vision.tiling"),
 )
 # Keys that change no answer, or only by rounding. They may differ when the work resumes.
-FREE = ("model.name", "model.attention", "model.trust_", "engine.", "train.", "data.max_unusable", "speech.normalizer")
+FREE = (
+    *("model.name", "model.url", "model.attention", "model.trust_", "engine.", "train.", "data.max_unusable"),
+    *("speech.normalizer", "server.key_", "server.concurrency", "server.re", "server.timeout", "server.token_"),
+)
 
 
 def label(
     model: str | Path,
-    data: str | Path,
+    data: Any,
     overrides: Overrides = (),
     *,
     output: str | Path,
@@ -51,48 +50,73 @@ def label(
     max_repetition: float = 0.5,
     min_confidence: float = 0.0,
     max_wer: float | None = None,
+    choices: str | Path | Sequence[str] | None = None,
+    schema: str | Path | Mapping[str, Any] | None = None,
+    logprobs: int = 0,
+    examples: Any = None,
+    check: Check | None = None,
+    retries: int = 0,
+    new_inputs: int = 0,
+    held_out: Any = None,
 ) -> dict[str, Any]:
-    """Writes the model's greedy answers to `output`, and returns their counts. Called again, it resumes."""
-    filters, path = Filters(max_repetition, min_confidence, max_wer), Path(os.path.expanduser(output)).absolute()  # noqa: PTH111
-    if max_new_tokens < 1:
-        raise InputError(f"--max-new-tokens is {max_new_tokens}. Give at least 1.")
+    """Writes the model's greedy answers to `output`, and returns their counts. Called again, it resumes.
+
+    `data`, `examples` and `held_out` are files, or lists, DataFrames or Datasets. `check` gets each row as it would be
+    written, and returns True to keep it, or False or a reason to reject it.
+    """
+    filters = Filters(max_repetition, min_confidence, max_wer, check)
+    path = Path(os.path.expanduser(output)).absolute()  # noqa: PTH111
     if path.suffix != ".jsonl":
         raise InputError(f"--output: the rows are JSON Lines, so end the name '{output}' with .jsonl.")
-    with command("label"):
-        recipe = recipe_for("label", model, overrides, READ)
-        if recipe.engine.world_size() > 1:
-            raise InputError("label runs in one process. For several GPUs, give each its own DATA and --output.")
-        keys = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
-        settings = {key: value for key, value in keys.items() if not key.startswith(FREE)}
-        settings |= {"--prompt": prompt.strip(), "--max-new-tokens": max_new_tokens}
-        task = resolve_run(recipe).task
-        labeller = labeller_for(task, prompt.strip(), max_new_tokens)
-        inputs, journal = Inputs(str(data), labeller), Journal(path)
-        with journal.claimed(), join_world(recipe) as world, torch.no_grad():
+    if held_out is not None and not new_inputs:
+        raise InputError("--held-out only keeps new inputs away from its rows. Add --new-inputs, or remove it.")
+    keys = flat_overrides(overrides)
+    options = LabelOptions(
+        prompt=prompt.strip(),
+        max_new_tokens=max_new_tokens,
+        teacher_prompt=str(keys.pop("teacher.prompt", None) or "").strip(),
+        choices=[] if choices is None else read_choices(choices),
+        schema=None if schema is None else JsonSchema(schema, "--schema"),
+        logprobs=logprobs,
+        retries=retries,
+        new_inputs=new_inputs,
+    )
+    with command("label"), data_files(data, examples, held_out) as (data, examples, held_out):
+        recipe = recipe_for("label", model, keys, READ, served=SERVED)
+        changed = flatten(recipe.model_dump(mode="json", exclude_defaults=True))
+        teacher = ServedModel(recipe, options, min_confidence > 0) if recipe.model.url else LocalModel(recipe, options)
+        if examples:
+            teacher.reader.take(options := replace(options, examples=read_examples(examples, teacher.reader)))
+        settings = {key: value for key, value in changed.items() if not key.startswith(FREE)} | options.settings()
+        inputs, journal = Inputs(data, teacher.reader), Journal(path)
+        writer = _new_inputs(inputs, held_out) if new_inputs else None
+        settings |= {"the seeds of --new-inputs": group_of("\n".join(writer.seeds))} if writer else {}
+        with journal.claimed():
             journal.check_same(settings=settings)
-            done, total = _survey(inputs, journal, filters, recipe.data.max_unusable)
-            loaded = frozen_model(task, task.student, DTYPES[recipe.engine.precision]).to(world.device)
-            weights = weights_digest(task.student)
-            processor = hashlib.sha256(json.dumps(task.fingerprint(), sort_keys=True).encode()).hexdigest()[:16]
-            journal.begin(settings, {"weights": weights, "processor": processor})
-            if done:
-                log.info(f"{done:,} of {total:,} inputs are labelled already.")
-            size = recipe.train.batch_size if "batch_size" in recipe.train.model_fields_set else labeller.batch_size
-            with progress("Labelling", total, done) as advance:
-                for count in _answer(loaded, inputs, journal, size):
-                    advance(done := done + count, "")
-            files = Output(inputs, journal, filters)
-            metrics = files.write({"model": str(model), "weights": weights})
+            _survey(inputs, journal, filters, recipe.data.max_unusable)
+            with teacher.started(journal):
+                journal.begin(settings, teacher.identity)
+                if writer:
+                    _write_inputs(teacher, writer, journal)
+                    inputs.added = writer.records()
+                credit = {"model": str(model)} | {key: one for key, one in teacher.identity.items() if key == "weights"}
+                review = Review(inputs, journal, filters, credit)
+                for retry in range(retries + 1):
+                    title, total = f"Retry {retry}" if retry else "Labelling", sum(1 for _ in review.due(retry))
+                    answer_all(teacher, review.due(retry), options, journal, title, total)
+            files = Output(inputs, review, teacher.failed)
+            metrics = files.write() | teacher.totals() | ({"new_inputs": len(writer.kept)} if writer else {})
     counts = ", ".join(f"{name} {count:,}" for name, count in metrics["rejected"].items())
     if not metrics["kept"]:
         raise StillhouseError(f"Every row was rejected ({counts}). {files.rejected} has the answers and the reasons.")
     if counts:
-        log.warning(f"Rejected rows ({counts}) are listed in {files.rejected}.")
+        again = " The same command again asks for the failed ones." * ("failed" in metrics["rejected"])
+        log.warning(f"Rejected rows ({counts}) are listed in {files.rejected}.{again}")
     return metrics
 
 
-def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: float) -> tuple[int, int]:
-    """Finds mistakes before the weights load. Returns how many different questions are answered, and of how many."""
+def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: float) -> None:
+    """Finds mistakes before the weights load, or a request is paid for."""
     keys, rows, unusable, references, first = set(), 0, 0, 0, ""
     for item in inputs:
         rows += 1
@@ -112,26 +136,29 @@ def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: fl
         raise InputError("--max-wer: no row of DATA has a reference. Name their field in data.columns, or remove it.")
     if filters.max_wer is not None and (lacking := rows - unusable - references):
         log.warning(f"{lacking:,} rows have no reference, so they pass --max-wer.")
-    done = len(keys & journal.places.keys())
-    if 2 * done < len(journal.places):  # rows may be added or mended, but other data must not replace these
+    done, answered = len(keys & journal.places.keys()), sum("/" not in key for key in journal.places)
+    # Rows may be added or fixed, but other data must not replace these.
+    if 2 * done < answered and not inputs.reader.options.new_inputs:
         raise InputError(f"--output: {journal.output} was begun with other data. {journal.remedy}")
-    return done, len(keys)
+    if done:
+        log.info(f"{done:,} of {len(keys):,} inputs are labelled already.")
 
 
-def _answer(model: Any, inputs: Inputs, journal: Journal, size: int) -> Iterator[int]:
-    """Answers what the journal lacks, and yields each batch's size."""
-    labeller: Labeller = inputs.labeller
-    waiting = (item for item in inputs if not isinstance(item, Problem) and item[0] not in journal.places)
-    told: set[str] = set()
-    while ahead := dict[str, Question](islice(waiting, SORTED_BATCHES * size)):
-        order = sorted(ahead, key=lambda key: -ahead[key].size)
-        for start in range(0, len(order), size):
-            keys = order[start : start + size]
-            answers = labeller.answer(model, [ahead[key] for key in keys], size)
-            if not all(math.isfinite(one.confidence) for labels in answers for one in labels):
-                raise StillhouseError("The model's output is not finite. In fp16, try engine.precision=bf16 or fp32.")
-            journal.add(zip(keys, answers, strict=True))
-            for notice in sorted(labeller.notices - told):
-                log.warning(notice)
-            told |= labeller.notices
-            yield len(keys)
+def _new_inputs(inputs: Inputs, held_out: str | None) -> NewInputs:
+    options = inputs.reader.options
+    seeds = [input_text(item[1], options.prompt) for item in inputs if not isinstance(item, Problem)]
+    avoided = read_questions(held_out, "--held-out", inputs.reader) if held_out else []
+    return NewInputs(seeds, [input_text(one, options.prompt) for one in avoided], options.new_inputs)
+
+
+def _write_inputs(teacher: Answerer, writer: NewInputs, journal: Journal) -> None:
+    plain = LabelOptions(max_new_tokens=teacher.reader.options.max_new_tokens)
+    while numbers := writer.next_numbers():
+        drafts = [item for item in map(writer.question, numbers) if item[0] not in journal.places]
+        answer_all(teacher, drafts, plain, journal, "Writing inputs", len(drafts))
+        writer.review(numbers, journal)
+    if len(writer.kept) < writer.wanted:
+        log.warning(
+            f"--new-inputs: only {len(writer.kept):,} of {writer.drafts:,} drafts were whole and new. Give more "
+            "varied seeds, or a stronger teacher."
+        )

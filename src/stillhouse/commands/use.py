@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from stillhouse.commands.surroundings import command
-from stillhouse.config.loading import Overrides, flatten, load_recipe
+from stillhouse.config.loading import Overrides, flat_overrides, flatten, load_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.data.splits import check_usable, make_absolute
 from stillhouse.engines import join_world
@@ -26,6 +26,10 @@ ROWS = ("data.*", "speech.*", "vision.*", "masked.*")
 RUNNING = (*LOADING, "model.adapter", "model.quantize", "model.config.*", "train.batch_size")
 PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "train.micro_batch_*", "train.seed")
 EVAL = (*PREDICT, "text.*", "teacher.*", "loss.hidden*")
+SERVED = (
+    *("model.url", "server.*", "data.columns.*", "data.task", "data.tasks.*.prompt", "data.max_unusable"),
+    *("vision.max_pixels", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),
+)
 TRAINING = ("data.validation_share", "data.mix_share", "data.curriculum", "speech.spec_augment")
 
 
@@ -67,12 +71,22 @@ def predictions(
             yield from task.predict(loaded, list(map(str, inputs)), max_new_tokens)
 
 
-def recipe_for(command: str, model: str | Path, overrides: Overrides, read: Sequence[str]) -> Recipe:
-    """The model's saved settings, and the overrides. One that the command does not `read` is refused."""
-    if str(model) in PRESETS and not Path(model).is_dir():
+def recipe_for(
+    command: str, model: str | Path, overrides: Overrides, read: Sequence[str], served: Sequence[str] = ()
+) -> Recipe:
+    """The model's saved settings, and the overrides. One that the command does not `read` is refused.
+
+    A command that takes `model.url` names the keys that it then reads in `served`.
+    """
+    if flat_overrides(overrides).get("model.url"):
+        if not served:
+            raise InputError(f"model.url: {command} needs the model's weights. Name a local model, and remove the key.")
+        name, kept, read = str(model), {}, served
+    elif str(model) in PRESETS and not Path(model).is_dir():
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
-    name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
-    kept = saved_settings(name, [key for kind in Task.known for key in kind.kept_keys])
+    else:
+        name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
+        kept = saved_settings(name, [key for kind in Task.known for key in kind.kept_keys])
     given = flatten(load_recipe({"model.name": name}, overrides).model_dump(exclude_unset=True))
     for key in (key for key, value in given.items() if value is not None and (key, value) != ("model.name", name)):
         if key.endswith((".train", ".validation", ".mix")) or key.startswith("data.validation."):

@@ -48,6 +48,15 @@ def load_training_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -
     data = loaded.data
     if not (data.train or any(task.train for task in data.tasks.values())):
         raise InputError("data.train is required. Add it to the recipe, or pass data.train=...")
+    if loaded.model.url:
+        raise InputError(
+            "model.url: a model behind a server cannot be trained. Name a local model, and remove the key."
+        )
+    if loaded.teacher and loaded.teacher.url:
+        raise InputError(
+            "teacher.url: a server cannot be asked at every step. Write its answers with `stillhouse label --logprobs "
+            "20` and train on those rows without a teacher, or use `stillhouse distill`."
+        )
     if not loaded.output:
         raise InputError("output is required. Add it to the recipe, or pass output=...")
     overridden = overrides if isinstance(overrides, Mapping) else dict(map(_split, overrides))
@@ -85,6 +94,15 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for key, value in tree.items():
         flat.update(flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value})
+    return flat
+
+
+def flat_overrides(overrides: Overrides) -> dict[str, Any]:
+    """As a mapping in which a section's keys are dotted, for a command that handles some of them itself."""
+    flat: dict[str, Any] = {}
+    for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
+        is_section = key in Recipe.model_fields and isinstance(value, Mapping) and value
+        flat |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
     return flat
 
 
@@ -127,7 +145,8 @@ def _refuse_credentials(tree: dict[str, Any], places: dict[str, str]) -> None:
         if named or scrub(text := f"{key} {value}") != text:
             raise InputError(
                 f"{places.get(key, '')}{scrub(key)} holds a token, key or login, which would be saved with the run. "
-                "Remove it, and use `hf auth login` or the environment: HF_TOKEN, WANDB_API_KEY, COMET_API_KEY."
+                "Remove it, and use `hf auth login` or the environment: HF_TOKEN, OPENAI_API_KEY, WANDB_API_KEY, "
+                "COMET_API_KEY."
             )
 
 

@@ -10,6 +10,7 @@ from pydantic import Field, field_validator, model_validator
 from stillhouse.config.engine import Engine
 from stillhouse.config.masked import Masked
 from stillhouse.config.section import Names, Section, Text
+from stillhouse.config.server import Server, Url
 from stillhouse.config.speech import Speech
 from stillhouse.config.text import TextSection
 from stillhouse.config.track import Track
@@ -35,6 +36,8 @@ class Model(Section):
     """Hold the frozen base in this many bits while LoRA trains (QLoRA). Needs the extra `[quantize]`."""
     trust_remote_code: bool = False
     """Run the Python code in the model's repository."""
+    url: Url | None = None
+    """For `label` and `eval`: the base address of an OpenAI-compatible server. The name is then the server's."""
 
 
 class Teacher(Section):
@@ -46,6 +49,8 @@ class Teacher(Section):
     """Hold the teacher in this many bits. Needs the extra `[quantize]`."""
     trust_remote_code: bool = False
     """As `model.trust_remote_code`."""
+    url: Url | None = None
+    """For `eval` and `distill`: as `model.url`."""
 
 
 class Lora(Section):
@@ -253,6 +258,7 @@ class Recipe(Section):
     engine: Engine = Engine()
     cache: Cache = Cache()
     track: Track = Track()
+    server: Server = Server()
     text: TextSection = TextSection()
     speech: Speech = Speech()
     vision: Vision = Vision()
@@ -262,6 +268,10 @@ class Recipe(Section):
     def _check(self) -> Self:
         loss, plain = self.loss, Loss()
         distills = self.teacher is not None and loss.distill != 0
+        if self.server.model_dump(exclude_defaults=True) and not (
+            self.model.url or (self.teacher and self.teacher.url)
+        ):
+            raise ValueError("the server keys need a served model; set model.url")
         if self.teacher is None:
             for key in ("distill", "hidden", "divergence", "temperature", "top_k", "on_policy"):
                 if getattr(loss, key) not in (0, getattr(plain, key)):

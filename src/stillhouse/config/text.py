@@ -1,8 +1,10 @@
 """The recipe keys of causal language models."""
 
+from typing import Literal
+
 from pydantic import Field
 
-from stillhouse.config.section import Section
+from stillhouse.config.section import Section, Text
 
 
 class TextSection(Section):
@@ -10,3 +12,7 @@ class TextSection(Section):
     """Also generate each validation row's last reply, and score it. It is slow. In `eval` the default is true."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The most tokens in a reply that is generated to be scored."""
+    score: Literal["auto", "class", "json", "number", "text"] = "auto"
+    """How generated replies are scored. `auto` follows from the references."""
+    json_schema: Text | None = None
+    """A JSON Schema file. The share of replies that fit it is `fits_schema`."""

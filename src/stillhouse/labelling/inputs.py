@@ -11,11 +11,12 @@ from pathlib import Path
 
 from stillhouse.data.indexing import renamed
 from stillhouse.data.media import Media, reference
-from stillhouse.data.readers import reader_for, rows
+from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import NOT_DATA, _in_order, _split_of
 from stillhouse.errors import InputError
-from stillhouse.tasks.labeller import Labeller, Question, with_media
+from stillhouse.tasks.inputs import by_line
+from stillhouse.tasks.labeller import Question, QuestionReader, with_media
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +24,11 @@ log = logging.getLogger(__name__)
 class Inputs:
     """Each question with its key, a digest of what is asked. Media count by content, so they may move."""
 
-    def __init__(self, spec: str, labeller: Labeller) -> None:
-        self.labeller, self.columns = labeller, labeller.task.recipe.data.columns
-        self.files = _media_files(spec, labeller)
-        self.source = None if self.files else labeller.task.open(spec, "DATA", "train")
+    def __init__(self, spec: str, reader: QuestionReader, flag: str = "DATA") -> None:
+        self.reader, self.columns = reader, reader.recipe.data.columns
+        self.files = _media_files(spec, reader)
+        self.source = None if self.files else reader.open(spec, flag)
+        self.added: list[Record] = []  # rows that the teacher wrote, which have our own names for their fields
         self._file_digest = cache(lambda path: reference(path, "")["digest"])
 
     def __iter__(self) -> Iterator[tuple[str, Question] | Problem]:
@@ -39,12 +41,13 @@ class Inputs:
                     raise UnusableRow(
                         f"it has no field '{absent[0]}' for data.columns, only {', '.join(record.fields)}"
                     )
-                questions = self.labeller.questions(renamed(record, self.columns))
-                yield from [(self._key(question), question) for question in questions]
+                questions = self.reader.questions(renamed(record, self.columns))
+                yield from [(self.key(question), question) for question in questions]
             except UnusableRow as reason:
                 yield Problem(record.file, record.line, str(reason))
+        yield from ((self.key(one), one) for record in self.added for one in self.reader.questions(record))
 
-    def _key(self, question: Question) -> str:
+    def key(self, question: Question) -> str:
         asked = json.dumps(with_media(question.asked, self._digest), sort_keys=True, default=str)
         return hashlib.blake2b(asked.encode(), digest_size=16).hexdigest()
 
@@ -52,45 +55,31 @@ class Inputs:
         return self._file_digest(media) if isinstance(media, Path) else hashlib.sha256(media).hexdigest()[:32]
 
     def _records(self) -> Iterator[Record | Problem]:
-        yield from (Record(str(path), 1, self.labeller.fields_of(str(path))) for path in self.files)
-        held = ""  # the unfinished line of a file that comes in pieces
-        for record in self.source.records() if self.source else ():
-            listing = record.file.lower().removesuffix(".gz").endswith(".txt")
-            if not listing or isinstance(record, Problem) or record.fields.keys() != {"text"}:
-                yield record
-                continue
-            lines = (held + record.fields["text"]).split("\n")
-            held = lines.pop() if record.continues else ""
-            if len(held) > rows.MAX_ROW_SIZE:
-                raise rows.too_large(record.file, record.line, "Give each input a line of its own.")
-            for number, line in enumerate(lines, record.line):
-                if line.strip():
-                    yield Record(record.file, number, self.labeller.fields_of(line.strip()))
+        yield from (Record(str(path), 1, self.reader.fields_of(str(path))) for path in self.files)
+        yield from by_line(self.source, self.reader.fields_of) if self.source else ()
 
 
-def _media_files(spec: str, labeller: Labeller) -> list[Path]:
+def _media_files(spec: str, reader: QuestionReader) -> list[Path]:
     """Empty if the spec names rows instead."""
-    if not labeller.suffixes or not spec.strip():
+    if not reader.suffixes or not spec.strip():
         return []
     path = Path(os.path.expanduser(spec)).absolute()  # noqa: PTH111  (pathlib's raises for an unknown ~user)
     if not os.path.isdir(path):  # noqa: PTH112
         found = [path] if os.path.lexists(path) else list(map(Path, glob.iglob(str(path), recursive=True)))  # noqa: PTH207
     else:
         try:
-            if labeller.is_corpus(path):
+            if reader.is_corpus(path):
                 return []
             found = list(_walk(path, set()))
         except OSError as error:
             raise InputError(f"DATA: cannot open {error.filename}: {error.strerror}. Check its rights.") from None
-        if not any(reader_for(file) or file.suffix.lower() in labeller.suffixes for file in found):
-            raise InputError(
-                f"DATA: {path} holds no manifest, and no file that ends in {', '.join(labeller.suffixes)}."
-            )
+        if not any(reader_for(file) or file.suffix.lower() in reader.suffixes for file in found):
+            raise InputError(f"DATA: {path} holds no manifest, and no file that ends in {', '.join(reader.suffixes)}.")
         if len(splits := {_split_of(file.parent, path) for file in found} - {None}) > 1:
             names = " and ".join(sorted(map(str, splits)))
             log.warning(f"DATA: {path} has the splits {names}, which go into one file. To keep them apart, name one.")
     found = [file for file in found if not NOT_DATA.fullmatch(file.name) and not file.is_dir()]
-    files = _in_order(file for file in found if file.suffix.lower() in labeller.suffixes)
+    files = _in_order(file for file in found if file.suffix.lower() in reader.suffixes)
     if files and (others := sorted({*found} - {*files}, key=lambda file: (not reader_for(file), file))):
         log.info(f"DATA: {len(files):,} files are inputs. Files of other kinds are not read, such as {others[0]}.")
     return files

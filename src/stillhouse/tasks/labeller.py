@@ -1,4 +1,4 @@
-"""What a modality provides for `label`: rows to questions, the model's answers, and those as training rows."""
+"""What a task provides for `label`: rows to questions, the model's answers, and those as training rows."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -10,13 +10,17 @@ from typing import Any, ClassVar
 
 import jiwer
 
+from stillhouse.config.schema import Recipe
 from stillhouse.data.media import Media
 from stillhouse.data.records import Record
+from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
 from stillhouse.tasks.base import Task
+from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.words import words
 
 Fields = dict[str, Any]
+RETRY_TEMPERATURE = 1.0  # of a question that has a seed
 
 
 @dataclass
@@ -28,33 +32,34 @@ class Question:
     rest: Fields  # the row's other fields, which are passed on
     reference: str | None = None
     size: int = 0  # questions of like size share a batch
+    seed: int | None = None  # with one, the answer is sampled; without, it is greedy
+    reference_calls: list[Fields] = field(default_factory=list)  # the tools that the reference calls
 
 
 @dataclass
 class Label:
     text: str = ""
-    confidence: float = 0.0  # the geometric mean of its tokens' probabilities
+    confidence: float | None = 0.0  # the geometric mean of its tokens' probabilities; a server may not give them
     ended: bool = False
     fields: Fields = field(default_factory=dict)  # what else was found out for the row, as JSON
     problem: str = ""  # why there is no text
 
 
-class Labeller(ABC):
-    """Subclass it in the modality's `labelling` module."""
+class QuestionReader(ABC):
+    """The part of labelling that needs no model."""
 
-    known: ClassVar[dict[str, type["Labeller"]]] = {}
-
-    name: ClassVar[str]  # the modality's
-    batch_size: ClassVar[int]
     suffixes: ClassVar[tuple[str, ...]] = ()  # of the files that are an input each
 
-    def __init_subclass__(cls) -> None:
-        cls.known[cls.name] = cls
-
-    def __init__(self, task: Any, prompt: str, most: int) -> None:
-        """`prompt` goes before each question, and `most` bounds an answer's tokens."""
-        self.task, self.prompt, self.most = task, prompt, most
+    def __init__(self, recipe: Recipe, options: LabelOptions) -> None:
+        self.recipe = recipe
         self.notices: set[str] = set()
+        self.take(options)
+
+    def take(self, options: LabelOptions) -> None:
+        self.options = options
+
+    @abstractmethod
+    def open(self, spec: str, key: str) -> Source: ...
 
     def is_corpus(self, folder: Path) -> bool:
         """Whether the folder has a layout of its own, and so is more than the files in it."""
@@ -69,10 +74,6 @@ class Labeller(ABC):
         """Decodes nothing, as it also runs for the rows that are answered already. Raises UnusableRow."""
 
     @abstractmethod
-    def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
-        """Each question's labels. An input that is too long for one example gives several."""
-
-    @abstractmethod
     def row(self, question: Question, label: Label) -> Fields:
         """The fields that `train` reads."""
 
@@ -84,7 +85,36 @@ class Labeller(ABC):
         return wrong + found.insertions, wrong + found.hits
 
 
-def labeller_for(task: Task, prompt: str, most: int) -> Labeller:
+class Labeller(QuestionReader):
+    """Subclass it in the task's `labelling` module."""
+
+    known: ClassVar[dict[str, type["Labeller"]]] = {}
+
+    name: ClassVar[str]  # the task's
+    batch_size: ClassVar[int]
+    takes: ClassVar[tuple[str, ...]] = ()  # the flags of `LabelOptions.given` that it can follow
+
+    def __init_subclass__(cls) -> None:
+        cls.known[cls.name] = cls
+
+    def __init__(self, task: Any, options: LabelOptions) -> None:
+        super().__init__(task.recipe, options)
+        self.task = task
+
+    def take(self, options: LabelOptions) -> None:
+        if idle := [flag for flag in options.given() if flag not in self.takes]:
+            raise InputError(f"{idle[0]} does not apply to a {self.name} model. Remove it.")
+        super().take(options)
+
+    def open(self, spec: str, key: str) -> Source:
+        return self.task.open(spec, key, "train")
+
+    @abstractmethod
+    def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
+        """Each question's labels. An input that is too long for one example gives several."""
+
+
+def labeller_for(task: Task, options: LabelOptions) -> Labeller:
     module = f"{type(task).__module__.rpartition('.')[0]}.labelling"
     if module.startswith(f"{__package__}.") and find_spec(module):
         import_module(module)
@@ -93,7 +123,7 @@ def labeller_for(task: Task, prompt: str, most: int) -> Labeller:
             f"MODEL: {task.student.base} is a {task.name} model, which writes no answers. To learn from it, "
             "name it as teacher.name in `train`."
         )
-    return Labeller.known[task.name](task, prompt, most)
+    return Labeller.known[task.name](task, options)
 
 
 def with_media(value: Any, change: Callable[[Media], Any]) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 
 from stillhouse.data import media
 from stillhouse.data.records import Record, UnusableRow
-from stillhouse.errors import InputError
 from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
 from stillhouse.tasks.speech import corpora, encoding
 from stillhouse.tasks.speech.audio import stream_audio, windows
@@ -18,7 +17,7 @@ from stillhouse.tasks.speech.decoding import detect_languages, listen, transcrib
 from stillhouse.tasks.speech.encoding import AUDIO, CODEC_PADDING, LANGUAGE, SUBFOLDERS, TEXT
 from stillhouse.tasks.speech.features import log_mel
 from stillhouse.tasks.speech.task import SILENCE, Speech
-from stillhouse.tasks.text.labelling import filled
+from stillhouse.tasks.text.questions import filled
 
 SEGMENT = ("offset", "start", "end", "duration")
 
@@ -30,11 +29,6 @@ class SpeechLabeller(Labeller):
     batch_size = 8
     suffixes = (*corpora.SUFFIXES, ".aac", ".aif", ".aiff", ".amr", ".caf", ".mkv", ".mov", ".mp4", ".webm", ".wma")
     task: Speech
-
-    def __init__(self, task: Speech, prompt: str, most: int) -> None:
-        if prompt:
-            raise InputError("--prompt does not apply to a speech model. Remove it.")
-        super().__init__(task, prompt, most)
 
     def is_corpus(self, folder: Path) -> bool:
         return bool(corpora._transcripts(folder, "DATA", "train"))
@@ -115,7 +109,7 @@ class SpeechLabeller(Labeller):
             starts.append(speech.prompts(label.fields["language"], question.asked["goal"]))
         if not named:
             self.notices.add("Some rows name no language, so it is detected. If you know it, set data.language.")
-        most = min(self.most, (speech.recipe.data.max_length or 0) - len(starts[0]))
+        most = min(self.options.max_new_tokens, (speech.recipe.data.max_length or 0) - len(starts[0]))
         for (_, _, label, _), reply in zip(clips, transcribe(model, heard, starts, speech.prompts, most), strict=True):
             label.text, label.confidence, label.ended = speech.text(reply.content), reply.confidence, reply.ended
 

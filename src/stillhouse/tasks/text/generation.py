@@ -31,6 +31,7 @@ class Reply:
     tokens: list[int] = field(default_factory=list)  # with the stop token, if it ended
     ended: bool = False
     log_probability: float = 0.0  # the sum over `tokens`
+    top: list[list[tuple[int, float]]] = field(default_factory=list)  # at each token, the likeliest ones, if asked for
 
     @property
     def content(self) -> list[int]:
@@ -65,12 +66,15 @@ def greedy(logits: Tensor, _: list[int]) -> Tensor:
     return logits.max(-1).indices
 
 
-def sampler(seeds: Sequence[Any]) -> Choose:
-    """Draws at temperature 1 from the whole distribution. A prompt's draws follow from its own seed alone."""
+def sampler(seeds: Sequence[Any], temperature: float = 1.0, top_p: float = 1.0) -> Choose:
+    """A prompt's draws follow from its own seed alone. `top_p` keeps the likeliest tokens that make up that mass."""
     streams = [np.random.default_rng(seed) for seed in seeds]
 
     def sample(logits: Tensor, numbers: list[int]) -> Tensor:
-        masses = logits.softmax(-1).to("cpu" if logits.is_mps else logits.device)  # MPS has no 64-bit floats
+        masses = (logits / temperature).softmax(-1).to("cpu" if logits.is_mps else logits.device)  # MPS has no float64
+        if top_p < 1:
+            ranked, order = masses.sort(-1, descending=True)
+            masses = masses.scatter(1, order, ranked.masked_fill(ranked.cumsum(-1) - ranked >= top_p, 0))
         totals = masses.cumsum(-1, dtype=torch.float64)  # in 32 bits, the sum would lose the rare tokens
         draws = totals.new_tensor([[streams[number].random()] for number in numbers]) * totals[:, -1:]
         return torch.searchsorted(totals, draws, right=True)[:, 0].clamp(max=logits.shape[1] - 1).to(logits.device)
@@ -90,6 +94,7 @@ def generate(
     most: int,
     rows: int | None = None,
     choose: Choose = greedy,
+    top_k: int = 0,
 ) -> list[Reply]:
     """A reply to each prompt, up to a stop token, `most` tokens or the model's last position, `rows` at a time.
 
@@ -113,6 +118,10 @@ def generate(
             tokens[live] = chosen = choose(logits, [numbers[row] for row in live])
             for row, token, score in zip(live, chosen.tolist(), log_probabilities(logits, chosen), strict=True):
                 replies[numbers[row]].add(token, score, stops)
+            if top_k:
+                scores, ids = logits.log_softmax(-1).topk(min(top_k, logits.shape[1]))
+                for row, likeliest, own in zip(live, ids.tolist(), scores.tolist(), strict=True):
+                    replies[numbers[row]].top.append(list(zip(likeliest, own, strict=True)))
         return tokens, [row for row in live if is_open(numbers[row])]
 
     # A batch ends when its longest row reaches the model's last position. The others then go on in a later one.
@@ -121,7 +130,7 @@ def generate(
         given = [torch.tensor([*prompts[number], *replies[number].tokens], device=model.device) for number in numbers]
         ids = pad_sequence(given, batch_first=True, padding_value=stops[0], padding_side="left")
         mask = pad_sequence(list(map(torch.ones_like, given)), batch_first=True, padding_side="left")
-        run = _decode if _has_plain_cache(model) else _decode_by_transformers
+        run = _decode if has_plain_cache(model) else _decode_by_transformers
         run(model, ids, mask, numbers, min(most, limit - ids.shape[1]), step, stops)
     return replies
 
@@ -164,7 +173,7 @@ def _decode_by_transformers(
     )
 
 
-def _has_plain_cache(model: Any) -> bool:
+def has_plain_cache(model: Any) -> bool:
     """Whether keys and values are all its state, and it prepares its inputs as any model does."""
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
     takes = {"cache", "position_ids", "logits_to_keep"} <= set(inspect.signature(base.forward).parameters)

@@ -1,43 +1,36 @@
-"""Prompts and chats to replies. Whatever its layout was, a row comes out as `messages`."""
+"""A local language model's replies for `label`."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
-from stillhouse.data.records import Record, UnusableRow, task_name
-from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
+from stillhouse.data.records import Record, UnusableRow
+from stillhouse.models.spelling import spellings
+from stillhouse.tasks.labeller import RETRY_TEMPERATURE, Fields, Label, Labeller, Question
+from stillhouse.tasks.text.constraints import Grammar, choice_log_probabilities
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE
-from stillhouse.tasks.text.formats import Chat, Message, as_text, read_chat
-from stillhouse.tasks.text.generation import generate
+from stillhouse.tasks.text.formats import Chat
+from stillhouse.tasks.text.generation import Choose, Reply, generate, greedy, positions, sampler
+from stillhouse.tasks.text.logprobs import stored_logprobs
+from stillhouse.tasks.text.questions import chat_row, for_teacher, text_question
 from stillhouse.tasks.text.task import Text
-
-TURNS = ("messages", "conversations", "conversation")
-ASKS = ("instruction", "prompt", "question", "query", "problem", "input", "text")
-REPLIES = ("output", "completion", "answer", "response")
-READ = {*TURNS, *ASKS, *REPLIES, "context", "history", "system", "system_prompt", "tools", "functions"}
 
 
 class TextLabeller(Labeller):
     name = "text"
     batch_size = 32
+    takes = (
+        *("--prompt", "teacher.prompt", "--examples", "--choices"),
+        *("--schema", "--logprobs", "--retries", "--new-inputs"),
+    )
     task: Text
+    _grammar: Grammar | None = None
 
     def fields_of(self, line: str) -> Fields:
         return {"prompt": line}
 
     def questions(self, record: Record) -> list[Question]:
-        fields = record.fields
-        if not filled(fields, (*TURNS, *ASKS)):
-            if empty := next((name for name in (*TURNS, *ASKS) if name in fields), None):
-                raise UnusableRow(f"'{empty}' is empty")
-            raise UnusableRow(
-                f"its fields ({', '.join(list(fields)[:8])}) hold no prompt; set data.columns.prompt to one of them"
-            )
-        chat = read_chat(as_exchange(fields, ASKS, REPLIES)) or Chat([])
-        reference = open_last_turn(chat, self.prompt)
-        asked: Fields = {"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {})
-        asked |= task_of(fields, self.task.recipe.data.task)
-        rest = {name: value for name, value in fields.items() if name not in READ}
-        return [Question(record, asked, rest, reference, sum(len(str(one["content"])) for one in chat.messages))]
+        return [text_question(record, self.recipe.data, self.options)]
 
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
         labels, prompts = {}, {}
@@ -46,69 +39,62 @@ class TextLabeller(Labeller):
                 prompts[number] = self._tokens(question.asked)
             except UnusableRow as reason:
                 labels[number] = Label(problem=str(reason))
-        replies = generate(model, list(prompts.values()), self.task.stops(model, True), self.most, batch_size)
-        for number, reply in zip(prompts, replies, strict=True):
-            labels[number] = Label(self.task.tokenizer.decode(reply.content).strip(), reply.confidence, reply.ended)
+        if self.options.choices:
+            labels |= {n: self._choose(model, prompt, questions[n].seed) for n, prompt in prompts.items()}
+        else:
+            seeds = [questions[number].seed for number in prompts]
+            labels |= zip(prompts, self._write(model, list(prompts.values()), seeds, batch_size), strict=True)
         encoder = self.task.encoder
         self.notices |= encoder.template.notices | (set() if encoder.has_template else {PLAIN_TEMPLATE})
         return [[labels[number]] for number in range(len(questions))]
 
     def row(self, question: Question, label: Label) -> Fields:
-        return answered(question.asked, label.text)
+        return chat_row(question, label, self.options)
+
+    def _write(self, model: Any, prompts: list[list[int]], seeds: list[int | None], batch_size: int) -> list[Label]:
+        options, stops = self.options, self.task.stops(model, True)
+        choose = chooser(seeds)
+        if options.schema:
+            width = model.config.get_text_config().vocab_size
+            self._grammar = self._grammar or Grammar(options.schema, self.task.tokenizer, width, stops)
+            choose = self._grammar.holding(choose)
+        replies = generate(model, prompts, stops, options.max_new_tokens, batch_size, choose, options.logprobs)
+        return [self._label(reply, stops) for reply in replies]
+
+    def _label(self, reply: Reply, stops: Sequence[int]) -> Label:
+        message = {"content": self.task.tokenizer.decode(reply.content)}
+        extras = {name: message[name] for name in ("reasoning_content", "tool_calls") if message.get(name)}
+        if self.options.logprobs:
+            # Any other special token would pass for the end of the turn.
+            spelt = self._spellings
+            top = [[(spelt.get(n, b""), p) for n, p in row if spelt.get(n) or n == stops[0]] for row in reply.top]
+            extras["logprobs"] = stored_logprobs(zip((spelt.get(n, b"") for n in reply.tokens), top, strict=True))
+        return Label(message["content"].strip(), reply.confidence, reply.ended, extras)
+
+    @cached_property
+    def _spellings(self) -> dict[int, bytes]:
+        return spellings(self.task.tokenizer, "model")
+
+    def _choose(self, model: Any, prompt: list[int], seed: int | None) -> Label:
+        """Each choice is scored as the whole reply, so that one which begins another is not favoured."""
+        choices, end = self.options.choices, self.task.stops(model, True)[0]
+        replies = [[*ids, end] for ids in self.task.tokenizer(choices, add_special_tokens=False)["input_ids"]]
+        if len(prompt) + max(map(len, replies)) > positions(model.config):
+            return Label(problem=f"its prompt has {len(prompt)} tokens, which leaves the model no room for a choice")
+        scores = choice_log_probabilities(model, prompt, replies)
+        chosen = int(chooser([seed])(scores[None], [0]))
+        probabilities = dict(zip(choices, scores.softmax(0).tolist(), strict=True))
+        return Label(choices[chosen], probabilities[choices[chosen]], True, {"probabilities": probabilities})
 
     def _tokens(self, asked: Fields) -> list[int]:
-        encoder, messages = self.task.encoder, [dict(message) for message in asked["messages"]]
-        if (task := encoder.data.tasks.get(task_name(asked.get("task"), encoder.data.tasks))) and task.prompt:
-            _put_first(messages, task.prompt)
-        text = encoder.template.prompt(Chat(messages, asked.get("tools")))
+        encoder = self.task.encoder
+        text = encoder.template.prompt(Chat(for_teacher(asked, encoder.data, self.options), asked.get("tools")))
         tokens = encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         if len(tokens) >= (limit := encoder.max_length):
             raise UnusableRow(f"its prompt has {len(tokens)} tokens, which leaves no room in data.max_length={limit}")
         return tokens
 
 
-def filled(fields: Fields, names: Sequence[str]) -> str | None:
-    """The first of these names whose field is not blank."""
-    values = ((name, fields.get(name)) for name in names)
-    return next((name for name, v in values if v == v and v is not None and v != [] and str(v).strip()), None)
-
-
-def as_exchange(fields: Fields, asks: Sequence[str], replies: Sequence[str]) -> Fields:
-    """The row in a layout that `read_chat` knows. A missing question or reply is empty."""
-    if turns := filled(fields, TURNS):
-        return {name: value for name, value in fields.items() if name == turns or name not in TURNS}
-    ask = filled(fields, asks)
-    reply = filled(fields, [name for name in replies if name != ask])
-    rest = {
-        name: value for name, value in fields.items() if name not in {*TURNS, *asks, *replies} - ({"input"} - {ask})
-    }
-    return rest | {"prompt": fields[ask] if ask else "", "completion": fields[reply] if reply else ""}
-
-
-def open_last_turn(chat: Chat, prompt: str) -> str | None:
-    """Takes the last reply away, and returns it. Earlier ones are not this model's, so they become mere context."""
-    last = chat.messages.pop()["content"] if chat.messages[-1]["role"] == "assistant" else ""
-    if not chat.messages or chat.messages[-1]["role"] not in ("user", "tool"):
-        raise UnusableRow("its last turn before the reply is not a user's or a tool's, so there is nothing to answer")
-    for message in chat.messages:
-        message.pop("weight", None)
-        message |= {"weight": 0} if message["role"] == "assistant" else {}
-    if prompt:
-        _put_first(chat.messages, prompt)
-    return as_text(last, "reply").strip() or None
-
-
-def task_of(fields: Fields, named: str | None) -> Fields:
-    task = named or (str(fields["task"]).strip() if filled(fields, ["task"]) else "")
-    return {"task": task} if task else {}
-
-
-def answered(asked: Fields, text: str) -> Fields:
-    return asked | {"messages": [*asked["messages"], {"role": "assistant", "content": text}]}
-
-
-def _put_first(messages: list[Message], prompt: str) -> None:
-    """Before the words of the first user turn, but after the images that open it, which stand as NULs."""
-    opening = next((message for message in messages if message["role"] == "user"), messages[0])
-    words = opening["content"].lstrip("\0")
-    opening["content"] = opening["content"].removesuffix(words) + f"{prompt}\n\n{words}".strip()
+def chooser(seeds: Sequence[int | None]) -> Choose:
+    """The questions of one call all have a seed, or none has."""
+    return greedy if None in seeds else sampler(seeds, RETRY_TEMPERATURE)

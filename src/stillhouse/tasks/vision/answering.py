@@ -1,4 +1,4 @@
-"""Greedy answers to a batch of prompts, each with the probability that it begins with "yes" rather than "no"."""
+"""Answers to a batch of prompts, each with the probability that it begins with "yes" rather than "no"."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,13 +10,15 @@ from transformers import LogitsProcessorList
 
 from stillhouse.batch import moved
 from stillhouse.data.example import Example
-from stillhouse.tasks.text.generation import GREEDY
+from stillhouse.tasks.text.generation import GREEDY, Choose, greedy
 from stillhouse.tasks.vision.encoding import pictures_of
 from stillhouse.tasks.vision.frozen_encoder import FEATURES, VisionTower, connected
 from stillhouse.tasks.vision.scoring import Answer
 
 
-def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: list[int], most: int) -> list[Answer]:
+def answer(
+    model: Any, tower: VisionTower, examples: Sequence[Example], stops: list[int], most: int, choose: Choose = greedy
+) -> list[Answer]:
     """Each example's last reply is generated anew, from the tokens before it."""
     processor, tokenizer = tower.processor, tower.processor.tokenizer
     prompts = [torch.from_numpy(example.tokens[: example.details["prompt"]]).long() for example in examples]
@@ -34,8 +36,9 @@ def answer(model: Any, tower: VisionTower, examples: Sequence[Example], stops: l
 
     def note(_: Tensor, logits: Tensor) -> Tensor:
         odds.append(logits[:, yes].float().logsumexp(-1) - logits[:, no].float().logsumexp(-1))
-        best.append(logits.float().log_softmax(-1).amax(-1))
-        return logits
+        tokens = choose(logits.float(), list(range(len(logits))))[:, None]
+        best.append(logits.float().log_softmax(-1).gather(1, tokens)[:, 0])
+        return torch.full_like(logits, -torch.inf).scatter(1, tokens, 0.0)
 
     config = model.config.get_text_config()
     room = (getattr(config, "max_position_embeddings", None) or 2**31) - ids.shape[1]

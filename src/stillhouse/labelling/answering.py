@@ -1,0 +1,43 @@
+"""Has a model, local or served, answer questions into the journal."""
+
+import logging
+from collections.abc import Iterable, Iterator
+from typing import Protocol
+
+from stillhouse.labelling.journal import Journal
+from stillhouse.tasks.label_options import LabelOptions
+from stillhouse.tasks.labeller import Label, Question, QuestionReader
+from stillhouse.terminal import progress
+
+log = logging.getLogger(__name__)
+
+
+class Answerer(Protocol):
+    @property
+    def reader(self) -> QuestionReader: ...
+
+    def answer(
+        self, questions: Iterable[tuple[str, Question]], options: LabelOptions
+    ) -> Iterator[dict[str, list[Label]]]:
+        """The labels by their questions' keys, as soon as they are known."""
+
+    def remark(self) -> str:
+        """For the progress bar."""
+
+
+def answer_all(
+    teacher: Answerer,
+    questions: Iterable[tuple[str, Question]],
+    options: LabelOptions,
+    journal: Journal,
+    title: str,
+    total: int,
+) -> None:
+    done, told = 0, set[str]()
+    with progress(title, total) as advance:
+        for answers in teacher.answer(questions, options):
+            journal.add(answers.items())
+            advance(done := done + len(answers), teacher.remark())
+            for notice in sorted(teacher.reader.notices - told):
+                log.warning(notice)
+            told |= teacher.reader.notices
