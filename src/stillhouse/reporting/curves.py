@@ -5,7 +5,7 @@ No text of the user's goes through Matplotlib: titles and legends are the page's
 
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -63,25 +63,32 @@ class Chart:
 
     @property
     def svg(self) -> str:
-        with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": self.title}]):
-            figure = Figure(figsize=(3.6, 2.0))
-            axes = figure.add_axes((0.135, 0.12, 0.835, 0.85))
-            for line in self.lines:
-                _draw(axes, line)
-            for step, value in self.kept:
-                axes.plot(step, value, "o", markersize=9, markerfacecolor="none", markeredgecolor=GREY)
-            axes.grid(axis="y")
-            top = max(map(abs, axes.get_ylim()))
-            axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], min_n_ticks=3))
-            axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
-            axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value, top, self.share)))
-            drawn = io.StringIO()
-            metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-            figure.savefig(drawn, format="svg", transparent=True, metadata=metadata)
-        svg = drawn.getvalue()
-        # Groups are numbered anew in each chart, and its style sheet would apply to the whole page.
-        return re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>|\s+(?=<)', "", svg[svg.index("<svg") :], flags=re.DOTALL)
+        return drawn(self._draw, (3.6, 2.0), self.title)
+
+    def _draw(self, figure: Figure) -> None:
+        axes = figure.add_axes((0.135, 0.12, 0.835, 0.85))
+        for line in self.lines:
+            _draw(axes, line)
+        for step, value in self.kept:
+            axes.plot(step, value, "o", markersize=9, markerfacecolor="none", markeredgecolor=GREY)
+        axes.grid(axis="y")
+        top = max(map(abs, axes.get_ylim()))
+        axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+        axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10], min_n_ticks=3))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: f"{step:,.0f}"))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _tick(value, top, self.share)))
+
+
+def drawn(draw: Callable[[Figure], None], inches: tuple[float, float], name: str) -> str:
+    """A figure as an SVG element. `name` keeps its ids apart from those of the page's other figures."""
+    with matplotlib.style.context(["default", STYLE | {"svg.hashsalt": name}]):
+        figure, file = Figure(figsize=inches), io.StringIO()
+        draw(figure)
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(file, format="svg", transparent=True, metadata=metadata)
+    svg = file.getvalue()
+    # Groups are numbered anew in each chart, and its style sheet would apply to the whole page.
+    return re.sub(r'(?<=<g) id="[^"]*"|<style.*?</style>|\s+(?=<)', "", svg[svg.index("<svg") :], flags=re.DOTALL)
 
 
 def _tick(value: float, top: float, share: bool) -> str:

@@ -16,6 +16,7 @@ from stillhouse.config.loading import flatten, load_recipe
 from stillhouse.credentials import scrubber
 from stillhouse.reporting import verdict
 from stillhouse.reporting.curves import training_charts, validation_charts
+from stillhouse.reporting.mistakes import mistakes_of
 from stillhouse.reporting.privacy import short_name, without_secrets
 from stillhouse.reporting.record import Run
 from stillhouse.run.files import replacing
@@ -52,6 +53,7 @@ def write_page(runs: Sequence[Run], target: Path) -> None:
         splits=verdict.set_tables(runs),
         cost=verdict.cost_table(runs),
         charts={"Validation": validation_charts(runs), "Training": training_charts(runs)},
+        mistakes=mistakes_of(runs),
         samples=_samples(runs),
         problems=[found for run in runs for found in _problems(run, "" if alone else f" in {run.name}")],
         settings=_settings(runs),

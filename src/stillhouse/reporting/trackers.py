@@ -19,6 +19,8 @@ from stillhouse.run.files import remove
 
 log = logging.getLogger(__name__)
 
+BY_CLASS = r"(confusion|per_class)\."  # hundreds of curves that nobody reads
+
 
 def check_trackers(recipe: Recipe) -> None:
     for name in ("tensorboard", "wandb"):
@@ -31,7 +33,7 @@ def scalars(row: Metrics) -> dict[str, float]:
     """Such as `train/loss`, `train/tasks/chat/loss` and `validation/SET/wer`."""
     name = row.get("set", "validation")
     prefix = row["split"] if name == "validation" else f"{row['split']}/{name}"
-    metrics = {key: value for key, value in flatten(row).items() if key != "step" and "confusion." not in key}
+    metrics = {key: value for key, value in flatten(row).items() if not re.search(BY_CLASS, key) and key != "step"}
     return {f"{prefix}/{key.replace('.', '/')}": value for key, value in metrics.items() if is_number(value)}
 
 
