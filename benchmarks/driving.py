@@ -22,7 +22,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPooling
 import stillhouse
 from stillhouse.config.loading import load_recipe
 from stillhouse.tasks.vision.task import VisionLanguage
-from stillhouse.training.build import frozen_model, indexed, resolve_run
+from stillhouse.training.build import indexed, resolve_run
 
 DATA, OUTPUT = (Path(word).absolute() for word in sys.argv[1:3])
 RECIPES = Path(__file__).parents[1] / "recipes"
@@ -127,7 +127,7 @@ def control(recipe, name, adapter, shuffle):
         recipe = recipe.model_copy(deep=True)
         recipe.model.adapter, recipe.lora = adapter, None
         run = resolve_run(recipe)
-        model, examples, answers = frozen_model(run.task, run.task.student, torch.bfloat16), [], []
+        model, examples, answers = run.task.load_frozen(run.task.student, torch.bfloat16), [], []
         with indexed(run) as splits, torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
             scored = splits.validation["tasks"]
             for mask in scored.labelled("task").values():

@@ -21,20 +21,21 @@ def measure(data: str, options: argparse.Namespace) -> None:
     keys = {"model.name": options.student, "teacher.name": options.teacher, "data.max_length": 256}
     recipe = load_recipe(keys | {"data.validation": data, "engine.precision": "fp32"})
     with join_world(recipe) as world, indexed(run := resolve_run(recipe)) as splits:
-        trainer, examples = assemble(run, world, splits, training=False), next(iter(splits.validation.values()))
-        ours, theirs = trainer.objective.outcomes
+        trainer, examples = assemble(run, world, splits), next(iter(splits.validation.values()))
+        term = trainer.objective.terms["distill"]
+        ours, theirs = term.student_outcomes, term.teacher_outcomes
         found: dict[int | None, list[tuple[float, torch.Tensor]]] = {k: [] for k in (None, *SIZES)}
         for batch in trainer.loader.micro_batches(
             [examples[n] for n in range(0, len(examples), len(examples) // 8)][:8], None
         ):
-            batch, teacher_output = trainer.cache.complete(batch, training=False)
+            batch, teacher_output = trainer.run_frozen(batch, training=False)
             hidden = trainer.engine.infer(trainer.objective.read, batch, batch.inputs)[0].requires_grad_()
             log_q = ours(hidden @ trainer.objective.hook.head().weight.T)
             for k, results in found.items():
-                if k and (top := top_of(teacher_output.rows, theirs, k, 1.0)):
+                if k and (top := top_of(teacher_output.logits, theirs, k, 1.0)):
                     total = kl(top.log_p, pooled(log_q, top.columns)).sum()
                 else:
-                    total = kl(theirs(teacher_output.rows.products(slice(None))), log_q).sum()
+                    total = kl(theirs(teacher_output.logits[:]), log_q).sum()
                 results.append((total.item(), torch.autograd.grad(total, hidden, retain_graph=True)[0]))
     totals = {k: sum(total for total, _ in results) for k, results in found.items()}
     gradients = {k: torch.cat([gradient for _, gradient in results]) for k, results in found.items()}

@@ -19,13 +19,13 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import Example
 from stillhouse.engines.single import DTYPES
 from stillhouse.tasks.speech.scoring import Scorer
-from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.training.build import resolve_run
 
 
 def measure(name: str, options: argparse.Namespace) -> list[str]:
     keys = {"model.name": name, "data.language": options.language, "engine.precision": options.precision}
     speech, dtype = resolve_run(load_recipe(keys)).task, DTYPES[options.precision]
-    model = frozen_model(speech, speech.student, dtype)
+    model = speech.load_frozen(speech.student, dtype)
     cells = [name, f"{sum(weight.numel() for weight in model.parameters()) / 1e6:.1f}M"]
 
     def transcribe(examples: list[Example]) -> list[str]:

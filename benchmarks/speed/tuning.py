@@ -20,7 +20,6 @@ from stillhouse.data.sampler import Sampler
 from stillhouse.engines import join_world
 from stillhouse.losses import chunked
 from stillhouse.losses.fused import fused
-from stillhouse.losses.objective import PER_TOKEN
 from stillhouse.training.build import assemble, indexed, resolve_run
 from stillhouse.training.loop import update
 from stillhouse.training.state import State
@@ -45,7 +44,7 @@ class ForwardKL(torch.autograd.Function):
 
 def by_hand(logits: Tensor, teacher: Tensor, *_: Any) -> Tensor:
     value = ForwardKL.apply(logits, teacher)
-    return torch.stack([value, *[torch.ones_like(value)] * (len(PER_TOKEN) - 1)], -1)
+    return torch.stack([value, torch.zeros_like(value), value.detach()], -1)
 
 
 def choices(trainer: Trainer) -> dict[str, Any]:
@@ -58,10 +57,15 @@ def choices(trainer: Trainer) -> dict[str, Any]:
     return {
         "As shipped": nullcontext,
         "No shared opening": setting(trainer.task, "shares", False),
-        **{f"{n:,} tokens a pass": setting(trainer.recipe.train, "micro_batch_tokens", n) for n in (256, 1024, 2048)},
+        **{
+            f"{n:,} tokens a pass": setting(
+                trainer.loader, "recipe", trainer.recipe.updated({"train.micro_batch_tokens": n})
+            )
+            for n in (256, 1024, 2048)
+        },
         **{f"2^{n} logits a chunk": setting(chunked, "CPU_CHUNK", 2**n) for n in (22, 26)},
-        "Forward KL's gradient by hand": setting(objective, "row_terms", by_hand),
-        "The loss compiled": setting(objective, "row_terms", fused(objective.row_terms)),
+        "Forward KL's gradient by hand": setting(objective, "chunk_loss", by_hand),
+        "The loss compiled": setting(objective, "chunk_loss", fused(objective.chunk_loss)),
         "The norms compiled": setting(norm, "forward", torch.compile(norm.forward, dynamic=True)),
     }
 
@@ -76,9 +80,9 @@ def main() -> None:
         write_rows(rows := Path(folder, "rows.jsonl"), read_rows(options.data)[:8])
         keys = {"model.name": TEXT[0], "teacher.name": TEXT[1], "data.train": rows, "loss.ce": 0, "optim.lr": 0}
         recipe = load_recipe(keys | {"engine.precision": "fp32", "output": folder})
-        with join_world(recipe) as world, indexed(run := resolve_run(recipe)) as splits:
+        with join_world(recipe) as world, indexed(run := resolve_run(recipe, training=True)) as splits:
             trainer, sampler = (
-                assemble(run, world, splits, training=True),
+                assemble(run, world, splits),
                 Sampler(splits.train, recipe.data, recipe.train),
             )
             tried = dict(list(choices(trainer).items())[: options.first])

@@ -68,8 +68,8 @@ def test_with_a_full_cache_no_recording_is_decoded_and_no_encoder_runs(speech, t
 @pytest.mark.parametrize(("keys", "clips"), [({}, 2), (OFF, 1)])
 def test_a_cpu_takes_more_clips_in_a_pass_when_their_encoder_is_cached(speech, keys, clips):
     recipe = load_recipe(speech | keys | {"output": "unused"})
-    with join_world(recipe) as world, indexed(run := resolve_run(recipe)) as splits:
-        (passes,) = assemble(run, world, splits, training=True).loader.split([1540] * 4)
+    with join_world(recipe) as world, indexed(run := resolve_run(recipe, training=True)) as splits:
+        (passes,) = assemble(run, world, splits).loader.split([1540] * 4)
     assert {len(one) for one in passes} == {clips}
 
 
@@ -80,7 +80,7 @@ def test_an_encoder_that_both_models_have_runs_once(twin, tmp_path, calls, caplo
     one_step = len(heard)
     tiny.run(twin | {"train.max_steps": 3}, tmp_path / "shared")
     assert len(heard) - 2 * one_step == 2 and "runs once for both" in caplog.text
-    monkeypatch.setattr("stillhouse.caching.cache.why_not_frozen", lambda _: "of this test")
+    monkeypatch.setattr("stillhouse.training.build.why_not_frozen", lambda _: "of this test")
     tiny.run(twin | {"train.max_steps": 3}, tmp_path / "plain")
     assert_same_metrics(tmp_path / "shared", tmp_path / "plain")
 

@@ -249,7 +249,7 @@ def test_the_teacher_costs_time_only_where_the_cache_lacks_its_rows(recipe, teac
 
     def timed(trainer, sampler, state):
         rows = [trainer.splits.train[number] for number in sampler[state.position]]
-        seconds = sum(row.size * (1 + 10 * trainer.cache.lessons.lacks([row], True)) for row in rows)
+        seconds = sum(row.size * (1 + 10 * (not trainer.teacher.has(row, True))) for row in rows)
         return update(trainer, sampler, state) | {"seconds": seconds}
 
     def per_token(**changes):

@@ -14,6 +14,7 @@ from stillhouse.engines import Engine, engine_for, join_world
 from stillhouse.engines.blocks import lay_out
 from stillhouse.engines.zero_import import import_deepspeed
 from stillhouse.losses.wrapper import ModelWrapper
+from stillhouse.models.head import HeadHook
 from stillhouse.training.checkpointer import Checkpointer
 from tests import tiny
 from tests.ranks import ENGINES, USUAL, on_two_ranks
@@ -74,7 +75,7 @@ def norms(build, keys):
         return model.generate(IDS[0], min_new_tokens=1 + 3 * number, max_new_tokens=1 + 3 * number).tolist()
 
     with join_world(recipe) as world:
-        engine = engine_for(recipe, world)(recipe, world, ModelWrapper(model, None))
+        engine = engine_for(recipe, world, True)(recipe, world, ModelWrapper(model, HeadHook(model), None))
         for step in range(3):
             mine = [(step + world.rank) % 2] if world.size == 2 else [0, 1]
             model.train()

@@ -4,6 +4,7 @@ import copy
 import math
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +16,10 @@ from stillhouse.data.example import Example
 from stillhouse.losses import chunked
 from stillhouse.losses.divergences import Divergence, make_divergence
 from stillhouse.losses.objective import Objective
-from stillhouse.losses.teacher import Teacher
+from stillhouse.models.head import HeadHook
 from stillhouse.models.vocabulary import match_vocabularies
 from stillhouse.tasks.text.packing import packed
+from stillhouse.teachers.model import TeacherModel
 from tests import tiny
 
 
@@ -60,19 +62,21 @@ def ours(student, teacher=None, words=(range(259), range(259)), training=True, w
     """The objective, and the loss and figures of one batch, with its gradient in `student`."""
     settings = Loss(**{"distill": float(bool(teacher))} | settings)
     batch = packed([Example(TOKENS.numpy(), np.arange(len(TOKENS)) >= PROMPT, "", 0, 0)])
-    match = teacher_output = widths = None
+    used = batch.without_targets() if without_targets else batch
+    weights = {name: getattr(settings, name) for name in ("ce", "distill", "hidden", "balance")}
+    weights = {name: weight for name, weight in weights.items() if weight or name == "ce"}
+    layers = [[pair[side] for pair in settings.hidden_layers] if settings.hidden else None for side in (0, 1)]
+    teacher_output = None
     with torch.no_grad():
         if teacher:
             match = match_vocabularies(*map(Words, words), student.config.vocab_size, teacher.config.vocab_size)
-            root = Teacher(teacher, [n for _, n in settings.hidden_layers] if settings.hidden else None, match)
-            root.hook.calibrate(root.inputs(batch))
-            teacher_output, widths = (
-                root.teach(batch.without_targets() if without_targets else batch, settings.top_k, settings.temperature),
-                root.widths(),
-            )
-        objective = Objective(student, settings, make_divergence(settings), [""], match, widths).train(training)
+            wrapper = TeacherModel(teacher, HeadHook(teacher), layers[1], match)
+            wrapper.hook.calibrate(wrapper.inputs(batch))
+            teacher_output = wrapper.teach(used, settings.top_k, settings.temperature)
+            teacher = SimpleNamespace(match=match, state_widths=wrapper.widths())
+        objective = Objective(student, HeadHook(student), settings, weights, [""], teacher, layers[0]).train(training)
         objective.hook.calibrate(batch.inputs)
-    loss, sums = objective.loss(batch.without_targets() if without_targets else batch, teacher_output, batch.counts)
+    loss, sums = objective.loss(objective.run_student(used, teacher_output), objective.counts(batch))
     (3 * loss).backward()  # as a loss scale would
     return objective, loss.item(), objective.report(sums, training)
 
@@ -278,9 +282,10 @@ MEMORY = """
 import re, sys, torch
 from stillhouse.batch import Batch
 from stillhouse.models.vocabulary import Match
-from stillhouse.losses.divergences import make_divergence
 from stillhouse.losses.objective import Objective
-from stillhouse.losses.teacher import Teacher
+from stillhouse.models.head import HeadHook
+from stillhouse.teachers.model import TeacherModel
+from types import SimpleNamespace
 from stillhouse.config.schema import Loss
 from tests import tiny
 
@@ -289,13 +294,14 @@ def size(name):
 
 models = [tiny.causal_lm(vocab_size=100_000, hidden_size=16, num_hidden_layers=1) for _ in range(2)]
 match, settings, rows = Match(*[torch.arange(100_000)] * 3), Loss(distill=1), torch.arange(2048)
-teacher = Teacher(models[0], None, match)
-objective = Objective(models[1], settings, make_divergence(settings), [""], match)
+teacher = TeacherModel(models[0], HeadHook(models[0]), None, match)
+facts = SimpleNamespace(match=match, state_widths=[])
+objective = Objective(models[1], HeadHook(models[1]), settings, {"ce": 1, "distill": 1}, [""], facts)
 batch = Batch({"input_ids": rows.view(16, 128)}, rows, rows, rows, rows)
 before = size("VmRSS")
-objective.loss(batch, teacher.teach(batch), batch.counts)[0].backward()
+objective.loss(objective.run_student(batch, teacher.teach(batch)), objective.counts(batch))[0].backward()
 with torch.no_grad():
-    objective.eval().loss(batch, teacher.teach(batch), batch.counts)
+    objective.eval().loss(objective.run_student(batch, teacher.teach(batch)), objective.counts(batch))
 print(size("VmHWM") - before)
 """
 

@@ -20,6 +20,7 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.engines import Engine
 from stillhouse.losses.wrapper import ModelWrapper
 from stillhouse.reporting import page, speed
+from stillhouse.tasks import Task
 from stillhouse.tasks.speech.audio import read_audio
 from stillhouse.training import findings as finding
 from stillhouse.training import reporter
@@ -122,7 +123,7 @@ def test_a_stopped_run_has_a_page_and_a_card_and_resumes_to_the_same_samples(bri
     assert outputs(tmp_path / "run") == outputs(tmp_path / "unbroken")
 
     files = {path: path.read_bytes() for path in (tmp_path / "run").glob("report.*")}
-    monkeypatch.setattr(finding, "frozen_model", None)  # a finished run loads nothing again
+    monkeypatch.setattr(Task, "load_frozen", None)  # a finished run loads nothing again
     tiny.run(brief, tmp_path / "run")
     assert {path: path.read_bytes() for path in files} == files
     tiny.run(brief, tmp_path / "bare", track__samples=0)
@@ -131,8 +132,8 @@ def test_a_stopped_run_has_a_page_and_a_card_and_resumes_to_the_same_samples(bri
 
 
 def test_the_teacher_is_tried_once_until_it_or_the_set_changes(brief, tmp_path, monkeypatch):
-    loads, load = [], finding.frozen_model
-    monkeypatch.setattr(finding, "frozen_model", lambda *given: (loads.append(given[1].key), load(*given))[1])
+    loads, load = [], Task.load_frozen
+    monkeypatch.setattr(Task, "load_frozen", lambda *given: (loads.append(given[1].key), load(*given))[1])
     brief |= {"teacher.name": tiny.save(tmp_path / "teacher", tiny.causal_lm(seed=3)), "train.max_steps": 1}
     first, second = (tiny.run(brief, tmp_path / name).output for name in "ab")
     assert loads.count("teacher") == 1 and findings(first)["models"]["teacher"] == findings(second)["models"]["teacher"]
@@ -176,7 +177,7 @@ def test_without_validation_it_shows_training_rows_and_says_so(brief, tmp_path):
 @pytest.mark.parametrize(
     ("owner", "name", "message"),
     [
-        (finding, "frozen_model", "lacks the trained model's samples and speed: broken"),
+        (Task, "load_frozen", "lacks the trained model's samples and speed: broken"),
         (page, "write_page", "The report could not be written: broken"),
         (reporter, "write_card", "The model card could not be written: broken"),
     ],

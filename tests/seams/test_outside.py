@@ -107,7 +107,7 @@ def test_cache_train_eval_predict_and_report(added, recipe, reports, monkeypatch
     assert "by hellinger" in page.text and page.row("Student after")["word_errors"] == "0.000"
 
 
-def test_the_loop_names_no_modality_divergence_or_engine():
+def test_the_loop_names_no_task_divergence_or_engine():
     source = (Path(stillhouse.__file__).parent / "training" / "loop.py").read_text(encoding="utf-8")
-    names = {*(kind.name for kind in Task.known), *Divergence.named, "teacher", "lora", "ddp", "fsdp", "deepspeed"}
+    names = {*(kind.name for kind in Task.known), *Divergence.named, "lora", "ddp", "fsdp", "deepspeed"}
     assert not names & set(re.findall(r"[a-z_]+", source.lower()))

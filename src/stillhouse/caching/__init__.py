@@ -1,1 +1,1 @@
-"""Computes nothing frozen twice: the teacher's rows and a frozen tower's features are kept on disk."""
+"""The cache's files, and a frozen encoder's features in them. The teacher's rows are teachers/cached.py's."""

@@ -31,7 +31,7 @@ def describe_cache(trainer: Trainer, drawn: np.ndarray) -> dict[str, Any]:
         (trainer.splits.train.where(drawn), True),
         *((examples, False) for examples in trainer.splits.validation.values()),
     ]
-    size = cache.head_bytes + sum(_bytes(cache, *one) for one in splits)
+    size = sum(part.fixed_bytes for part in cache.parts) + sum(_bytes(cache, *one) for one in splits)
     there = sum(_has(cache, examples[n], training) for examples, training in splits for n in range(len(examples)))
     filled = min(trainer.world.gather(there / sum(len(examples) for examples, _ in splits)))
     free = 0 if store.full else max(0, store.free())
@@ -47,14 +47,12 @@ def describe_cache(trainer: Trainer, drawn: np.ndarray) -> dict[str, Any]:
 
 def _bytes(cache: Cache, examples: Examples, training: bool) -> float:
     places = np.linspace(0, len(examples) - 1, min(len(examples), SIZED)).round().astype(int)
-    return cache.bytes_for([examples[place] for place in places], training) * len(examples) / len(places)
+    sample = [examples[place] for place in places]
+    return sum(part.bytes_for(sample, training) for part in cache.parts) * len(examples) / len(places)
 
 
 def _has(cache: Cache, example: Example, training: bool) -> bool:
-    features, lessons = cache.features, cache.lessons
-    if features and features.shelf and not all(map(features.shelf.has, features.keys(example))):
-        return False
-    return not (lessons and lessons.shelf and lessons.lacks([example], training))
+    return all(part.has(example, training) for part in cache.parts)
 
 
 @contextmanager
@@ -67,7 +65,7 @@ def scratch(cache: Cache, wanted: bool) -> Iterator[Callable[[], None]]:
     if not (wanted and store and cache.held) or store.full:
         yield lambda: None
         return
-    shelves = [part.shelf for part in (cache.lessons, cache.features) if part and part.shelf]
+    shelves = [part.shelf for part in cache.parts if part.shelf]
     with TemporaryDirectory(prefix="check-", dir=store.folder.parent, ignore_cleanup_errors=True) as temporary:
         store.folder, store.budget = Path(temporary), math.inf
         for shelf in shelves:

@@ -50,7 +50,7 @@ def cache(recipe: RecipeLike = None, overrides: Overrides = ()) -> dict[str, Any
 
 def _fill(run: RunSpec, world: World, splits: Splits) -> int:
     """Returns the number of examples seen. The models are freed when it returns."""
-    trainer = assemble(run, world, splits, training=True)
+    trainer = assemble(run, world, splits)
     done, stride, total = 0, ROUND * world.size, sum(map(len, (splits.train, *splits.validation.values())))
     with closing(trainer.engine), trainer.evaluating(), progress("Caching", total) as advance:
         if not (run.store and trainer.cache.held):
@@ -63,6 +63,6 @@ def _fill(run: RunSpec, world: World, splits: Splits) -> int:
                     return done
                 rows = [examples[number] for number in order[start : start + stride].tolist()]
                 for batch in trainer.loader.micro_batches(rows, None):
-                    trainer.cache.complete(batch, training=examples is splits.train)
+                    trainer.run_frozen(batch, training=examples is splits.train)
                 advance(done := done + len(rows), "")
     return done

@@ -25,7 +25,7 @@ from stillhouse.pruning.stack import Shape, Stack
 from stillhouse.pruning.trial import Trial, divergence, predictions
 from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.tasks import Task
-from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.training.build import resolve_run
 from stillhouse.training.metadata import METADATA_FILE, METADATA_VERSION, saved_settings
 
 log = logging.getLogger(__name__)
@@ -70,7 +70,7 @@ def shrink(
             precision = DTYPES[recipe.engine.precision]
             stored = torch.float32 if source.adapter else stored_dtype(source.base)
             dtype = stored if stored == precision else torch.float32
-            teacher = frozen_model(task, source, dtype)
+            teacher = task.load_frozen(source, dtype)
             teacher = (teacher.merge_and_unload() if source.adapter else teacher).to(world.device)
             stack, before = Stack(teacher, shape), teacher.num_parameters()
             with torch.autocast(world.device.type, precision, enabled=precision != torch.float32):

@@ -18,6 +18,7 @@ from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import located, weights_digest
 from stillhouse.reporting.trackers import check_trackers
+from stillhouse.run.checkpoint import steps_in
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import free_memory
 from stillhouse.training.build import RunSpec, assemble, indexed, resolve_run
@@ -74,9 +75,9 @@ def resolved(recipe: RecipeLike, overrides: Overrides) -> Recipe:
 
 
 def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) -> tuple[RunSpec, Splits, Sampler]:
-    engine_for(recipe, world)  # a missing DeepSpeed is found before the data is read
+    engine_for(recipe, world, training=True)  # a missing DeepSpeed is found before the data is read
     world.lead(lambda: check_trackers(recipe))
-    run = resolve_run(recipe)
+    run = resolve_run(recipe, training=True)
     _check_best_by(run)
     world.lead(lambda: held.enter_context(folder.claimed()))
     splits = held.enter_context(indexed(run))
@@ -98,7 +99,7 @@ def load_models(
     run: RunSpec, world: World, splits: Splits, sampler: Sampler, folder: RunFolder, held: ExitStack
 ) -> Trainer:
     recipe, digests = run.recipe, _digests(splits)
-    trainer = assemble(run, world, splits, training=True)
+    trainer = assemble(run, world, splits, resumes=world.lead(lambda: bool(steps_in(folder.checkpoints))))
     held.callback(trainer.engine.close)
     sources = filter(None, (run.task.student, run.task.teacher))
     weights = {f"{source.key}.name": weights_digest(source) for source in sources}
@@ -147,7 +148,7 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
 
 
 def _check_best_by(run: RunSpec) -> None:
-    metrics = ["loss", "accuracy", *(["forward_kl"] if run.recipe.teacher else []), *run.task.scores]
+    metrics = ["loss", "accuracy", *(["forward_kl"] if run.has_teacher else []), *run.task.scores]
     metrics += ["hidden"] if run.recipe.loss.hidden else []
     if run.recipe.train.best_by not in metrics:
         raise InputError(f"train.best_by: this run's validation gives {', '.join(metrics)}. Choose one of those.")

@@ -16,7 +16,7 @@ from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.models.loading import PRESETS, located
 from stillhouse.tasks import Task
-from stillhouse.training.build import assemble, frozen_model, indexed, resolve_run
+from stillhouse.training.build import assemble, indexed, resolve_run
 from stillhouse.training.metadata import saved_settings
 from stillhouse.training.validation import validate
 
@@ -45,7 +45,7 @@ def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> 
                 recipe.text.generate = True
             with indexed(run) as splits:
                 check_usable(splits, recipe.data.max_unusable, None)
-                metrics = validate(assemble(run, world, splits, training=False), next(iter(splits.validation))) or {}
+                metrics = validate(assemble(run, world, splits), next(iter(splits.validation))) or {}
                 facts = [store.facts for store in splits.stores.values()]
     return metrics | {"skipped": sum(one["unusable"] for one in facts), "cut": sum(one["cut"] for one in facts)}
 
@@ -67,7 +67,7 @@ def predictions(
         recipe = recipe_for("predict", model, overrides, PREDICT)
         with join_world(recipe) as world, torch.no_grad():
             task = resolve_run(recipe).task
-            loaded = frozen_model(task, task.student, DTYPES[recipe.engine.precision]).to(world.device)
+            loaded = task.load_frozen(task.student, DTYPES[recipe.engine.precision]).to(world.device)
             yield from task.predict(loaded, list(map(str, inputs)), max_new_tokens)
 
 

@@ -186,6 +186,8 @@ class Loss(Section):
     """Such as `{yes: 3}`: where a reply begins with that class, multiplies the cross-entropy of its tokens."""
     balance: float | None = Field(default=None, ge=0)
     """The weight of a mixture of experts' balance loss. Default: the model's own."""
+    terms: dict[Text, Annotated[float, Field(ge=0)]] = {}
+    """More loss terms by name, each with its weight, such as one of your own."""
 
 
 class Train(Section):
@@ -276,9 +278,11 @@ class Recipe(Section):
             for key in ("distill", "hidden", "divergence", "temperature", "top_k", "on_policy"):
                 if getattr(loss, key) not in (0, getattr(plain, key)):
                     raise ValueError(f"loss.{key} needs a teacher; set teacher.name")
-        elif not distills and not loss.hidden:
+        elif not distills and not loss.hidden and not loss.terms:
             raise ValueError("the teacher would teach nothing; raise loss.distill or loss.hidden, or remove it")
-        if not (loss.ce or distills or loss.hidden):
+        if own := loss.terms.keys() & {"ce", "distill", "hidden", "balance"}:
+            raise ValueError(f"loss.terms.{min(own)} has a key of its own; set loss.{min(own)}")
+        if not (loss.ce or distills or loss.hidden or any(loss.terms.values())):
             raise ValueError("every loss weight is 0; raise loss.ce")
         if not loss.ce and (loss.class_weights or any(task.class_weights for task in self.data.tasks.values())):
             raise ValueError("class weights multiply cross-entropy, whose weight is 0; raise loss.ce")

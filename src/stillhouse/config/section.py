@@ -1,6 +1,7 @@
 """What the sections of a recipe share."""
 
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Annotated, Any, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -19,3 +20,19 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """A copy with other values at these dotted keys. They are the program's own, and are not validated."""
+        section = self
+        for key, value in changes.items():
+            section = _with(section, key.split("."), value)
+        return section
+
+
+def _with(node: Any, path: list[str], value: Any) -> Any:
+    if not path:
+        return value
+    name, *rest = path
+    if isinstance(node, dict):
+        return node | {name: _with(node.get(name), rest, value)}
+    return node.model_copy(update={name: _with(getattr(node, name), rest, value)})

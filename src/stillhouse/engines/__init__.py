@@ -10,10 +10,10 @@ from stillhouse.errors import InputError
 __all__ = ["Engine", "World", "engine_for", "join_world"]
 
 
-def engine_for(recipe: Recipe, world: World) -> type[Engine]:
+def engine_for(recipe: Recipe, world: World, training: bool) -> type[Engine]:
     """Each is imported only when it is chosen: FSDP2 and DeepSpeed take seconds."""
     kind = recipe.engine.kind
-    if recipe.output is None and kind != "fsdp":  # scoring: only sharded weights make a difference
+    if not training and kind != "fsdp":  # scoring: only sharded weights make a difference
         kind = "fsdp" if kind == "deepspeed" and recipe.engine.stage == 3 else "single"
     if kind == "fsdp":
         from stillhouse.engines.fsdp import Fsdp

@@ -29,10 +29,12 @@ class Fsdp(Engine):
         return shard(self, module, teaches=False)
 
     def add_teacher(self, module: nn.Module) -> None:
-        self.teacher = shard(self, module, teaches=True)
+        shard(self, module, teaches=True)
 
-    def infer(self, work: Callable[..., T], *arguments: Any, teacher: bool = False, alone: bool = False) -> T:
-        with inference(self.teacher if teacher else self.student, alone):
+    def infer(
+        self, work: Callable[..., T], *arguments: Any, teacher: nn.Module | None = None, alone: bool = False
+    ) -> T:
+        with inference(self.student if teacher is None else teacher, alone):
             return super().infer(work, *arguments, teacher=teacher)
 
     def gradients(self) -> list[Tensor]:

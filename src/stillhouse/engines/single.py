@@ -43,7 +43,6 @@ class Engine:
     def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         self.recipe, self.world, self.dtype = recipe, world, DTYPES[recipe.engine.precision]
         self.scaling = Scaling(INITIAL_LOSS_SCALE if self.dtype == torch.float16 else 1.0)
-        self.teacher: nn.Module | None = None
         self.student = self.place(student)
         self.trained = {name: weight for name, weight in student.named_parameters() if weight.requires_grad}
         self.optimizer = self.make_optimizer()
@@ -59,7 +58,7 @@ class Engine:
 
     def add_teacher(self, module: nn.Module) -> None:
         """At any time: a cached teacher is loaded only when the cache lacks something."""
-        self.teacher = self.place(module)
+        self.place(module)
 
     def any_rank(self, needs: bool) -> bool:
         """Whether to make a forward pass that this rank `needs` or not. Sharded ranks make it together."""
@@ -85,13 +84,14 @@ class Engine:
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.world.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
-    def infer(self, work: Callable[..., T], *arguments: Any, teacher: bool = False, alone: bool = False) -> T:
-        """Runs `work` inside a root's forward, without gradients.
+    def infer(
+        self, work: Callable[..., T], *arguments: Any, teacher: nn.Module | None = None, alone: bool = False
+    ) -> T:
+        """Runs `work` inside the student's forward or an added `teacher`'s, without gradients.
 
         With `alone`, ranks may call the model different numbers of times, as they do when they generate.
         """
-        root = self.teacher if teacher else self.student
-        assert root is not None
+        root = self.student if teacher is None else teacher
         with torch.no_grad(), self.autocast():
             return root(work, *arguments)
 

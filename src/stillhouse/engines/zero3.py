@@ -54,7 +54,7 @@ class Zero3(Zero):
         deepspeed.zero.Init(module, config_dict_or_path=self.config, dtype=self.dtype)
 
     def add_teacher(self, module: nn.Module) -> None:
-        self.teacher = shard(self, module, teaches=True)
+        shard(self, module, teaches=True)
 
     def is_matrix(self, weight: Any) -> bool:
         return len(weight.ds_shape) > 1
@@ -62,10 +62,12 @@ class Zero3(Zero):
     def masters(self) -> list[Tensor]:
         return self.wrapped.optimizer.fp32_partitioned_groups_flat
 
-    def infer(self, work: Callable[..., T], *arguments: Any, teacher: bool = False, alone: bool = False) -> T:
-        if teacher:
-            with inference(self.teacher, alone):
-                return super().infer(work, *arguments, teacher=True)
+    def infer(
+        self, work: Callable[..., T], *arguments: Any, teacher: nn.Module | None = None, alone: bool = False
+    ) -> T:
+        if teacher is not None:
+            with inference(teacher, alone):
+                return super().infer(work, *arguments, teacher=teacher)
         if alone:
             with self._gathered(), torch.no_grad(), self.autocast():
                 return work(*arguments)

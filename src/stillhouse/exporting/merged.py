@@ -18,7 +18,7 @@ from stillhouse.models.files import optional_file
 from stillhouse.models.head import HeadHook
 from stillhouse.reporting.card import carry_card
 from stillhouse.tasks import Task
-from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.training.build import resolve_run
 from stillhouse.training.metadata import METADATA_FILE
 
 RUNTIME = "transformers"
@@ -43,7 +43,7 @@ class Merged:
         """Returns the comparison's figures. One fp32 model is in memory at a time."""
         source = self.task.student.adapter or self.task.student.base
         stage = folder / "merged" if self.converts else folder
-        model = frozen_model(self.task, self.task.student, torch.float32)
+        model = self.task.load_frozen(self.task.student, torch.float32)
         self._inputs = self.examples + _built_in(self.task)
         self._logits = _logits(model, self.task, self._inputs)
         self.observe(model)

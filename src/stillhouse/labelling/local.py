@@ -17,7 +17,7 @@ from stillhouse.labelling.journal import Journal
 from stillhouse.models.loading import weights_digest
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Label, Question, labeller_for
-from stillhouse.training.build import frozen_model, resolve_run
+from stillhouse.training.build import resolve_run
 
 SORTED_BATCHES = 16  # the batches that are read ahead, so that questions of like size go together
 
@@ -37,7 +37,7 @@ class LocalModel:
     def started(self, journal: Journal) -> Iterator[None]:
         task = self.task
         with join_world(task.recipe) as world, torch.no_grad():
-            self.model = frozen_model(task, task.student, DTYPES[task.recipe.engine.precision]).to(world.device)
+            self.model = task.load_frozen(task.student, DTYPES[task.recipe.engine.precision]).to(world.device)
             processor = hashlib.sha256(json.dumps(task.fingerprint(), sort_keys=True).encode()).hexdigest()[:16]
             self.identity = {"weights": weights_digest(task.student), "processor": processor}
             yield

@@ -6,7 +6,7 @@ pass; the backward pass only scales them. No chunk holds a collective: ranks may
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from torch import Tensor
 from stillhouse.models.head import Head
 from stillhouse.models.matmul import add_matmul, matmul
 
-# Logits per matrix product, and per run of the element-wise loss, which keeps about ten such tensors alive.
+# Logits per matmul, and per run of the element-wise loss, which keeps about ten such tensors alive.
 # On a CPU the small runs stay in its cache.
 CPU_CHUNK, CPU_RUN = 2**24, 2**19
 GPU_CHUNK, GPU_RUN = 2**26, 2**25
@@ -23,18 +23,22 @@ GPU_CHUNK, GPU_RUN = 2**26, 2**25
 RowLoss = Callable[[Tensor, Tensor | None, slice], Tensor]
 
 
+class Logits(Protocol):
+    def __getitem__(self, rows: slice, /) -> Tensor:
+        """[rows, vocab]. A tensor will do, where it is small enough to exist."""
+
+
 @dataclass
 class LazyLogits:
     hidden: Tensor  # [rows, width]
     head: Head
 
-    def products(self, chunk: slice) -> Tensor:
-        return matmul(self.hidden[chunk].to(self.head.weight.dtype), self.head.weight, self.head.bias)
+    def __getitem__(self, rows: slice) -> Tensor:
+        weight = self.head.weight
+        return self.head.adjust(matmul(self.hidden[rows].to(weight.dtype), weight, self.head.bias))
 
 
-def chunked_loss(
-    student: LazyLogits, teacher: LazyLogits | None, row_loss: RowLoss, terms: int
-) -> tuple[Tensor, Tensor]:
+def chunked_loss(student: LazyLogits, teacher: Logits | None, row_loss: RowLoss, terms: int) -> tuple[Tensor, Tensor]:
     """The sum of the rows' losses, with a gradient, and all their terms [rows, terms], without."""
     head = student.head
     # Gradient mode is always off inside a Function's forward, so it is read here.
@@ -51,7 +55,7 @@ class _ChunkedLoss(torch.autograd.Function):
         weight: Tensor,
         bias: Tensor | None,
         head: Head,
-        teacher: LazyLogits | None,
+        teacher: Logits | None,
         row_loss: RowLoss,
         terms: int,
         training: bool,
@@ -73,28 +77,28 @@ class _ChunkedLoss(torch.autograd.Function):
             for start in range(0, len(hidden), chunk_rows):
                 chunk = slice(start, start + chunk_rows)
                 rows = hidden[chunk].to(dtype)
-                products = matmul(rows, cast_weight, cast_bias)  # [chunk, vocab]; overwritten by its own gradient
-                taught = rows if teacher is None else teacher.products(chunk)
+                outputs = matmul(rows, cast_weight, cast_bias)  # [chunk, vocab]; overwritten by its own gradient
+                teacher_logits = None if teacher is None else teacher[chunk]
                 for offset in range(0, len(rows), run_rows):
                     run = slice(offset, min(offset + run_rows, len(rows)))
                     which = slice(start + run.start, start + run.stop)
-                    part = products[run].detach().requires_grad_(training)
-                    target = None if teacher is None else teacher.head.adjust(taught[run])
+                    part = outputs[run].detach().requires_grad_(training)
+                    target = None if teacher_logits is None else teacher_logits[run]
                     with torch.set_grad_enabled(training):
                         values = row_loss(head.adjust(part), target, which)
                         total = values[:, 0].sum()
                     table[which] = values
                     if training:
-                        products[run] = torch.autograd.grad(total, part)[0]
+                        outputs[run] = torch.autograd.grad(total, part)[0]
                 if grad_hidden is not None:
-                    grad_hidden[chunk] = matmul(products, cast_weight.T)
+                    grad_hidden[chunk] = matmul(outputs, cast_weight.T)
                 if grad_weight is not None and dtype == torch.bfloat16:
-                    grad_weight += products.T @ rows
+                    grad_weight += outputs.T @ rows
                 elif grad_weight is not None:  # in fp16 this sum could overflow, and no loss scale would reach it
-                    add_matmul(grad_weight, products.T.to(exact), rows.to(exact))
+                    add_matmul(grad_weight, outputs.T.to(exact), rows.to(exact))
                 if grad_bias is not None:
-                    grad_bias += products.sum(0, dtype=exact)
-                del products, taught, part, target, total, values  # or two chunks would be alive at once
+                    grad_bias += outputs.sum(0, dtype=exact)
+                del outputs, teacher_logits, part, target, total, values  # or two chunks would be alive at once
 
         ctx.gradients = grad_hidden, grad_weight, grad_bias
         ctx.mark_non_differentiable(table)

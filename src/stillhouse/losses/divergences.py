@@ -22,13 +22,13 @@ class Divergence(ABC):
 
     def __init__(self, settings: Loss) -> None:
         self.settings = settings
-        self.state: dict[str, float | None] = {}  # goes into checkpoints
+        self.state: dict[str, float | None] = {}  # goes into checkpoints; change it in place
 
     @abstractmethod
     def __call__(self, log_q: Tensor, log_p: Tensor) -> Tensor: ...
 
     def advance(self, mean: float, progress: float) -> dict[str, float]:
-        """Called after each update with its mean divergence and the share of the run done. Returns figures to log."""
+        """Called after each update with its mean divergence and the share of the run done. Returns metrics to log."""
         return {}
 
 
@@ -116,5 +116,5 @@ class Taid(Divergence, name="taid"):
             momentum = taid.beta * momentum + (1 - taid.beta) * (previous - mean) / (previous + 1e-15)
             sigmoid = (1 + math.tanh(momentum / 2)) / 2
             t = min(taid.end, max(floor, t + taid.alpha * sigmoid * (1 - t)))
-        self.state = {"t": t, "momentum": momentum, "previous": mean}
+        self.state.update(t=t, momentum=momentum, previous=mean)
         return {"taid_t": used}

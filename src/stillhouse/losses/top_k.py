@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stillhouse.losses.chunked import CPU_CHUNK, LazyLogits
 from stillhouse.losses.outcomes import Outcomes
+from stillhouse.models.head import widened
 
 
 @dataclass
@@ -28,7 +29,7 @@ def pooled(log_probabilities: Tensor, columns: Tensor) -> Tensor:
 def top_of(rows: LazyLogits, outcomes: Outcomes, k: int, temperature: float) -> TopK:
     size, columns, masses = max(1, CPU_CHUNK // len(rows.head.weight)), [], []
     for start in range(0, max(1, len(rows.hidden)), size):
-        log_p = outcomes(rows.head.finish(rows.products(slice(start, start + size))), temperature)
+        log_p = outcomes(widened(rows[start : start + size]), temperature)
         columns.append(log_p.topk(min(k, log_p.shape[1] - 1)).indices.int())
         masses.append(pooled(log_p, columns[-1]))
     return TopK(torch.cat(columns), torch.cat(masses))

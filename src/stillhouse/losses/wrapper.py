@@ -1,4 +1,4 @@
-"""What the student's and the teacher's root modules share."""
+"""What the student's and the teacher's wrapper modules share."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,19 +6,17 @@ from typing import Any
 from torch import Tensor, nn
 
 from stillhouse.batch import Batch
-from stillhouse.models.head import HeadHook
+from stillhouse.models.head import Hook
 
 
 class ModelWrapper(nn.Module):
     """The module that an engine wraps. Every use of the model goes through its forward, where the hooks are."""
 
-    hook_class = HeadHook
-
-    def __init__(self, model: Any, layers: list[int] | None) -> None:
+    def __init__(self, model: Any, hook: Hook, layers: list[int] | None) -> None:
         """`layers` are those whose states are matched: [] for the final states, None for no matching."""
         super().__init__()
         self.model = model
-        self.hook = self.hook_class(model)
+        self.hook = hook
         self.layers = layers
 
     def forward(self, work: Callable[..., Any], *arguments: Any) -> Any:
@@ -30,7 +28,7 @@ class ModelWrapper(nn.Module):
         return [self.model.config.get_text_config().hidden_size] * len(self.layers) or [self.hook.width]
 
     def read(self, batch: Batch, inputs: dict[str, Any]) -> tuple[Tensor, list[Tensor], Any]:
-        """The supervised rows [rows, width], the states to match, each [real, width], and the model's output."""
+        """The supervised rows [rows, width], the states to match, each [states, width], and the model's output."""
         hidden, output = self.hook(inputs | {"output_hidden_states": True} if self.layers else inputs)
         if self.layers is None:
             states = []

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -34,12 +34,27 @@ def widened(values: Tensor) -> Tensor:
     return values.to(torch.promote_types(values.dtype, torch.float32))
 
 
-class HeadHook:
-    """A model's forward pass, stopped at the head. It is no module: its owner holds the model."""
+class Hook(Protocol):
+    """A model's forward pass, as far as the states that predict its targets. It is no module."""
 
-    def __init__(self, model: Any) -> None:
+    width: int
+
+    def __call__(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
+        """Those states [positions, width], and the model's output."""
+
+    def head(self) -> Head | None:
+        """The linear layer that turns them into logits, if there is one."""
+
+    def calibrate(self, inputs: dict[str, Any]) -> None:
+        """Tests the loaded model, before any other use."""
+
+
+class HeadHook:
+    """A model's forward pass, stopped at its last linear `layer`: by default, the output embeddings."""
+
+    def __init__(self, model: Any, layer: Any = None) -> None:
         self.model = model
-        self.layer = model.get_output_embeddings()
+        self.layer = model.get_output_embeddings() if layer is None else layer
         if getattr(self.layer, "weight", None) is None:
             raise InputError(f"{type(model).__name__} has no linear output head, so it cannot be trained here.")
         self.vocabulary, self.width = self.layer.weight.shape
@@ -53,7 +68,7 @@ class HeadHook:
         self.cap: float | None = None
 
     def head(self) -> Head:
-        """Call this inside the root's forward pass, where sharded weights are whole."""
+        """Call this inside the wrapper's forward pass, where sharded weights are whole."""
         weight = self.layer.weight
         if hasattr(self.layer, "get_delta_weight"):  # an earlier adapter with LoRA on the head
             weight = weight + self.layer.get_delta_weight("default")
@@ -113,16 +128,19 @@ class HeadHook:
             )
 
 
-class FinalStateHook(HeadHook):
+class FinalStateHook:
     """For an encoder alone: its final states stand in for the head's input."""
 
     def __init__(self, model: Any) -> None:
         self.model, self.width = model, model.config.hidden_size
 
-    def __call__(self, inputs: dict[str, Any], rows: int = 0) -> tuple[Tensor, Any]:
+    def head(self) -> Head | None:
+        return None
+
+    def __call__(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
         output = self.model(**inputs)
         return output.last_hidden_state.flatten(0, -2), output
 
     def calibrate(self, inputs: dict[str, Any]) -> None:
         if not self(inputs)[0].isfinite().all():
-            raise InputError("The teacher's states are not finite. Check its weights, or set engine.precision=fp32.")
+            raise InputError("The model's states are not finite. Check its weights, or set engine.precision=fp32.")

@@ -47,6 +47,7 @@ class ModelSource:
     attention: str | None
     trust_remote_code: bool
     quantize: int | None = None  # the bits in which its frozen linear layers are held
+    trains: bool = False  # it is the student of a training run
 
     def processor(self, auto_class: Any) -> Any:
         """The tokenizer or processor. An adapter's own wins: it may have another chat template than its base."""
@@ -135,9 +136,9 @@ def find_model(settings: Model | Teacher, key: str) -> ModelSource:
 
 
 def check_quantizing(recipe: Recipe, student: ModelSource) -> None:
-    """Refuses what cannot work with quantised weights. A recipe without an output only scores."""
+    """Refuses what cannot work with quantised weights."""
     engine = recipe.engine
-    if student.quantize and recipe.output and not (recipe.lora or student.adapter):
+    if student.quantize and student.trains and not (recipe.lora or student.adapter):
         raise InputError("model.quantize: quantised weights cannot train. Set lora.rank=16, or remove the key.")
     for key, settings in (("model", recipe.model), ("teacher", recipe.teacher)):
         if settings and settings.quantize and (engine.kind == "fsdp" or engine.stage == 3):

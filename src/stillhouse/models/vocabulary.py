@@ -27,6 +27,12 @@ class Match:
         return hashlib.blake2b(torch.cat(parts).numpy().tobytes()).hexdigest()
 
 
+def identity_match(width: int) -> Match:
+    """For a teacher whose columns are the student's own."""
+    columns = torch.arange(width)
+    return Match(columns, columns, columns)
+
+
 def related(student: Any, teacher: Any) -> bool:
     """One vocabulary is a reordering or a subset of the other. Added tokens may differ on both sides."""
     ours, theirs = student.get_vocab().keys(), teacher.get_vocab().keys()

@@ -22,7 +22,7 @@ from stillhouse.run.files import remove, replacing, writing
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
+VERSION = 2
 FILE_BYTES = 2**28  # so that saving a sharded model holds only this much at a time
 
 

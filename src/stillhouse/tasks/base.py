@@ -1,12 +1,17 @@
-"""What a modality provides: the model class, records to examples, collation with its shift, and the task's metric."""
+"""What a task provides: the model class, records to examples, collation with its shift, and `predict`.
+
+Generating and scoring, sampling and baselines are optional: see protocols.py, frozen_encoder.py and labeller.py.
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+import numpy as np
 from torch import Tensor
 
 from stillhouse.batch import Batch
@@ -17,33 +22,38 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source, open_source
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
+from stillhouse.models.head import HeadHook, Hook
 from stillhouse.models.loading import ModelSource, load_model
+from stillhouse.models.lora import with_adapter
 from stillhouse.models.matmul import speed_up
 from stillhouse.models.vocabulary import Match, match_vocabularies
 from stillhouse.tasks.frozen_encoder import FrozenEncoder
 
 
 class Task(ABC):
-    """Subclass it to add one. Its constructor loads no weights, and fills in the recipe's keys that it derives."""
+    """Subclass it to add one. Its constructor loads no weights, and may `derive` recipe keys."""
 
     known: ClassVar[list[type["Task"]]] = []
 
     name: ClassVar[str]
+    head: ClassVar[str] = "language"  # the kind of output that it trains; see `head_of`
     auto_class: ClassVar[Any]
     peft_task: ClassVar[str | None] = None
     fields: ClassVar[tuple[str, ...]] = ()  # the fields that `data.columns` may name; empty: any
     frozen: ClassVar[tuple[str, ...]] = ()  # the default of `model.freeze`
-    own_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys that not every modality reads; the others refuse them
+    own_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys that not every task reads; the others refuse them
     kept_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys saved with the model, for `eval` and `predict`
-    scores: ClassVar[dict[str, int]] = {}  # figures of `score` that can pick the best model; -1: higher is better
+    scores: ClassVar[
+        dict[str, int]
+    ] = {}  # metrics of `Scoring.score` that can pick the best model; -1: higher is better
 
     tokenizer: Any
     teacher_tokenizer: Any
-    packs = False  # a pass costs the sum of its examples' sizes, not their number times the largest
+    packs = False  # a micro-batch costs the sum of its examples' sizes, not their number times the largest
     tested: ClassVar[tuple[str, ...]] = ()  # attributes that `load` or `check` may turn off; cached with a teacher
     # Why a teacher's rows cannot be cached. None promises that its inputs follow from an example's tokens and details
-    # and the tower's settings, and that batches have `extents`.
-    not_cacheable: ClassVar[str | None] = "this modality does not say that an example's inputs are fixed"
+    # and the frozen encoder's settings, and that batches have `lengths`.
+    not_cacheable: ClassVar[str | None] = "this task does not say that an example's inputs are fixed"
     frozen_encoder: FrozenEncoder | None = None
 
     def __init_subclass__(cls) -> None:
@@ -55,7 +65,24 @@ class Task(ABC):
     @classmethod
     @abstractmethod
     def accepts(cls, config: Any) -> bool:
-        """Whether this is the modality of a model with this transformers configuration."""
+        """Whether this is the task of a model with this transformers configuration."""
+
+    @classmethod
+    def takes_teacher(cls, teacher: ModelSource) -> bool:
+        return cls.accepts(teacher.config)
+
+    @property
+    def training(self) -> bool:
+        return self.student.trains
+
+    def derive(self, values: Mapping[str, Any]) -> None:
+        """Fills in recipe keys that follow from the models or the data. `recipe.yaml` records them."""
+        for key, value in values.items():
+            *path, name = key.split(".")
+            section = self.recipe
+            for part in path:
+                section = getattr(section, part)
+            setattr(section, name, value)
 
     def load(self, source: ModelSource, dtype: Any) -> Any:
         """The student's or the teacher's model, before any adapter."""
@@ -63,10 +90,44 @@ class Task(ABC):
         speed_up(model)
         return model
 
+    def load_frozen(self, source: ModelSource, dtype: Any) -> Any:
+        """With its adapter, for inference."""
+        model = self.load(source, dtype)
+        if source.adapter:
+            model = with_adapter(model, source, trainable=False)
+        return model.requires_grad_(False).eval()
+
+    def initialize(self, model: Any, splits: Splits, world: Any) -> None:  # noqa: B027
+        """May set the student's new weights from the data, before LoRA and the engine. Not called on a resume."""
+
+    def hook(self, model: Any) -> Hook:
+        """How the loss reaches the student's or the teacher's final states and head."""
+        return HeadHook(model)
+
+    def loss_weights(self) -> dict[str, float]:
+        """The loss terms by name, each with its weight. `loss.terms` adds to them."""
+        loss = self.recipe.loss
+        optional = {"distill": loss.distill, "hidden": loss.hidden, "balance": loss.balance}
+        return {"ce": loss.ce} | {name: weight for name, weight in optional.items() if weight}
+
+    def state_layers(self) -> list[tuple[int, int]] | None:
+        """The student's and the teacher's layers whose states are compared: [] for the final ones, None for none."""
+        return self.recipe.loss.hidden_layers if self.recipe.loss.hidden else None
+
     def match(self, teacher: ModelSource) -> Match:
         """The teacher's id of each token, and the head columns that both share. None shared: it has no head."""
-        widths = [source.config.get_text_config(decoder=True).vocab_size for source in (self.student, teacher)]
+        widths = [vocabulary_size(source) for source in (self.student, teacher)]
         return match_vocabularies(self.tokenizer, self.teacher_tokenizer, *widths)
+
+    @cached_property
+    def teacher_match(self) -> Match | None:
+        return self.match(self.teacher) if self.teacher else None
+
+    def known_tokens(self) -> np.ndarray:
+        """[vocab] bool: the token ids that both models can read. A row with any other is unusable."""
+        if self.teacher_match:
+            return (self.teacher_match.table >= 0).numpy()
+        return np.ones(vocabulary_size(self.student), bool)
 
     def as_teachers(self, example: Example, match: Match) -> Example:
         """The example in the teacher's tokens, for the teacher to answer by itself."""
@@ -94,24 +155,8 @@ class Task(ABC):
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         """`epoch` is None in validation. Any randomness must follow from the seed, the epoch and the example."""
 
-    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:  # noqa: B027
-        """Tests the loaded models before the first step. `read` gives each model's supervised rows [rows, width]."""
-
-    def baselines(self, examples: Iterable[Example]) -> dict[str, float]:
-        """Figures for a validation row that need no model: what a trivial guess would score."""
-        return {}
-
-    def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
-        """The model's answer to each example, for `score`. Only called if the modality has `scores`."""
-        raise NotImplementedError
-
-    def sample(self, model: Any, examples: Sequence[Example], seeds: Sequence[Any]) -> list[Example]:
-        """For on-policy distillation: each example with a reply that the model draws, and "sampled" in its details."""
-        raise NotImplementedError
-
-    def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
-        """Figures for a validation row."""
-        raise NotImplementedError
+    def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:  # noqa: B027
+        """Tests the student, and then the teacher, before the first step. `read` gives its rows [rows, width]."""
 
     @abstractmethod
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
@@ -121,21 +166,26 @@ class Task(ABC):
         """Saves the processor beside the model. `notices` are those of the data that it was trained on."""
         self.tokenizer.save_pretrained(folder)
 
-    def direction(self, figure: str) -> int:
-        """1 where a lower validation figure is better, -1 where a higher one is."""
-        return ({"accuracy": -1} | self.scores).get(figure, 1)
+    def direction(self, metric: str) -> int:
+        """1 where a lower validation metric is better, -1 where a higher one is."""
+        return ({"accuracy": -1} | self.scores).get(metric, 1)
 
     def limit_length(self, default: int, attribute: str = "max_position_embeddings") -> int:
         """Resolves `data.max_length` against the number of positions that each model has."""
-        data, limits = self.recipe.data, [default]
+        wanted, limits = self.recipe.data.max_length, [default]
         for source in filter(None, (self.student, self.teacher)):
             limit = getattr(source.config.get_text_config(), attribute, None)
             if limit and limit > 0:
                 limits.append(limit)
-                if data.max_length and data.max_length > limit:
-                    raise InputError(f"data.max_length is {data.max_length}; {source.base} takes {limit}. Lower it.")
-        data.max_length = data.max_length or min(limits)
-        return data.max_length
+                if wanted and wanted > limit:
+                    raise InputError(f"data.max_length is {wanted}; {source.base} takes {limit}. Lower it.")
+        length = wanted or min(limits)
+        self.derive({"data.max_length": length})
+        return length
+
+
+def vocabulary_size(source: ModelSource) -> int:
+    return source.config.get_text_config(decoder=True).vocab_size
 
 
 def same_but_for_rounding(fast: Tensor, plain: Tensor, control: Tensor, precision: str) -> bool:
@@ -144,19 +194,27 @@ def same_but_for_rounding(fast: Tensor, plain: Tensor, control: Tensor, precisio
     return bool(off <= (1e-4 * plain.norm() if precision == "fp32" else 0.25 * fault))
 
 
-def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> Task:
-    def kind_of(source: ModelSource) -> type[Task]:
-        for kind in Task.known:
-            if kind.accepts(source.config):
-                return kind
-        raise InputError(
-            f"{source.key}.name: {source.base} is a '{source.config.model_type}' model, which is none of the kinds "
-            f"that can be trained: {', '.join(sorted(kind.name for kind in Task.known))}."
-        )
+def head_of(recipe: Recipe, student: ModelSource) -> str:
+    """The kind of output that the run trains."""
+    return "language"
 
-    kind = kind_of(student)
-    if teacher and kind_of(teacher) is not kind:
-        raise InputError(f"teacher.name: a {kind_of(teacher).name} model cannot teach a {kind.name} model.")
+
+def task_class(source: ModelSource, head: str) -> type[Task]:
+    kinds = [kind for kind in Task.known if kind.head == head]
+    for kind in kinds:
+        if kind.accepts(source.config):
+            return kind
+    raise InputError(
+        f"{source.key}.name: {source.base} is a '{source.config.model_type}' model, which is none of the kinds "
+        f"that can be trained: {', '.join(sorted(kind.name for kind in kinds))}."
+    )
+
+
+def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> Task:
+    kind = task_class(student, head_of(recipe, student))
+    if teacher and not kind.takes_teacher(teacher):
+        theirs = task_class(teacher, "language")
+        raise InputError(f"teacher.name: a {theirs.name} model cannot teach a {kind.name} model.")
     idle = {pattern for other in Task.known for pattern in other.own_keys} - set(kind.own_keys)
     for key in flatten(recipe.model_dump(exclude_defaults=True)):
         if any(fnmatchcase(key, pattern) for pattern in idle):

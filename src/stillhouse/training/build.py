@@ -10,27 +10,31 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache, home
+from stillhouse.caching.features import Features, encoder_digest, why_not_frozen
 from stillhouse.caching.store import Store
 from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example
 from stillhouse.data.indexing import Indexer
 from stillhouse.data.splits import Splits, index_splits
-from stillhouse.engines import World, engine_for
+from stillhouse.engines import Engine, World, engine_for
+from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
-from stillhouse.losses.chunked import LazyLogits
-from stillhouse.losses.divergences import Divergence, make_divergence
+from stillhouse.losses.divergences import make_divergence
 from stillhouse.losses.fused import fused
 from stillhouse.losses.objective import Objective
-from stillhouse.losses.teacher import HeadlessTeacher, Teacher
+from stillhouse.losses.terms import term_named
 from stillhouse.models.loading import ModelSource, check_quantizing, find_model
-from stillhouse.models.lora import make_trainable, with_adapter
+from stillhouse.models.lora import make_trainable
 from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
 from stillhouse.tasks import Task, task_for
+from stillhouse.teachers.base import Teacher, teacher_class
+from stillhouse.teachers.cached import with_cache
+from stillhouse.teachers.model import ModelTeacher
 from stillhouse.training.classes import check_classes
 from stillhouse.training.loader import BatchLoader
 from stillhouse.training.metadata import inherit_budget
@@ -45,135 +49,190 @@ EXPERT_COUNTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_nu
 class RunSpec:
     """A run, as far as it is known without weights or data."""
 
-    recipe: Recipe
     task: Task
-    divergence: Divergence
-    match: Match | None
+    teacher_class: type[Teacher] | None  # None for a plain model, and without a teacher
+    known_tokens: np.ndarray
     store: Store | None = None  # the cache's, while `indexed` holds it
 
+    @property
+    def recipe(self) -> Recipe:
+        return self.task.recipe
 
-def resolve_run(recipe: Recipe) -> RunSpec:
-    """Fills in the recipe's derived keys, but for `lora`'s, which need the model."""
-    divergence = make_divergence(recipe.loss)
+    @property
+    def match(self) -> Match | None:
+        return self.task.teacher_match
+
+    @property
+    def has_teacher(self) -> bool:
+        return bool(self.teacher_class or self.task.teacher)
+
+
+def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
+    """Finds the models and the task, and derives the recipe's keys that follow from them."""
+    make_divergence(recipe.loss)
+    for name in recipe.loss.terms:
+        term_named(name)
     student = find_model(recipe.model, "model")
+    student.trains = training
     if student.random and recipe.lora:
         raise InputError(f"lora: {student.base} has no weights yet, so LoRA would train nothing useful. Remove it.")
-    teacher = find_model(recipe.teacher, "teacher") if recipe.teacher else None
+    kind = teacher_class(recipe)
+    settings = kind.collated_for(recipe) if kind else recipe.teacher
+    teacher = find_model(settings, "teacher") if settings else None
     check_quantizing(recipe, student)
     inherit_budget(recipe, student)
     task = task_for(recipe, student, teacher)
-    match = None
-    if teacher and recipe.teacher:
-        match = task.match(teacher)
-        for side, source in enumerate((student, teacher)):
-            depth = source.config.get_text_config(decoder=True).num_hidden_layers
-            if beyond := [pair[side] for pair in recipe.loss.hidden_layers if not 0 <= pair[side] <= depth]:
-                raise InputError(f"loss.hidden_layers: {source.base} has layers 0 to {depth}, and no {beyond[0]}.")
+    run = RunSpec(task, kind, task.known_tokens())
+    if teacher:
+        for layers in recipe.loss.hidden_layers:
+            for source, layer in zip((student, teacher), layers, strict=True):
+                depth = source.config.get_text_config(decoder=True).num_hidden_layers
+                if not 0 <= layer <= depth:
+                    raise InputError(f"loss.hidden_layers: {source.base} has layers 0 to {depth}, and no {layer}.")
 
-    if recipe.optim.lr is None:
-        recipe.optim.lr = 1e-3 if student.random else 2e-4 if recipe.lora or student.adapter else 5e-5
-    if recipe.loss.distill is None:
-        recipe.loss.distill = 1.0 if teacher else 0.0
-    if recipe.loss.balance is None:
-        recipe.loss.balance = _own_balance(student)
-    return RunSpec(recipe, task, divergence, match)
+    if task.recipe.optim.lr is None:
+        task.derive({"optim.lr": _default_lr(recipe, student)})
+    if task.recipe.loss.distill is None:
+        task.derive({"loss.distill": 1.0 if run.has_teacher else 0.0})
+    if task.recipe.loss.balance is None:
+        task.derive({"loss.balance": _own_balance(student)})
+    return run
 
 
 @contextmanager
 def indexed(run: RunSpec) -> Iterator[Splits]:
     cache = run.recipe.cache
-    known = (run.match.table >= 0).numpy() if run.match else np.ones(_ids(run.task.student), bool)
     temporary = partial(TemporaryDirectory, prefix="stillhouse-", ignore_cleanup_errors=True)
     with nullcontext(home(cache)) if cache.enabled else temporary() as place:
         folder = Path(place) / "index"
-        splits = index_splits(run.recipe.data, Indexer(run.task, known, run.recipe.data.columns, folder))
+        splits = index_splits(run.recipe.data, Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder))
         run.task.review(splits)
         with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
             run.store = store if cache.enabled else None
             yield splits
 
 
-def assemble(run: RunSpec, world: World, splits: Splits, training: bool) -> Trainer:
+def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) -> Trainer:
     """Loads the models, hands them to the engine, and tests them on the shortest example."""
-    recipe, task = run.recipe, run.task
-    if training:
-        check_classes(recipe, task.tokenizer, splits.train)
-    engine, cache = engine_for(recipe, world), Cache(task, world, run.store)
-    if task.teacher and run.match:
-        if not len(run.match.teacher) and not training:
-            raise InputError(f"teacher.name: {task.teacher.base} has no token head to compare with. Remove it.")
-        cache.open_teacher(task.teacher, run.match, partial(_teacher, run, engine.load_dtype(recipe, False)))
+    task, cache = run.task, Cache(run.store)
+    if task.training and task.head == "language":
+        check_classes(run.recipe, task.tokenizer, splits.train)
+    engine_class = engine_for(run.recipe, world, task.training)
+    teacher = build_teacher(run, world, cache)
 
-    seed_torch(recipe.train.seed)  # the same new weights on every rank, with or without a teacher
-    source = task.student
-    if training:
-        model = task.load(source, engine.load_dtype(recipe, not (recipe.lora or source.adapter)))
-        if recipe.train.gradient_checkpointing:
-            if not model.supports_gradient_checkpointing:
-                raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
-            # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
-            model.activation_checkpointing_enable({"use_reentrant": False})
-        model = make_trainable(model, source, recipe.lora, recipe.model.freeze or [], task.peft_task)
+    seed_torch(run.recipe.train.seed)  # the same new weights on every rank, with or without a teacher
+    if task.training:
+        model = _trainable_student(task, engine_class, splits, world, resumes)
     else:
-        model = frozen_model(task, source, engine.load_dtype(recipe, False))
-    widths = cache.lessons.widths if cache.lessons else None
-    objective = Objective(model, recipe.loss, run.divergence, splits.tasks, run.match, widths)
+        model = task.load_frozen(task.student, engine_class.load_dtype(run.recipe, trains=False))
+    recipe, pairs = run.recipe, task.state_layers()
+    layers = None if pairs is None else [layer for layer, _ in pairs]
+    weights = task.loss_weights() | {name: weight for name, weight in recipe.loss.terms.items() if weight}
+    objective = Objective(model, task.hook(model), recipe.loss, weights, splits.tasks, teacher, layers)
     if recipe.engine.compile is True or (recipe.engine.compile and world.device.type == "cuda"):
-        objective.row_terms = fused(objective.row_terms)
-    cache.see_student(model)
-    if training:
-        trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
-        log.info(f"{source.base}: {trained:,} of {count_weights(model):,} parameters train")
+        objective.chunk_loss = fused(objective.chunk_loss)
+    trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
+    if task.training:
+        log.info(f"{task.student.base}: {trained:,} of {count_weights(model):,} parameters train")
+    if cache.store:  # the checkpoints that are kept and one being written, and the model twice
+        cache.store.spare((12 * (recipe.train.keep + 1) + 8) * trained, Path(recipe.output or ""))
+    frozen = _frozen_encoder_digest(task, model, cache) if cache.store or teacher else None
 
     loader = BatchLoader(recipe, world, task, objective.tasks)
-    trainer = Trainer(recipe, world, task, splits, loader, cache, objective, engine(recipe, world, objective))
+    engine = engine_class(recipe, world, objective)
+    trainer = Trainer(world, task, splits, loader, cache, teacher, objective, engine)
     with trainer.evaluating():
         _test_models(trainer)
-    loader.bare = cache.features is not None
+        trainer.features = _features(trainer, frozen) if frozen else None
+    loader.without_media = trainer.features is not None
+    cache.announce()
     return trainer
 
 
-def frozen_model(task: Task, source: ModelSource, dtype: torch.dtype | str) -> Any:
-    model = task.load(source, dtype)
-    return (with_adapter(model, source, trainable=False) if source.adapter else model).requires_grad_(False).eval()
+def build_teacher(run: RunSpec, world: World, cache: Cache) -> Teacher | None:
+    task = run.task
+    if run.teacher_class:
+        return run.teacher_class.build(task, world, cache)
+    if not (task.teacher and run.match):
+        return None
+    if not len(run.match.teacher) and not task.training and task.head == "language":
+        raise InputError(f"teacher.name: {task.teacher.base} has no token head to compare with. Remove it.")
+    return with_cache(ModelTeacher(task, world), cache)
 
 
-def _teacher(run: RunSpec, dtype: torch.dtype | str) -> Teacher:
-    assert run.task.teacher and run.match
-    loss, kind = run.recipe.loss, Teacher if len(run.match.teacher) else HeadlessTeacher
-    layers = [layer for _, layer in loss.hidden_layers] if loss.hidden else None
-    return kind(frozen_model(run.task, run.task.teacher, dtype), layers, run.match)
+def _trainable_student(task: Task, engine_class: type[Engine], splits: Splits, world: World, resumes: bool) -> Any:
+    recipe, source = task.recipe, task.student
+    model = task.load(source, engine_class.load_dtype(recipe, trains=not (recipe.lora or source.adapter)))
+    if not resumes:
+        task.initialize(model, splits, world)
+    if recipe.train.gradient_checkpointing:
+        if not model.supports_gradient_checkpointing:
+            raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
+        # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
+        model.activation_checkpointing_enable({"use_reentrant": False})
+    return make_trainable(model, source, recipe.lora, recipe.model.freeze or [], task.peft_task)
+
+
+def _frozen_encoder_digest(task: Task, model: Any, cache: Cache) -> str | None:
+    """None if the student has no encoder whose features stay the same."""
+    if (encoder := task.frozen_encoder) is None:
+        return None
+    if reason := encoder.not_cacheable or why_not_frozen(encoder.module(model)):
+        cache.reasons.append(f"The {encoder.name} is not cached: {reason}.")
+        return None
+    return encoder_digest(encoder, task.student, model, DTYPES[task.recipe.engine.precision])
+
+
+def _by_size(splits: Splits) -> Iterator[Example]:
+    examples = splits.train or next(iter(splits.validation.values()))
+    return (examples[int(number)] for number in examples.column("size").argsort(kind="stable"))
+
+
+def _student_rows(trainer: Trainer, batch: Batch) -> Tensor:
+    batch = batch.to(trainer.world.device)
+    return trainer.engine.infer(trainer.objective.read, batch, batch.inputs)[0]
 
 
 def _test_models(trainer: Trainer) -> None:
-    engine, objective, lessons = trainer.engine, trainer.objective, trainer.cache.lessons
-    teacher = lessons.body if lessons else None
-    examples = trainer.splits.train or next(iter(trainer.splits.validation.values()))
-    example = examples[int(examples.column("size").argmin())]
-    first = trainer.task.collate([example], None).to(trainer.world.device)
-    engine.infer(objective.hook.calibrate, first.inputs)
-    if lessons:
-        lessons.engine = engine
-        if teacher:
-            lessons.place(first)
+    task, example = trainer.task, next(_by_size(trainer.splits))
+    batch = task.collate([example], None).to(trainer.world.device)
+    batch.examples = [example]
+    trainer.engine.infer(trainer.objective.hook.calibrate, batch.inputs)
+    if "balance" in trainer.objective.weights and task.training:
+        _test_balance(trainer, batch)
+    task.check(partial(_student_rows, trainer), example)
+    if trainer.teacher:
+        trainer.teacher.start(trainer.engine, batch)
+    if type(task).packs and not task.packs:
+        log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
 
-    if trainer.recipe.loss.balance and engine.trained:
-        _test_balance(trainer, first)
 
-    def student_rows(batch: Batch) -> Tensor:
-        return engine.infer(objective.read, batch, batch.inputs)[0]
+def _features(trainer: Trainer, digest: str) -> Features | None:
+    """The frozen encoder's, where they save work: they can be cached, or the teacher has the same encoder."""
+    encoder, teacher, cache = trainer.task.frozen_encoder, trainer.teacher, trainer.cache
+    shared = teacher is not None and teacher.encoder_digest == digest
+    if not (encoder and (cache.store or shared)):
+        return None
+    features = Features(encoder, trainer.objective.model, trainer.engine, digest)
+    example = next(filter(encoder.pieces, _by_size(trainer.splits)), None) or next(_by_size(trainer.splits))
+    read = partial(_student_rows, trainer)
+    if not features.same_as_plain(example, read(trainer.task.collate([example], None)), read):
+        cache.reasons.append(f"The {encoder.name} is not cached: this model does not take its features back.")
+        return None
+    if cache.store:
+        features.shelf = cache.store.shelf(["tower", digest])  # a stored name
+        cache.add(features, f"the {encoder.name}'s output")
+    if teacher:
+        teacher.share(features)
+    if shared:
+        log.info("The teacher has the student's %s, so that runs once for both.", encoder.name)
+    return features
 
-    def read(batch: Batch) -> list[Tensor]:
-        batch = batch.to(trainer.world.device)
-        taught = engine.infer(teacher.teach, batch, teacher=True).rows if teacher else None
-        return [student_rows(batch), *([taught.hidden] if isinstance(taught, LazyLogits) else [])]
 
-    trainer.task.check(read, example)
-    # The shortest with something to hear or see.
-    encoder = trainer.task.frozen_encoder
-    shown = (examples[int(number)] for number in examples.column("size").argsort(kind="stable")) if encoder else ()
-    example = next((one for one in shown if encoder and encoder.pieces(one)), example)
-    trainer.cache.start(engine, objective.model, example, student_rows)
+def _default_lr(recipe: Recipe, student: ModelSource) -> float:
+    if student.random:
+        return 1e-3
+    return 2e-4 if recipe.lora or student.adapter else 5e-5
 
 
 def _own_balance(source: ModelSource) -> float:
@@ -189,8 +248,5 @@ def _test_balance(trainer: Trainer, batch: Batch) -> None:
         if trainer.recipe.loss.balance != _own_balance(trainer.task.student):
             raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
         log.warning("This model gives no balance loss for its experts, so it trains without one.")
-        trainer.recipe.loss.balance = 0.0
-
-
-def _ids(source: ModelSource) -> int:
-    return source.config.get_text_config(decoder=True).vocab_size
+        trainer.task.derive({"loss.balance": 0.0})
+        del trainer.objective.weights["balance"], trainer.objective.terms["balance"]

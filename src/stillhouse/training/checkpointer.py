@@ -41,7 +41,9 @@ class Checkpointer:
             saved = checkpoint.state
             self.state, rows = State(**saved["loop"]), saved["metrics_rows"]
             trainer.engine.restore(self._reader(checkpoint), saved["engine"], self.state.step)
-            trainer.objective.divergence.state = saved["divergence"]
+            states = saved["terms"] if "terms" in saved else {"distill": saved["divergence"]}  # version 1
+            for name, term in trainer.objective.named_terms().items():
+                term.state.update(states.get(name, {}))
             self._saved_at = self.state.position
             log.info("Resuming from %s", checkpoint.folder)
             if saved["steps"] != steps:
@@ -99,7 +101,7 @@ class Checkpointer:
             return
         tensors = trainer.engine.tensors()
         saved = {"loop": asdict(state), "steps": self.steps, "engine": trainer.engine.scalars()}
-        saved["divergence"] = trainer.objective.divergence.state
+        saved["terms"] = {name: term.state for name, term in trainer.objective.named_terms().items()}
 
         def write() -> None:
             assert metrics

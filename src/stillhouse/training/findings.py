@@ -34,8 +34,9 @@ from stillhouse.reporting.samples import choose, view_of
 from stillhouse.reporting.speed import hardware, measure_speed
 from stillhouse.run.files import replacing
 from stillhouse.tasks import Task
+from stillhouse.tasks.protocols import Scoring
 from stillhouse.terminal import progress
-from stillhouse.training.build import RunSpec, frozen_model
+from stillhouse.training.build import RunSpec
 from stillhouse.training.loader import BatchLoader
 from stillhouse.training.trainer import seed_torch
 from stillhouse.training.validation import ROUND
@@ -112,7 +113,7 @@ class Finder:
             with self._loaded(self.run.task, source, "teacher") as (_, found):
                 return found
         # The same modality with the teacher in the student's place: its own tokenizer, processor and stop tokens.
-        recipe = self.recipe.model_copy(deep=True, update={"teacher": None, "output": None})
+        recipe = self.recipe.model_copy(deep=True, update={"teacher": None})
         recipe.model.config, recipe.loss.balance = {}, 0.0
         task = type(self.run.task)(recipe, source, None)
 
@@ -139,6 +140,7 @@ class Finder:
         return {"outputs": outputs} | speed
 
     def _score(self, task: Task, model: Any, name: str, examples: list[Example]) -> dict[str, Any]:
+        assert isinstance(task, Scoring)
         loader = BatchLoader(self.recipe, World(self.device), task, [])
         answers: dict[int, Any] = {}
         order = sorted(range(len(examples)), key=lambda number: examples[number].size)
@@ -159,7 +161,7 @@ class Finder:
         self._check_room(source)
         log.info("Trying the %s, for the report", NAMES[role])
         seed_torch(self.recipe.train.seed)  # random weights are those that the run began with
-        model = frozen_model(task, source, self.dtype)
+        model = task.load_frozen(source, self.dtype)
         for weight in model.parameters() if source.random else ():
             weight.data = weight.data.to(self.dtype)
         model.to(self.device)

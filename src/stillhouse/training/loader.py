@@ -1,4 +1,4 @@
-"""Deals an update's examples to the ranks, and cuts each rank's share into forward passes."""
+"""Deals an update's examples to the ranks, and cuts each rank's share into micro-batches."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from stillhouse.engines import World
 from stillhouse.tasks import Task
 from stillhouse.training.classes import class_weights
 
-# Tokens per pass. On a CPU, products reach their speed at a few hundred rows; more only costs memory.
+# Tokens per micro-batch. On a CPU, matmuls reach their speed at a few hundred rows; more only costs memory.
 CPU_TOKENS, GPU_TOKENS = 512, 4096
 
 
@@ -22,25 +22,24 @@ class BatchLoader:
     world: World
     task: Task
     tasks: list[str]
-    bare: bool = False  # leave the media out: the cache has their features, or will make them
+    without_media: bool = False  # leave the media out: the cache has their features, or will make them
 
     def micro_batches(self, examples: Sequence[Example], epoch: int | None) -> list[Batch]:
-        """This rank's passes, on the CPU. All ranks get equally many, as sharded ones must move in step."""
-        passes = self.split([example.size for example in examples])
-        batches = [self._collate([examples[n] for n in numbers], epoch) for numbers in passes[self.world.rank]]
-        if missing := max(map(len, passes)) - len(batches):
-            batches += [
-                self._collate([min(examples, key=lambda example: example.size)], epoch).without_targets()
-            ] * missing
+        """This rank's, on the CPU. All ranks get equally many, as sharded ones must move in step."""
+        ranks = self.split([example.size for example in examples])
+        batches = [self._collate([examples[n] for n in numbers], epoch) for numbers in ranks[self.world.rank]]
+        if missing := max(map(len, ranks)) - len(batches):
+            shortest = min(examples, key=lambda example: example.size)
+            batches += [self._collate([shortest], epoch).without_targets()] * missing
         return batches
 
     def split(self, sizes: Sequence[int]) -> list[list[list[int]]]:
-        """For each rank, for each of its passes, the examples' numbers. The longest are placed first."""
+        """For each rank, for each of its micro-batches, the examples' numbers. The longest are placed first."""
         train, encoder = self.recipe.train, self.task.frozen_encoder
         most = train.micro_batch_size or len(sizes)
-        light = self.bare and encoder and encoder.bulky  # alone, an example would give the head too few rows
+        light = self.without_media and encoder and encoder.bulky  # alone, an example would give the head too few rows
         default = CPU_TOKENS if self.world.device.type == "cpu" and not light else GPU_TOKENS
-        slack = default // 4  # padding that costs less than another pass would
+        slack = default // 4  # padding that costs less than another micro-batch would
         if train.micro_batch_size:  # a pack's mask grows with the square of its length, so packs keep a limit
             default = GPU_TOKENS if self.task.packs else sum(sizes) * len(sizes)
         budget = train.micro_batch_tokens or default
@@ -63,11 +62,17 @@ class BatchLoader:
 
     def _collate(self, examples: list[Example], epoch: int | None) -> Batch:
         encoder, named = self.task.frozen_encoder, self.recipe.data.tasks
-        batch = encoder.collate_without_media(examples) if encoder and self.bare else self.task.collate(examples, epoch)
-        batch.examples, batch.bare = examples, self.bare
-        batch.ce_mask = torch.tensor([float("sampled" not in one.details) for one in examples])[batch.example_ids]
+        batch = (
+            encoder.collate_without_media(examples)
+            if encoder and self.without_media
+            else self.task.collate(examples, epoch)
+        )
+        batch.examples, batch.epoch, batch.without_media = examples, epoch, self.without_media
+        from_data = torch.tensor([float("sampled" not in one.details) for one in examples])
+        batch.ce_mask = batch.ce_mask * from_data[batch.example_ids]
         weights = torch.tensor([named[one.task].weight if one.task in named else 1.0 for one in examples])
         batch.weights = batch.weights * weights[batch.example_ids]
-        batch.class_weights = class_weights(self.recipe, self.task.tokenizer, examples, batch)
+        if self.task.head == "language":  # other heads' classes are their targets, which their tasks weigh
+            batch.class_weights = class_weights(self.recipe, self.task.tokenizer, examples, batch)
         batch.tasks = torch.tensor([self.tasks.index(one.task) for one in examples])[batch.example_ids]
         return batch

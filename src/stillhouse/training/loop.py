@@ -1,4 +1,4 @@
-"""The training loop. It knows no modality, objective or engine."""
+"""The training loop. It knows no particular task, teacher, loss term or engine."""
 
 import logging
 import math
@@ -6,12 +6,17 @@ import time
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from stillhouse.batch import Batch, moved
 from stillhouse.data.sampler import Sampler
 from stillhouse.errors import Interrupted, StillhouseError
+from stillhouse.losses.objective import Sums, add_up
 from stillhouse.run.signals import StopRequest, stop_requests
+from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
 from stillhouse.training.checkpointer import Checkpointer
+from stillhouse.training.on_policy import with_samples
 from stillhouse.training.schedule import learning_rate
 from stillhouse.training.state import State
 from stillhouse.training.trainer import Trainer, seed_torch
@@ -45,16 +50,28 @@ def run_loop(trainer: Trainer, sampler: Sampler, checkpointer: Checkpointer) -> 
 
 
 def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] | None:
-    """One optimizer update and its figures, or None if it was skipped."""
-    recipe, world, began = trainer.recipe, trainer.world, time.perf_counter()
-    size, batches = trainer.batches(sampler, state.position)
+    """One optimizer update and its metrics, or None if it was skipped."""
+    recipe, world, objective, began = trainer.recipe, trainer.world, trainer.objective, time.perf_counter()
+    if recipe.loss.on_policy:  # the student writes some of the replies, so nothing can be prefetched
+        examples = with_samples(trainer, trainer.examples(sampler, state.position), state.position)
+        batches = trainer.loader.micro_batches(examples, int(sampler.epochs_at(state.position)))
+    else:
+        examples, batches = trainer.load(sampler, state.position)
 
-    # Counted over all passes and ranks before any forward pass: a mean of the passes' means would be wrong.
-    counts = world.sum(torch.stack([batch.counts for batch in batches]).sum(0))
+    # Counted over all micro-batches and ranks before any forward pass: a mean of their means would be wrong.
+    counts = world.sum(torch.stack([objective.counts(batch) for batch in batches]).sum(0))
+    collected = _collect(trainer, batches, state.position)
+
+    def forward(batch: Batch, teacher_output: TeacherOutput | None, number: int) -> tuple[Tensor, Sums]:
+        student_output = objective.run_student(batch, teacher_output)
+        student_output.collected, student_output.place = collected, world.rank * len(batches) + number
+        return objective.loss(student_output, counts)
+
     sums = []
     for number, batch in enumerate(batches):
         seed_torch(recipe.train.seed, state.position, world.rank, number)
-        sums.append(trainer.learn(batch, counts, last=number == len(batches) - 1))
+        batch, teacher_output = trainer.run_frozen(batch, training=True)
+        sums.append(trainer.engine.accumulate(forward, batch, teacher_output, number, last=number == len(batches) - 1))
     lr = learning_rate(recipe.optim, state.step + 1, sampler.steps)
     grad_norm = trainer.engine.update(lr)
 
@@ -68,8 +85,8 @@ def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] |
             )
         return None
     state.step, state.skipped_in_a_row = state.step + 1, 0
-    metrics = trainer.objective.report(world.sum(torch.stack(sums).sum(0)), training=True)
-    metrics |= trainer.objective.advance(metrics, state.step / sampler.steps)
+    metrics = objective.report(add_up(sums, world.sum), training=True)
+    metrics |= objective.advance(metrics, state.step / sampler.steps)
     seconds = time.perf_counter() - began
     return metrics | {
         "grad_norm": grad_norm,
@@ -77,8 +94,29 @@ def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] |
         "epoch": sampler.epochs_at(state.position),
         "skipped": state.skipped,
         "seconds": seconds,
-        "tokens_per_second": size / seconds,
+        "tokens_per_second": sum(example.size for example in examples) / seconds,
     }
+
+
+def _collect(trainer: Trainer, batches: list[Batch], position: int) -> dict[str, list[Any]]:
+    """For terms over the whole update: what each `collect`s from every micro-batch of every rank (Gao et al. 2021)."""
+    world, objective = trainer.world, trainer.objective
+    collectors: dict[str, Any] = {
+        name: term.collect for name, term in objective.terms.items() if hasattr(term, "collect")
+    }
+    if not collectors or len(batches) * world.size == 1:
+        return {}
+
+    def forward(batch: Batch, teacher_output: TeacherOutput | None) -> dict[str, Any]:
+        student_output = objective.run_student(batch, teacher_output)
+        return {name: moved(collect(student_output), torch.device("cpu")) for name, collect in collectors.items()}
+
+    own = []
+    for number, batch in enumerate(batches):
+        seed_torch(trainer.recipe.train.seed, position, world.rank, number)  # the dropout of the pass that trains
+        own.append(trainer.engine.infer(forward, *trainer.run_frozen(batch, training=True)))
+    everyone = [found for rank in world.gather(own) for found in rank]
+    return {name: [moved(found[name], world.device) for found in everyone] for name in collectors}
 
 
 def _validation_due(trainer: Trainer, sampler: Sampler, state: State) -> bool:

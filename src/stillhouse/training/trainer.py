@@ -1,79 +1,85 @@
-"""The connected parts of a run, and the two kinds of pass through them."""
+"""A run's connected parts. `build.py` makes them, and `loop.py` drives them."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache
+from stillhouse.caching.features import Features
 from stillhouse.config.schema import Recipe
+from stillhouse.data.example import Example
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.splits import Splits
 from stillhouse.engines import Engine, World
 from stillhouse.losses.objective import Objective
 from stillhouse.tasks import Task
+from stillhouse.teachers import Teacher, TeacherOutput
 from stillhouse.training.loader import BatchLoader
-from stillhouse.training.on_policy import with_samples
 from stillhouse.training.prefetch import Prefetcher
 
-# On a CPU, a second thread would only take cores from the products.
+# On a CPU, a second thread would only take cores from the matmuls.
 PREFETCHES = ("cuda", "mps")
 
 
 @dataclass
 class Trainer:
-    recipe: Recipe
     world: World
     task: Task
     splits: Splits
     loader: BatchLoader
     cache: Cache
+    teacher: Teacher | None
     objective: Objective
     engine: Engine
+    features: Features | None = None  # of the student's frozen encoder
+    prefetcher: Prefetcher = field(default_factory=Prefetcher)
 
-    def __post_init__(self) -> None:
-        self._prefetcher = Prefetcher()
+    @property
+    def recipe(self) -> Recipe:
+        return self.task.recipe
 
-    def batches(self, sampler: Sampler, position: int) -> tuple[int, list[Batch]]:
-        """An update's size in tokens, over all ranks, and this rank's passes."""
+    def examples(self, sampler: Sampler, position: int) -> list[Example]:
+        """An update's, over all ranks."""
+        return [self.splits.train[int(number)] for number in sampler[position]]
 
-        def draw(place: int) -> tuple[list[int], int, int]:
-            return [int(number) for number in sampler[place]], int(sampler.epochs_at(place)), place
+    def load(self, sampler: Sampler, position: int) -> tuple[list[Example], list[Batch]]:
+        """An update's examples, and this rank's micro-batches. The next update's are prefetched meanwhile."""
+        prefetches = self.world.device.type in PREFETCHES
 
-        early = self.world.device.type in PREFETCHES and not self.recipe.loss.on_policy and position + 1 < sampler.steps
-        return self._prefetcher(self._collated, draw(position), draw(position + 1) if early else None)
+        def draw(place: int) -> tuple[list[int], int]:
+            """In this thread: the sampler is not safe in two."""
+            return sampler[place].tolist(), int(sampler.epochs_at(place))
 
-    def _collated(self, drawn: tuple[list[int], int, int]) -> tuple[int, list[Batch]]:
-        numbers, epoch, position = drawn
-        examples = [self.splits.train[number] for number in numbers]
-        if self.recipe.loss.on_policy:
-            with self.evaluating():
-                examples = with_samples(self.task, self.engine, self.objective.model, examples, position)
-        batches = self.loader.micro_batches(examples, epoch)
-        if self.world.device.type in PREFETCHES:
-            for batch in batches:
-                self.cache.prepare(batch, training=True)
-        return sum(example.size for example in examples), batches
+        def collate(drawn: tuple[list[int], int]) -> tuple[list[Example], list[Batch]]:
+            numbers, epoch = drawn
+            examples = [self.splits.train[number] for number in numbers]
+            batches = self.loader.micro_batches(examples, epoch)
+            if prefetches and self.features:
+                for batch in batches:
+                    self.features.prefetch(batch)
+                    if self.teacher:
+                        self.teacher.prefetch(batch, training=True)
+            return examples, batches
 
-    def learn(self, batch: Batch, counts: Tensor, last: bool) -> Tensor:
-        """Adds the batch's gradient, and returns its sums."""
-        return self.engine.accumulate(self.objective.loss, *self.cache.complete(batch, True), counts, last=last)
+        following = draw(position + 1) if prefetches and position + 1 < sampler.steps else None
+        return self.prefetcher(collate, draw(position), following)
 
-    def measure(self, batch: Batch) -> Tensor:
-        """The batch's sums. Call it while `evaluating`."""
-        return self.engine.infer(self.objective.loss, *self.cache.complete(batch, False), batch.counts)[1]
+    def run_frozen(self, batch: Batch, training: bool) -> tuple[Batch, TeacherOutput | None]:
+        """The batch on the device with its frozen encoder's features, and the teacher's output for it."""
+        batch = self.features.attach(batch) if self.features else batch.to(self.world.device)
+        return batch, self.teacher(batch, training) if self.teacher else None
 
     @contextmanager
     def evaluating(self) -> Iterator[None]:
-        self._prefetcher.pause()
+        self.prefetcher.pause()
         training = self.objective.training
         self.objective.eval()
         try:
-            with self.cache.serving():
+            with self.features.serving() if self.features else nullcontext():
                 yield
         finally:
             self.objective.train(training)

@@ -5,56 +5,85 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import torch
 
+from stillhouse.batch import Batch
 from stillhouse.data.example import Example
-from stillhouse.data.store import Examples
 from stillhouse.errors import StillhouseError
+from stillhouse.losses.objective import Sums, add_up
+from stillhouse.tasks.protocols import Baselines, DirectAnswers, Scoring
+from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
 from stillhouse.training.trainer import Trainer
 
 ROUND = 32  # examples per rank between two looks at the stop request
 
 
-def validate(trainer: Trainer, name: str, stopping: Callable[[], bool] = lambda: False) -> dict[str, Any] | None:
-    """The set's figures, or None if the run was asked to stop first."""
-    examples: Examples = trainer.splits.validation[name]
+def validate(
+    trainer: Trainer,
+    name: str,
+    stopping: Callable[[], bool] = lambda: False,
+    on_answers: Callable[[list[Example], list[Any]], None] | None = None,
+) -> dict[str, Any] | None:
+    """The set's metrics, or None if the run was asked to stop first. `on_answers` is shown what was scored."""
+    examples, task = trainer.splits.validation[name], trainer.task
     order = np.argsort(examples.column("size"), kind="stable")  # like lengths together waste least padding
     stride = max(ROUND * trainer.world.size, trainer.recipe.train.batch_size)
-    sums = torch.zeros((), dtype=torch.float64)
+    totals: Sums = {}
     answers: dict[int, Any] = {}
     with trainer.evaluating(), progress(f"Scoring {name}", len(order)) as advance:
         for start in range(0, len(order), stride):
             if stopping():
                 return None
             numbers = order[start : start + stride].tolist()
-            rows = [examples[number] for number in numbers]
-            measured = torch.stack([trainer.measure(batch) for batch in trainer.loader.micro_batches(rows, None)])
-            sums = sums + trainer.world.sum(measured.sum(0)).double()
-            if trainer.task.scores:
-                for found in trainer.world.gather(trainer.engine.infer(_answers, trainer, rows, alone=True)):
-                    answers |= {numbers[row]: answer for row, answer in found.items()}
-            advance(start + len(rows), "")
-    metrics: dict[str, Any] = trainer.objective.report(sums, training=False) | {"examples": len(examples)}
+            sums, found = _measure(trainer, [examples[number] for number in numbers])
+            totals = {metric: totals.get(metric, 0) + sums[metric] for metric in sums}
+            answers |= {numbers[row]: answer for row, answer in found.items()}
+            advance(start + len(numbers), "")
+
+    metrics: dict[str, Any] = trainer.objective.report(totals, training=False) | {"examples": len(examples)}
     if not metrics["tokens"] or not math.isfinite(metrics["loss"]):
         raise StillhouseError(
             f"The loss on '{name}' is {metrics['loss'] if metrics['tokens'] else 'over no tokens'}, so nothing can be "
             "judged by it. If training made it so, lower optim.lr; in fp16, try engine.precision=bf16 or fp32."
         )
-    if answers:
-        scores = trainer.task.score([examples[n] for n in sorted(answers)], [answers[n] for n in sorted(answers)])
-        for task, values in scores.pop("tasks", {}).items():
-            metrics.setdefault("tasks", {}).setdefault(task, {}).update(values)
+    if answers and isinstance(task, Scoring):
+        scored = [examples[number] for number in sorted(answers)], [answers[number] for number in sorted(answers)]
+        scores = task.score(*scored)
+        for data_task, values in scores.pop("tasks", {}).items():
+            metrics.setdefault("tasks", {}).setdefault(data_task, {}).update(values)
         metrics |= scores
-    return metrics | trainer.task.baselines(examples[number] for number in range(len(examples)))
+        if on_answers:
+            on_answers(*scored)
+    if isinstance(task, Baselines):
+        metrics |= task.baselines(examples[number] for number in range(len(examples)))
+    return metrics
 
 
-def _answers(trainer: Trainer, rows: list[Example]) -> dict[int, Any]:
-    found: dict[int, Any] = {}
-    for numbers in trainer.loader.split([row.size for row in rows])[trainer.world.rank]:
-        answers = trainer.task.generate(trainer.objective.model, [rows[number] for number in numbers])
-        found.update(zip(numbers, answers, strict=True))
-    return found
+def _measure(trainer: Trainer, examples: list[Example]) -> tuple[Sums, dict[int, Any]]:
+    """The examples' sums and, where the task scores them, the answers by their place. Both are over all ranks."""
+    task, objective, world = trainer.task, trainer.objective, trainer.world
+    mine = trainer.loader.split([example.size for example in examples])[world.rank]
+    answers: dict[int, Any] = {}
+
+    def forward(batch: Batch, teacher_output: TeacherOutput | None, number: int) -> Sums:
+        student = objective.run_student(batch, teacher_output)
+        if isinstance(task, DirectAnswers) and number < len(mine):  # the rest only keep pace with other ranks
+            answers.update(zip(mine[number], task.answers(batch, student.hidden, student.head), strict=True))
+        return objective.loss(student, objective.counts(batch))[1]
+
+    def generate(task: Scoring) -> None:
+        for places in mine:
+            generated = task.generate(objective.model, [examples[place] for place in places])
+            answers.update(zip(places, generated, strict=True))
+
+    sums = []
+    for number, batch in enumerate(trainer.loader.micro_batches(examples, None)):
+        sums.append(trainer.engine.infer(forward, *trainer.run_frozen(batch, training=False), number))
+    if task.scores and isinstance(task, Scoring):
+        if not isinstance(task, DirectAnswers):
+            trainer.engine.infer(generate, task, alone=True)
+        answers = {place: answer for rank in world.gather(answers) for place, answer in rank.items()}
+    return add_up(sums, world.sum), answers
 
 
 def describe(metrics: dict[str, Any]) -> str:

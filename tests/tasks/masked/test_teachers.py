@@ -8,10 +8,10 @@ from transformers import AutoModelForMaskedLM, AutoTokenizer
 
 import stillhouse
 from stillhouse import InputError
-from stillhouse.losses.teacher import Teacher
 from stillhouse.models.rna.config import TOKENS
 from stillhouse.tasks.masked.masking import Puzzle
 from stillhouse.tasks.masked.teachers import as_codons
+from stillhouse.teachers.model import TeacherModel
 from tests import tiny, tiny_rna
 from tests.tiny_rna import encoded, make_task
 
@@ -40,8 +40,8 @@ def as_text(batch, mask):
 
 
 def test_the_teacher_reads_its_own_tokens_and_is_compared_by_name(foreign, tmp_path, monkeypatch):
-    rows, seen, inputs = tiny_rna.sequences(6), [], Teacher.inputs
-    monkeypatch.setattr(Teacher, "inputs", lambda self, batch: seen.append(inputs(self, batch)) or seen[-1])
+    rows, seen, inputs = tiny_rna.sequences(6), [], TeacherModel.inputs
+    monkeypatch.setattr(TeacherModel, "inputs", lambda self, batch: seen.append(inputs(self, batch)) or seen[-1])
     student, data = tiny_rna.save(tmp_path / "student"), tiny_rna.write_fasta(tmp_path / "rows.fa", rows)
     metrics = stillhouse.evaluate(student, data, {"teacher.name": foreign})
 

@@ -18,6 +18,7 @@ from stillhouse.data.sources import FileSource, Source
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
+from stillhouse.models.head import FinalStateHook, Hook
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
@@ -107,7 +108,7 @@ class Masked(Task):
             limits[self.teacher.base] = _limit(self.teacher.config, self.teacher_tokenizer)
         name, limit = min(limits.items(), key=lambda entry: entry[1])
         data.max_length = data.max_length or min(limit, 2048)
-        if not self.recipe.output and limit < data.max_length <= limits[self.student.base]:
+        if not self.training and limit < data.max_length <= limits[self.student.base]:
             log.warning(f"{name} takes {limit} tokens, so that is the limit here, not {data.max_length}.")
             data.max_length = limit  # outside training, it is the one that was saved with the student
         if data.max_length > limit:
@@ -123,7 +124,7 @@ class Masked(Task):
         if prompted := [name for name, task in recipe.data.tasks.items() if task.prompt]:
             raise InputError(f"data.tasks.{prompted[0]}.prompt does not apply to a masked model. Remove it.")
         if settings.windows != "codons":
-            if recipe.output and settings.flank != type(settings)().flank:
+            if self.training and settings.flank != type(settings)().flank:
                 raise InputError("masked.flank sizes the windows of masked.windows=codons. Set that, or remove it.")
         elif not self.alphabet.rna or self.alphabet.separator is None:
             raise InputError("masked.windows=codons needs an RNA model with a separator token. Use tile or crop.")
@@ -146,6 +147,9 @@ class Masked(Task):
         if source.config.model_type == "ernierna":  # it never uses these, so no rank would get their gradient
             model.base_model.embeddings.token_type_embeddings.requires_grad_(False)
         return model
+
+    def hook(self, model: Any) -> Hook:
+        return FinalStateHook(model) if isinstance(model.config, mrna2vec.CodonConfig) else super().hook(model)
 
     def open(self, spec: str, key: str, split: str) -> Source:
         """For an RNA model, a text file is FASTA under another name."""

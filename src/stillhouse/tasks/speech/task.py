@@ -127,7 +127,7 @@ class Speech(Task):
         for name, (off, why) in SWITCHED_OFF.items():
             if recipe.model.config.get(name):
                 raise InputError(f"model.config.{name} cannot be used: {why}. Remove the key.")
-            if getattr(config, name) and recipe.output:
+            if getattr(config, name) and self.training:
                 log.warning("%s sets %s. It is switched off: %s.", self.student.base, name, why)
             setattr(config, name, off)
 
@@ -197,7 +197,7 @@ class Speech(Task):
         batch.teacher_inputs = {"input_features": clean} if self.teacher and clean is not features else None
         return batch
 
-    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
+    def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
         trains = [name for name, weight in self._student.named_parameters() if weight.requires_grad]
         if self.recipe.loss.hidden and trains and not any(".encoder." in name for name in trains):
             raise InputError(

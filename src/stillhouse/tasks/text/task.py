@@ -20,8 +20,8 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
-from stillhouse.models.vocabulary import Match, related
-from stillhouse.tasks.base import Task, same_but_for_rounding
+from stillhouse.models.vocabulary import Match, identity_match, related
+from stillhouse.tasks.base import Task, same_but_for_rounding, vocabulary_size
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
@@ -125,28 +125,25 @@ class Text(Task):
             add_teacher(batch, packed(theirs) if self.packs else padded(theirs, 0), examples)
         return batch
 
-    def check(self, read: Callable[[Batch], list[Tensor]], example: Example) -> None:
+    def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
         """Some models (BLOOM, recurrent ones) let a packed document see the one before it. Those are padded."""
         tokens = np.resize(example.tokens, min(6, self.encoder.max_length))
         short = replace(example, tokens=tokens, supervised=np.arange(len(tokens)) > 0)
         other = replace(short, tokens=np.full_like(tokens, tokens[tokens != tokens[0]][:1].sum()))
         rows = len(tokens) - 1
-        alone = read(padded([short, other], 0))
-        for first, second, own in zip(read(packed([short, short])), read(packed([other, short])), alone, strict=True):
-            leak, scale = (first[rows:] - second[rows:]).abs().max(), own[:rows].abs().max()
-            # Equal shapes round alike, so a leak shows finely. Against the padded pass only a gross difference does.
-            if leak > 1e-4 * scale or (second[rows:] - own[:rows]).abs().max() > 0.1 * scale:
-                self.packs = False
-        last = np.arange(len(tokens)) >= rows
-        asked, unlike = (
-            replace(one, tokens=np.r_[one.tokens[:-2], tokens[-2:]], supervised=last) for one in (short, other)
-        )
+        alone = read(padded([short, other], 0))[:rows]
+        after_same, after_other = read(packed([short, short]))[rows:], read(packed([other, short]))[rows:]
+        leak, scale = (after_same - after_other).abs().max(), alone.abs().max()
+        # Equal shapes round alike, so a leak shows finely. Against the padded batch only a gross difference does.
+        if leak > 1e-4 * scale or (after_other - alone).abs().max() > 0.1 * scale:
+            self.packs = False
         if self.packs and self.shares and rows > 1:  # layers other than attention would miss the shared tokens
-            passes = packed([asked, asked], share=True), packed([asked, asked]), packed([asked, unlike])
-            for ours, plain, control in zip(*map(read, passes), strict=True):
-                self.shares &= same_but_for_rounding(ours[1], plain[1], control[1], self.recipe.engine.precision)
-        if not self.packs:
-            log.warning("This model does not keep packed documents apart, so they are padded instead, which is slower.")
+            last = np.arange(len(tokens)) >= rows
+            asked = replace(short, supervised=last)
+            unlike = replace(other, tokens=np.r_[other.tokens[:-2], tokens[-2:]], supervised=last)
+            batches = packed([asked, asked], share=True), packed([asked, asked]), packed([asked, unlike])
+            ours, plain, control = (read(batch)[1] for batch in batches)
+            self.shares &= same_but_for_rounding(ours, plain, control, self.recipe.engine.precision)
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
         """Each example's last reply, written anew from the tokens before it. None where there is no whole reply."""
@@ -183,9 +180,8 @@ class Text(Task):
     @cached_property
     def _unknown(self) -> Tensor:
         """[vocab] the student's head columns that are padding, or tokens that the teacher could not read."""
-        assert self.teacher
-        match = self.match(self.teacher)
-        return torch.ones(len(match.table), dtype=torch.bool).index_fill_(0, match.student, False)
+        match = self.teacher_match or identity_match(len(self.tokenizer))
+        return torch.ones(vocabulary_size(self.student), dtype=torch.bool).index_fill_(0, match.student, False)
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return score_replies(examples, answers)

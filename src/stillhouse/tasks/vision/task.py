@@ -74,7 +74,7 @@ class VisionLanguage(Task):
             raise self.processor.refusal("has another image token in its configuration than in its processor")
         if self.teacher_processor:
             self._check_teacher(self.teacher_processor, pixels)
-        if recipe.output and TOWER in (freeze := recipe.model.freeze or []):
+        if self.training and TOWER in (freeze := recipe.model.freeze or []):
             freeze[freeze.index(TOWER)] = self._tower_name()
 
     @classmethod

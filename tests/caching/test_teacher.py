@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import stillhouse
 from stillhouse import InputError
 from stillhouse.engines import Engine
-from stillhouse.losses.teacher import Teacher
+from stillhouse.teachers.model import TeacherModel
 from tests import tiny, tiny_rna
 from tests.ranks import ENGINES, assert_same_metrics, on_two_ranks
 
@@ -75,7 +75,7 @@ def test_entries_of_another_row_template_or_teacher_are_never_used(recipe, chang
         save_file({name: weight.clone() for name, weight in weights.items()}, own / "model.safetensors")
     else:
         (own / "config.json").write_text((own / "config.json").read_text().replace("silu", "gelu"))
-    taught = calls(Teacher, "teach")
+    taught = calls(TeacherModel, "teach")
     tiny.run(recipe, tmp_path / "cached")
     if change == "row":  # only that row is computed
         assert [len(arguments[1].lengths) for arguments in taught] == [1]
