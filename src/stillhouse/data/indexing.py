@@ -7,7 +7,7 @@ import os
 import re
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -15,6 +15,7 @@ import numpy as np
 from filelock import FileLock
 
 from stillhouse.config.schema import Data
+from stillhouse.data.columns import renamed
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, task_name
 from stillhouse.data.sources import Source
@@ -24,9 +25,6 @@ from stillhouse.errors import InputError, disk_remedy
 log = logging.getLogger(__name__)
 
 MEDIA_FILE = re.compile(r".+\.(mp4|m4v|mov|mkv|webm|avi|mpe?g|ts|jpe?g|png|wav|flac|mp3|m4a|ogg|opus)", re.IGNORECASE)
-ASK, REPLY = {"prompt", "question", "instruction"}, {"completion", "answer", "response", "output"}
-WHOLE = {"messages", "conversations", "conversation", "text", "input_ids"}
-RIVALS = [(ASK, ASK | WHOLE), (REPLY, REPLY | WHOLE), (WHOLE, ASK | REPLY | WHOLE)]
 
 
 class Encoder(Protocol):
@@ -139,15 +137,3 @@ class Indexer:
         if len(unknown):
             return Problem(example.file, example.line, f"token id {unknown[0]} is not in every model's vocabulary")
         return example
-
-
-def renamed(record: Record, columns: dict[str, str]) -> Record:
-    """A mapped column wins over any that would play its part, or that would choose another layout."""
-    theirs = {ours: name.strip().lower() for ours, name in columns.items()}
-    if not theirs or not all(name in record.fields for name in theirs.values()):
-        return record
-    rivals = {name for group, others in RIVALS if theirs.keys() & group for name in others}
-    if theirs.keys() & ASK and theirs.keys() & REPLY:
-        rivals |= {"input", "context"}
-    rest = {name: value for name, value in record.fields.items() if name not in {*theirs.values(), *rivals}}
-    return replace(record, fields=rest | {ours: record.fields[name] for ours, name in theirs.items()})

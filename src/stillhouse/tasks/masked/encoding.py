@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 
 from stillhouse.config.schema import Recipe
+from stillhouse.data.columns import SEQUENCES
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.tasks.masked.alphabet import Alphabet, plain_rna
 
 REVISION = 2  # raise it when the same records would give other examples
-FIELDS = ("sequence", "seq", "rna", "text")
 REGIONS = ("utr5", "cds", "utr3")
 CDS_IN_HEADER = re.compile(r"\bCDS[:=]\s*(\d+)(?:-|\.\.)(\d+)", re.IGNORECASE)  # GENCODE's `|CDS:61-1041|`
 
@@ -91,7 +91,7 @@ class MaskedEncoder:
 
     def sequence(self, fields: dict[str, Any]) -> str:
         """A column that the user named wins over those that are found by their names."""
-        present = [name for name in FIELDS if fields.get(name) is not None]
+        present = [name for name in SEQUENCES if fields.get(name) is not None]
         names = [*(name for name in present if name in self.data.columns), *present][:1]
         if not names and fields.get("cds") is not None:
             names = [name for name in REGIONS if fields.get(name) is not None]

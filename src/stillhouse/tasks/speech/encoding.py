@@ -13,16 +13,13 @@ import numpy as np
 
 from stillhouse.config.schema import Recipe
 from stillhouse.data import media
+from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS, is_filled
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.tasks.speech.audio import read_audio
 from stillhouse.tasks.speech.prompts import TASKS, Prompts, has_spaces
 
 REVISION = 3
-# In order of preference: a hub row has `audio` with the bytes, and `path` from its maker's disk.
-AUDIO = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "path", "file", "filename", "wav")
-TEXT = ("text", "sentence", "raw_transcription", "transcription", "transcript", "raw_text", "normalized_text")
-LANGUAGE = ("language", "locale", "lang", "source_lang")
 GOALS = {"transcription": "transcribe", "asr": "transcribe", "translation": "translate", "ast": "translate"}
 SUBFOLDERS = ("clips",)  # Common Voice's
 MAX_TRANSCRIPT_SIZE = 100_000  # far over any model's tokens; it spares the tokenizer a row of many megabytes
@@ -87,7 +84,9 @@ class SpeechEncoder:
         fields = record.fields
         goal = self._goal(fields, task)
         cell = _field(fields, AUDIO, "audio")
-        text = _field(fields, ("translation",) if goal == "translate" and "translation" in fields else TEXT, "text")
+        text = _field(
+            fields, ("translation",) if goal == "translate" and "translation" in fields else TRANSCRIPTS, "text"
+        )
         if type(text) not in (str, int, float, bool):
             raise UnusableRow(f"the transcript is a {type(text).__name__}, not text")
         if len(text := text if isinstance(text, str) else json.dumps(text)) > MAX_TRANSCRIPT_SIZE:
@@ -184,7 +183,7 @@ class SpeechEncoder:
 
 def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:
     for name in names:
-        if _is_filled(fields.get(name)):
+        if is_filled(fields.get(name)):
             return fields[name]
     if present := [name for name in names if name in fields]:
         raise UnusableRow(f"the field `{present[0]}` is empty")
@@ -193,14 +192,9 @@ def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:
     )
 
 
-def _is_filled(value: Any) -> bool:
-    """A missing value is null in JSON, blank in CSV, and NaN from pandas."""
-    return bool(value.strip()) if isinstance(value, str) else value is not None and value == value
-
-
 def _segment(fields: dict[str, Any]) -> tuple[float, float | None]:
     """The start and length, from `offset` or `start`, and `duration` or `end`. A duration alone describes the file."""
-    filled = {name: fields[name] for name in ("offset", "start", "duration", "end") if _is_filled(fields.get(name))}
+    filled = {name: fields[name] for name in ("offset", "start", "duration", "end") if is_filled(fields.get(name))}
     if not fields.keys() & {"offset", "start"}:
         return 0.0, None
     given = filled.get("offset", filled.get("start")), filled.get("duration"), filled.get("end")

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from stillhouse.data.columns import CONTEXTS, PROMPTS, REPLIES, SYSTEM, TOKENS, TURNS
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import UnusableRow
 
@@ -17,18 +18,15 @@ ROLES = {
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
 }
-TURNS = ("messages", "conversations", "conversation")
-PAIRS = [
-    ("instruction", "output"),
-    ("instruction", "response"),
-    ("prompt", "completion"),
-    ("prompt", "response"),
-    ("question", "answer"),
-    ("question", "response"),
-    *product(("instruction", "prompt", "question"), ("output", "completion", "answer", "response")),
+# Where a row has several pairs, the usual ones come first.
+USUAL_PAIRS = [
+    *product(("instruction",), ("output", "response")),
+    *product(("prompt",), ("completion", "response")),
+    *product(("question",), ("answer", "response")),
+    *product(PROMPTS[:3], REPLIES[:4]),
     ("input", "output"),
 ]
-TOKEN_FIELDS = ("input_ids", "labels", "attention_mask", "completion_mask", "assistant_masks")
+PAIRS = [*USUAL_PAIRS, *product(PROMPTS, REPLIES)]
 SPELT_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content)["']\s*:""", re.IGNORECASE)
 Message = dict[str, Any]
 
@@ -53,7 +51,7 @@ def read_chat(fields: dict[str, Any]) -> Chat | None:
         raise UnusableRow(f"'{pair[pair[0] in fields]}' is empty")
     else:
         return None
-    system = next((fields[name] for name in ("system", "system_prompt") if fields.get(name)), None)
+    system = next((fields[name] for name in SYSTEM if fields.get(name)), None)
     if system and messages[0]["role"] != "system":
         messages.insert(0, {"role": "system", "content": as_text(system, "system")})
     tools = _list(fields.get("tools") or fields.get("functions") or [], "tools")
@@ -64,7 +62,7 @@ def read_chat(fields: dict[str, Any]) -> Chat | None:
 
 def read_ids(fields: dict[str, Any]) -> tuple[np.ndarray, np.ndarray]:
     """A tokenised row's ids without padding, and which of them are targets."""
-    fields = {name: _parsed(fields[name], name) for name in TOKEN_FIELDS if fields.get(name) not in (None, "")}
+    fields = {name: _parsed(fields[name], name) for name in TOKENS if fields.get(name) not in (None, "")}
     if not isinstance(fields.get("input_ids"), list) or not all(
         type(token) is int and 0 <= token < 2**31 for token in fields["input_ids"]
     ):
@@ -113,7 +111,7 @@ def _exchange(fields: dict[str, Any], ask: str, reply: str) -> list[Message]:
         if isinstance(fields[reply], list) or _is_turns(fields[reply], "assistant"):
             return context + _messages(fields[reply], reply)
         return [*context, {"role": "assistant", "content": as_text(fields[reply], reply)}]
-    extras = [name for name in ("input", "context") if name != ask and fields.get(name, "") != ""]
+    extras = [name for name in CONTEXTS if name != ask and fields.get(name, "") != ""]
     question = "\n\n".join(filter(str.strip, (as_text(fields[name], name) for name in (ask, *extras))))
     history = _list(fields.get("history") or [], "history")
     if not all(isinstance(turn, list) and len(turn) == 2 for turn in history):

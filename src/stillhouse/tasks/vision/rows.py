@@ -10,22 +10,19 @@ from itertools import compress
 from typing import Any
 
 from stillhouse.config.vision import Vision
+from stillhouse.data import columns
+from stillhouse.data.columns import CAPTIONS, FRAME_MASKS, IMAGES, VIDEOS, WINDOW
 from stillhouse.data.media import Media, find
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
-from stillhouse.tasks.text.formats import PAIRS, Chat, as_text, read_chat
+from stillhouse.tasks.text.formats import Chat, as_text, read_chat
 from stillhouse.tasks.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Frame, Video, thinned
 
-IMAGES = ("images", "image", "frames", "image_paths", "image_path", "file_name")
-VIDEOS = ("video", "videos", "video_path")
-TURNS = ("messages", "conversations", "conversation", "prompt", "completion")
-MASKS = ("image_mask", "images_mask", "frame_mask", "valid_mask", "valid", "mask")
-LISTS = (*IMAGES, *VIDEOS, *MASKS, *TURNS[:3], "frame_numbers")
-QUESTIONS = (*dict.fromkeys(question for question, _ in PAIRS), "query", "problem")
-CAPTIONS = ("caption", "text")
-ANSWERS = (*dict.fromkeys(answer for _, answer in PAIRS), *CAPTIONS)
-WINDOW = ("start", "end", "video_start", "video_end", "start_time", "end_time", "frame_numbers")
+TURNS = (*columns.TURNS, "prompt", "completion")  # these may hold messages
+LISTS = (*IMAGES, *VIDEOS, *FRAME_MASKS, *columns.TURNS, "frame_numbers")
+QUESTIONS = (*columns.PROMPTS, "input")
+ANSWERS = (*columns.REPLIES, *CAPTIONS)
 FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 SLOT = "\0"  # in a message's text: the next of the row's slots
@@ -168,7 +165,7 @@ def first(fields: dict[str, Any], names: Collection[str]) -> Any:
 
 
 def has_reply(fields: dict[str, Any]) -> bool:
-    return first(fields, (*TURNS[:3], *ANSWERS)) is not None
+    return first(fields, (*columns.TURNS, *ANSWERS)) is not None
 
 
 def whole_number(value: Any, name: str) -> int:
@@ -236,7 +233,7 @@ def _source(part: dict[str, Any]) -> Any:
 
 def _mask_name(fields: dict[str, Any]) -> str | None:
     # The two short names have other uses, such as a segmentation mask's file.
-    used = (name for name in MASKS if isinstance(fields.get(name), list) or (fields.get(name) and "_" in name))
+    used = (name for name in FRAME_MASKS if isinstance(fields.get(name), list) or (fields.get(name) and "_" in name))
     return next(used, None)
 
 
