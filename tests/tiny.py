@@ -17,6 +17,7 @@ CHATML = (
 )
 SPECIAL = ["<s>", "<|im_start|>", "<|im_end|>"]
 SHARED = Path(__file__).parents[2] / "shared" / "data"
+CASES = Path(__file__).parent / "cases"
 
 
 def tokenizer(template=CHATML, adds_start=False, swap=(), extra=()):
