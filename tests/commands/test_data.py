@@ -34,7 +34,7 @@ def test_unusable_and_cut_rows_are_listed(recipe, tmp_path, caplog):
     assert "1 of 12 rows were cut" in caplog.text
 
 
-@pytest.mark.parametrize(("good", "message"), [(0, "No row is left"), (3, "data.max_unusable")])
+@pytest.mark.parametrize(("good", "message"), [(0, "No row is left"), (3, "Raise data.max_length")])
 def test_too_many_unusable_rows_stop_the_run_which_can_then_be_mended(recipe, tmp_path, good, message):
     tiny.write_rows(recipe["data.train"], [LONG, *tiny.sums(good)])
     with pytest.raises(InputError, match=f"(?s)line 1: its prompt leaves no room.*{message}"):

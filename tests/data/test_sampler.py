@@ -11,7 +11,8 @@ from stillhouse import InputError
 from stillhouse.config.schema import Data, Train
 from stillhouse.data.example import Example
 from stillhouse.data.sampler import Sampler
-from stillhouse.data.store import Examples, Store, write_store
+from stillhouse.data.store import Examples, Store
+from stillhouse.data.writing import write_store
 from stillhouse.training.loader import BatchLoader
 from tests import tiny
 

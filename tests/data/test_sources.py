@@ -89,7 +89,7 @@ def test_splits_are_picked(spec, names):
         (["d/a.jsonl", "d/a.csv"], "d", "train", "mixes formats"),
         (["d/README.md"], "d", "train", "no data file"),
         (["d/a.jsonl"], "d/*.csv", "train", "no data file matches"),
-        (["a.xlsx"], "a.xlsx", "train", "no known format"),
+        (["a.docx"], "a.docx", "train", "no known format"),
         ([], "", "train", "empty"),
         ([], "https://example.invalid/a.jsonl", "train", "is an address"),
     ],

@@ -9,7 +9,8 @@ from stillhouse.data import store as stores
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.splits import Splits, default_share
-from stillhouse.data.store import INDEX, Examples, Store, write_store
+from stillhouse.data.store import INDEX, Examples, Store
+from stillhouse.data.writing import write_store
 
 
 def written(folder, tasks):

@@ -80,7 +80,7 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
     run = resolve_run(recipe, training=True)
     _check_best_by(run)
     world.lead(lambda: held.enter_context(folder.claimed()))
-    splits = held.enter_context(indexed(run))
+    splits = held.enter_context(indexed(run, folder.trained_on()))
     digests = _digests(splits)
     if not splits.validation and recipe.data.validation_share is None:
         recipe.data.validation_share = default_share(len(splits.train))

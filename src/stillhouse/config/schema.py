@@ -70,7 +70,7 @@ class DataTask(Section):
     validation: Text | None = None
     """The task's validation data."""
     prompt: Text | None = None
-    """An instruction put before each row's own."""
+    """An instruction put before the first user message of each row, with a blank line between. It replaces nothing."""
     share: float | None = Field(default=None, gt=0, le=1)
     """The task's share of the examples drawn. Default: each row once per epoch."""
     weight: float = Field(default=1.0, ge=0)
@@ -95,8 +95,8 @@ class Stage(Section):
 
 
 class Data(Section):
-    train: Text | None = None
-    """A file, folder, glob or hub data set."""
+    train: Text | list[Text] | None = None
+    """A file, folder, glob or hub data set, or a list of them."""
     validation: Text | list[Text] | dict[str, Text] | None = None
     """One set, a list, or a mapping from names to sets. The first picks the best model."""
     validation_share: float | None = Field(default=None, ge=0, lt=1)
@@ -114,6 +114,8 @@ class Data(Section):
     For a masked model, `cut` leaves a long sequence to `masked.windows`."""
     columns: dict[str, Text] = {}
     """Our field names mapped to yours, such as `{prompt: query, completion: reply}`."""
+    ignore: Names = []
+    """Columns that mean nothing here, though they look like a switch, a weight, a split, a label or a medium."""
     max_unusable: float = Field(default=0.2, ge=0, le=1)
     """The run stops when a larger share of a set's rows is unusable."""
     mix: Text | None = None

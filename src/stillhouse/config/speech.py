@@ -12,6 +12,8 @@ class Speech(Section):
     """What the text is, for rows whose `task` does not say: the words spoken, or their English translation."""
     lowercase: bool = False
     """Put transcripts that are all in capitals, as LibriSpeech's are, in lower case."""
+    keep_empty: bool = False
+    """Train rows whose text is empty as clips without speech. A missing or null text is unusable either way."""
     spec_augment: float = Field(default=0.0, ge=0, le=0.5)
     """SpecAugment: the share of each clip's frames, and of its mel bins, that is masked in training (usually 0.05)."""
     normalizer: Literal["multilingual", "english", "none"] = "multilingual"

@@ -1,5 +1,6 @@
 """The names under which data sets keep each part of a row, in order of preference, and `data.columns`."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -56,3 +57,11 @@ def renamed(record: Record, columns: dict[str, str]) -> Record:
         dropped.update(CONTEXTS)
     rest = {name: value for name, value in record.fields.items() if name not in dropped}
     return replace(record, fields=rest | {ours: record.fields[name] for ours, name in theirs.items()})
+
+
+def without(record: Record, ignored: Collection[str]) -> Record:
+    """The row without the columns of `data.ignore`."""
+    if not ignored:
+        return record
+    names = {name.strip().lower() for name in ignored}
+    return replace(record, fields={name: value for name, value in record.fields.items() if name not in names})

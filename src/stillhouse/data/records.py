@@ -1,7 +1,8 @@
 """What a reader yields: a row as it stands in its file, or the reason why it cannot be used."""
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -20,15 +21,47 @@ class Record:
     fields: dict[str, Any]
     continues: bool = False
 
+    @property
+    def size(self) -> int:
+        """Roughly its characters and bytes."""
+        return _size(self.fields)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, str | bytes):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_size, value.values()))
+    if isinstance(value, list):
+        return sum(map(_size, value)) if value and not isinstance(value[0], int | float) else 4 * len(value)
+    return 0
+
 
 @dataclass(frozen=True, slots=True)
 class Problem:
-    """A row that was skipped or, if `cut` is set, shortened and kept."""
+    """A row that was skipped or, if `cut` is set, shortened and kept. An `excluded` one asked to be skipped."""
 
     file: str
     line: int
     reason: str
     cut: bool = False
+    excluded: bool = False
+
+
+@dataclass
+class Tally:
+    """What an encoder has noted about a source's rows. The tallies of a source's parts add up to that of the whole."""
+
+    notices: set[str] = field(default_factory=set)
+    counts: Counter[str] = field(default_factory=Counter)
+
+    def add(self, other: "Tally") -> None:
+        self.notices |= other.notices
+        self.counts.update(other.counts)
+
+    def clear(self) -> None:
+        self.notices.clear()
+        self.counts.clear()
 
 
 class UnusableRow(Exception):

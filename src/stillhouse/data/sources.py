@@ -9,21 +9,21 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Protocol
 
-from stillhouse.data.readers import READERS, Reader, hub, reader_for
+from stillhouse.data.readers import READERS, Reader, hub, reader_for, workbook
 from stillhouse.data.records import Problem, Record
-from stillhouse.decoding import digest
+from stillhouse.data.switches import MEDIA_FILE, SPLIT_WORDS
+from stillhouse.decoding import PACKED_SUFFIXES, digest, warn_once
 from stillhouse.errors import InputError, first_line
 
 logger = logging.getLogger(__name__)
 
-SPLIT_WORDS = {
-    "train": {"train", "training"},
-    "validation": {"validation", "valid", "val", "dev", "eval"},
-    "test": {"test", "testing"},
-}
+# Words beside a split's name that say nothing of a file's subject. The last two are LibriSpeech's.
+PLAIN_WORDS = {"data", "set", "split", "part", "shard", "chunk", "of", "rows", "v", "clean", "other"}
+FIRST_ROWS = 1000
 ADDRESS = re.compile(r"\s*\w{2,}://")
 NOT_DATA = re.compile(
     r"\..*|~\$.*|__MACOSX|dataset_infos?\.json|(readme([._-].*)?|licen[cs]e(-.*)?|copying|notice|changelog)\.(txt|md)",
@@ -56,6 +56,16 @@ class FileSource:
     def records(self) -> Iterator[Record | Problem]:
         for path, read in self.files.items():
             yield from read(path)
+
+
+def first_records(source: Source) -> Iterator[Record]:
+    """The first rows of a source, then the first of its other files: enough to tell its columns at once."""
+    inner = source
+    while wrapped := getattr(inner, "rows", None):
+        inner = wrapped
+    files = list(inner.files.items()) if isinstance(inner, FileSource) else []
+    others = (islice(read(path), 1) for path, read in files[1:])
+    return (row for row in chain(islice(source.records(), FIRST_ROWS), *others) if isinstance(row, Record))
 
 
 def open_source(spec: str, key: str, split: str = "train") -> Source:
@@ -124,7 +134,7 @@ def _saved_shards(folder: Path) -> list[Path]:
 
 
 def _folder_files(folder: Path, key: str, split: str) -> list[Path]:
-    files = _in_order(_walk(folder, set()))
+    files = _data_files(_in_order(_walk(folder, set())), folder, key)
     if not files:
         raise InputError(f"{key}: {folder} holds no data file. The known suffixes are {', '.join(READERS)}.")
     files = _pick_split(files, folder, key, split)
@@ -142,7 +152,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         if NOT_DATA.fullmatch(path.name):
             continue
         if not path.is_dir():
-            yield from [path] if reader_for(path) else []
+            yield path
         elif path.resolve() not in seen:
             yield from _walk(path, seen)
 
@@ -152,13 +162,35 @@ def _glob_files(pattern: Path, key: str, split: str) -> list[Path]:
     root = next(parent for parent in pattern.parents if parent.is_dir())
     names = glob.iglob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     matches = (root / name for name in names if not NOT_DATA.fullmatch(Path(name).name))
-    files = _in_order({path for path in matches if reader_for(path) and not path.is_dir()})
+    files = _data_files(_in_order({path for path in matches if not path.is_dir()}), root, key)
     splits = {_split_of(file, root): file for file in files}
     if len(splits) > 1 and None not in splits:
         return _pick_split(files, root, key, split)
     if len(splits) > 1:
         logger.warning("%s: all matches are read, though some name a split: %s.", key, _listed(splits.values(), root))
     return files
+
+
+def _data_files(paths: list[Path], root: Path, key: str) -> list[Path]:
+    """Those that a reader knows. Any other is named, and refused if it seems to be a part of the data."""
+    known = {path for path in paths if reader_for(path)}
+    copies = {path for path in known if path.suffix.lower() in PACKED_SUFFIXES and path.with_suffix("") in known}
+    workbooks = {path for path in known if path.suffix.lower() in workbook.SUFFIXES}
+    read = known - copies - (workbooks if known - workbooks else set())
+    unread = [path for path in paths if path not in read and not MEDIA_FILE.fullmatch(path.name)]
+    stems = {path.parent / path.name.partition(".")[0] for path in read}
+    patterns = {re.sub(r"\d+", "0", stem.name) for stem in stems}
+    for path in unread:
+        stem = path.name.partition(".")[0]
+        is_shard = re.sub(r"\d+", "0", stem) in patterns or not READERS.keys().isdisjoint(path.suffixes[:-1])
+        if read and is_shard and path.parent / stem not in stems:  # `a.jsonl.md5` only describes `a.jsonl`
+            raise InputError(
+                f"{key}: {path} seems to be a part of the data, but would be left out for its format. "
+                "Unpack or convert it, or name the other files with a glob."
+            )
+    if read and unread:
+        warn_once(f"{key}: {len(unread):,} files of {root} are not read, such as {_listed(unread[:3], root)}.")
+    return [path for path in paths if path in read]
 
 
 def _pick_split(paths: list[Path], root: Path, key: str, split: str) -> list[Path]:
@@ -172,17 +204,39 @@ def _pick_split(paths: list[Path], root: Path, key: str, split: str) -> list[Pat
         raise InputError(
             f"{key}: {root} has {cause} ({_listed(examples.values(), root)}). Name the one you mean, or a glob."
         )
+    subjects: dict[str | None, set[str]] = {name: set() for name in examples}
+    for path in paths:
+        subjects[splits[path]] |= _split_name(path, root)[1]
+    for path in paths:
+        # `qa_test` is a split beside `qa_train`. Beside `strength-training`, `blood-test` is a subject.
+        subject = _split_name(path, root)[1]
+        is_shared = any(subject & words for name, words in subjects.items() if name != splits[path])
+        if splits[path] != split and subject and not is_shared:
+            raise InputError(
+                f"{key}: {path.relative_to(root)} would be left out of {root}, as its name may mean the {splits[path]} "
+                "split. If it does, name the other files. If not, rename it, or name each part in a list."
+            )
     return [path for path in paths if splits[path] == split]
 
 
 def _split_of(path: Path, root: Path) -> str | None:
-    """The split that the outermost name below `root` speaks of. A name such as `train_val` says nothing."""
+    return _split_name(path, root)[0]
+
+
+def _split_name(path: Path, root: Path) -> tuple[str | None, set[str]]:
+    """The split that the outermost name below `root` speaks of, and that name's other words.
+
+    A name such as `train_val` says nothing.
+    """
     for part in path.relative_to(root).parts:
+        part = re.sub(r"\b[0-9a-f]{8,}\b", "", part)  # the hub's shards end in a hash
         words = {word.lower() for word in re.findall(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])", part)}
-        words |= {word.removesuffix("set") for word in words}
+        words = {word.removesuffix("set") or word for word in words}
         if named := [split for split, spellings in SPLIT_WORDS.items() if words & spellings]:
-            return named[0] if len(named) == 1 else None
-    return None
+            suffixes = {suffix[1:] for suffix in (*READERS, *PACKED_SUFFIXES)} | {"bz"}
+            subject = words - SPLIT_WORDS[named[0]] - PLAIN_WORDS - suffixes
+            return (named[0], subject) if len(named) == 1 else (None, set())
+    return None, set()
 
 
 def _nearest(path: Path) -> Path | None:

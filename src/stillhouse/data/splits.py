@@ -1,5 +1,6 @@
 """A recipe's training and validation sets: which sources they come from, what is held out, what is unusable."""
 
+import difflib
 import logging
 import os
 from collections import Counter
@@ -12,14 +13,16 @@ from typing import Any
 import numpy as np
 
 from stillhouse.config.schema import Data
+from stillhouse.data.columns import missing_column, renamed, without
 from stillhouse.data.indexing import Indexer, Labels
 from stillhouse.data.records import Problem
-from stillhouse.data.sources import is_local
+from stillhouse.data.sources import Source, first_records, is_local
 from stillhouse.data.store import Examples, Store
 from stillhouse.errors import InputError
 
 log = logging.getLogger(__name__)
 
+LONGER = "Raise data.max_length as far as the model allows, or shorten the rows."
 HELD_OUT_SHARE, HELD_OUT_EXAMPLES = 0.05, 1000
 
 
@@ -98,7 +101,9 @@ def make_absolute(data: Data) -> None:
 
 
 def index_splits(data: Data, indexer: Indexer) -> Splits:
-    train = {"data.train": (data.train, ""), "data.mix": (data.mix, "mix")}
+    specs = data.train if isinstance(data.train, list) else [data.train]
+    train = {"data.train" if len(specs) == 1 else f"data.train.{n}": (spec, "") for n, spec in enumerate(specs, 1)}
+    train["data.mix"] = (data.mix, "mix")
     train |= {f"data.tasks.{name}.train": (task.train, name) for name, task in data.tasks.items()}
     named = _named(data.validation)
     keys = {name: "data.validation" if len(named) == 1 else f"data.validation.{name}" for name in named}
@@ -109,26 +114,39 @@ def index_splits(data: Data, indexer: Indexer) -> Splits:
         for key, (spec, task) in (train | validation | of_tasks).items()
         if spec
     }
-    stores = {key: indexer.index(source, Labels(data, task)) for key, (source, task) in sources.items()}
+    _check_columns(data, {key: source for key, (source, _) in sources.items()})
+    if (check := getattr(indexer.encoder, "check_columns", None)) and not indexer.resumed:
+        for key in (key for key in train if key in sources):
+            for record in islice(first_records(sources[key][0]), 1):
+                mapped = renamed(record, data.columns)
+                check(without(mapped, data.ignore), key)
+    stores = {
+        key: indexer.index(source, Labels(data, task, "train" if key in train else "validation"))
+        for key, (source, task) in sources.items()
+    }
     splits = {name: Examples.of([stores[key]]) for name, key in keys.items()}
     if task_stores := [stores[key] for key in of_tasks if key in stores]:
         splits["tasks"] = Examples.of(task_stores)
-    if data.columns and not any(store.facts["mapped"] for store in stores.values()):
-        _refuse_columns(data.columns, list(stores.values()))
     found = Splits(Examples.of([stores[key] for key in train if key in stores]), splits, stores)
     if data.group_by and found.train:
         _check_groups(found, " or ".join(data.group_by))
     return found
 
 
-def _refuse_columns(columns: dict[str, str], stores: list[Store]) -> None:
+def _check_columns(data: Data, sources: dict[str, Source]) -> None:
     """One set may have other columns than the rest, but a mapping that fits none is a mistake."""
-    if store := next((store for store in stores if store.facts["fields"]), None):  # else no row could be read
-        fields = store.facts["fields"]
-        ours = next(ours for ours, theirs in columns.items() if theirs.strip().lower() not in fields)
+    first = None
+    for source in sources.values() if data.columns else ():
+        for record in first_records(source):
+            if not missing_column(record.fields, data.columns):
+                return
+            first = first or record
+    if first and (ours := missing_column(first.fields, data.columns)):
+        close = difflib.get_close_matches(data.columns[ours].lower(), first.fields, n=1)
         raise InputError(
-            f"data.columns.{ours}: the rows have no column '{columns[ours]}'. "
-            f"The first of {store.facts['name']} has: {', '.join(fields[:20])}."
+            f"data.columns.{ours}: the rows have no column '{data.columns[ours]}'. "
+            + (f"Did you mean '{close[0]}'? " if close else "")
+            + f"The first of {first.file} has: {', '.join(list(first.fields)[:20])}."
         )
 
 
@@ -159,20 +177,29 @@ def check_usable(splits: Splits, max_unusable: float, listed_in: Path | None) ->
         log.warning(notice)
     for key, store in splits.stores.items():
         rows, unusable = store.facts["rows"], store.facts["unusable"]
+        excluded = store.facts.get("excluded", 0)
+        if unread := store.facts.get("unread"):
+            log.info(f"{key}: these columns are not read: {', '.join(unread[:20])}")
         if unusable:
-            message = f"{key}: {unusable:,} of {rows:,} rows are unusable{_sample(store, False, listed_in)}"
+            common = _commonest(store, cut=False)
+            state = "left out" if excluded == unusable else "unusable"
+            message = f"{key}: {unusable:,} of {rows:,} rows are {state}{_listing(common, 'skipped', listed_in)}"
+            too_long = "data.max_length" in common[0].reason
             if not len(store):
-                raise InputError(f"{message}\nNo row is left. Fix the rows or the settings named above.")
-            if unusable > max_unusable * rows:
-                raise InputError(f"{message}\nThat is over {max_unusable:.0%}. Fix them, or raise data.max_unusable.")
+                remedy = LONGER if too_long else "Fix the rows or the settings named above."
+                raise InputError(f"{message}\nNo row is left. {remedy}")
+            if unusable - excluded > max_unusable * (rows - excluded):
+                remedy = LONGER if too_long else "Fix them, or raise data.max_unusable."
+                raise InputError(f"{message}\nThat is over {max_unusable:.0%}. {remedy}")
             log.warning(message)
         elif not len(store):
             raise InputError(f"{key}: {store.facts['name']} has no rows. Name a file with data in it.")
         if store.facts["cut"]:
-            log.warning(f"{key}: {store.facts['cut']:,} of {rows:,} rows were cut{_sample(store, True, listed_in)}")
+            listing = _listing(_commonest(store, cut=True), "cut", listed_in)
+            log.warning(f"{key}: {store.facts['cut']:,} of {rows:,} rows were cut{listing}")
 
 
-def _sample(store: Store, cut: bool, listed_in: Path | None) -> str:
+def _commonest(store: Store, cut: bool) -> list[Problem]:
     """The first row for each of the commonest reasons."""
     first: dict[str, Problem] = {}
     counts: Counter[str] = Counter()
@@ -180,8 +207,11 @@ def _sample(store: Store, cut: bool, listed_in: Path | None) -> str:
         kind = "".join(character for character in problem.reason if not character.isdigit())
         first.setdefault(kind, problem)
         counts[kind] += 1
-    where = f" (all are in {listed_in / ('cut.jsonl' if cut else 'skipped.jsonl')})" if listed_in else ""
-    shown = [first[kind] for kind, _ in counts.most_common(3)]
+    return [first[kind] for kind, _ in counts.most_common(3)]
+
+
+def _listing(shown: list[Problem], name: str, listed_in: Path | None) -> str:
+    where = f" (all are in {listed_in / name}.jsonl)" if listed_in else ""
     return f"{where}, such as" + "".join(f"\n  {row.file}, line {row.line}: {row.reason}" for row in shown)
 
 

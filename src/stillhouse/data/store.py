@@ -1,22 +1,21 @@
 """The on-disk index of one source's examples, and views over several.
 
 A store is a folder: `examples.bin` (tokens, target flags and details, back to back), `index.bin` (one INDEX entry
-per example), `problems.jsonl` and `store.json`. It is written aside and renamed, so it is whole or absent. Later,
-`*.note` files may join them; see `Examples.remember`.
+per example), `problems.jsonl`, and `store.json` with the checksums of all four. It is written aside and renamed, so it
+is whole or absent. Later, `*.note` files may join them; see `Examples.remember`.
 
 The files are read, not mapped: mapped pages would count as the run's memory, and grow with its data.
 """
 
 import hashlib
 import json
-import os
-import shutil
 import threading
 import weakref
+import zlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +24,8 @@ import numpy as np
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem
 
-VERSION = 3
+VERSION = 4
+FILES = ("examples.bin", "index.bin", "problems.jsonl")
 INDEX = np.dtype(
     [("offset", "<u8"), ("group", "<u8"), ("line", "<u8")]
     + [(name, "<u4") for name in ("tokens", "details", "size", "file", "task", "difficulty")]
@@ -34,52 +34,58 @@ LABELS = ("file", "task", "difficulty")
 PIECE = 2**15  # entries of an index that are in memory at a time
 
 
-def write_store(folder: Path, items: Iterable[Example | Problem], facts: dict[str, Any]) -> None:
-    """`facts` goes into `store.json` after the last item, so the producer of `items` may fill it as it goes."""
-    aside = folder.with_suffix(".partial")
-    shutil.rmtree(aside, ignore_errors=True)
+def seal(content: dict[str, Any]) -> str:
+    """JSON with its own checksum, under the key `checksum`."""
+    return json.dumps(content | {"checksum": zlib.crc32(json.dumps(content).encode())})
+
+
+def read_sealed(path: Path) -> dict[str, Any] | None:
+    """None if it is missing or damaged."""
     try:
-        aside.mkdir(parents=True)
-        _fill(aside, items, facts)
-        for path in aside.iterdir():
-            with path.open("r+b") as file:
-                os.fsync(file.fileno())  # after a power cut, a file of the right size may hold zeros
-        shutil.rmtree(folder, ignore_errors=True)
-        aside.rename(folder)
-    finally:
-        shutil.rmtree(aside, ignore_errors=True)  # it may be what filled the disk
+        text = path.read_text(encoding="utf-8")
+        content = json.loads(text)
+        del content["checksum"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    return content if seal(content) == text else None
 
 
-def _fill(aside: Path, items: Iterable[Example | Problem], facts: dict[str, Any]) -> None:
-    labels: dict[str, int] = {}
-    digest = hashlib.blake2b(digest_size=16)
-    with (
-        (aside / "examples.bin").open("wb") as examples,
-        (aside / "index.bin").open("wb") as index,
-        (aside / "problems.jsonl").open("w", encoding="utf-8") as problems,
-    ):
-        for item in items:
-            if isinstance(item, Problem):
-                problems.write(json.dumps(asdict(item)) + "\n")
-                continue
-            details = json.dumps(item.details).encode() if item.details else b""
-            content = item.tokens.astype("<i4").tobytes() + item.supervised.astype(bool).tobytes() + details
-            named = [labels.setdefault(getattr(item, name), len(labels)) for name in LABELS]
-            entry = (examples.tell(), item.group, item.line, len(item.tokens), len(details), item.size, *named)
-            index.write(np.array(entry, INDEX).tobytes())
-            examples.write(content)
-            digest.update(content + f"{item.task}\0{item.difficulty}\0{item.group}\0".encode(errors="replace"))
-    sizes = {path.name: path.stat().st_size for path in aside.iterdir()}
-    header = {"version": VERSION, "digest": digest.hexdigest(), "labels": list(labels), "sizes": sizes, **facts}
-    (aside / "store.json").write_text(json.dumps(header), encoding="utf-8")
+def file_checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while chunk := file.read(1 << 20):
+            checksum = zlib.crc32(chunk, checksum)
+    return checksum
 
 
 def is_whole(folder: Path) -> bool:
-    try:
-        header = json.loads((folder / "store.json").read_bytes())
-        return all((folder / name).stat().st_size == size for name, size in header["sizes"].items())
-    except (OSError, ValueError, KeyError):
+    """Reads all of it."""
+    if (header := read_sealed(folder / "store.json")) is None:
         return False
+    try:
+        return all(file_checksum(folder / name) == checksum for name, checksum in header["checksums"].items())
+    except OSError:
+        return False
+
+
+def digest_if_whole(folder: Path) -> str | None:
+    """For a store of version 3, which has no checksums: the digest of the examples that it holds now."""
+    try:
+        store, digest = Store(folder), hashlib.blake2b(digest_size=16)
+        for number in range(len(store)):
+            one = store[number]
+            details = json.dumps(one.details).encode() if one.details else b""
+            digest.update(one.tokens.tobytes() + one.supervised.tobytes() + details)
+            digest.update(digested_labels(one.task, one.difficulty, one.group))
+        is_complete = all((folder / name).stat().st_size == size for name, size in store.facts["sizes"].items())
+    except (OSError, ValueError, LookupError):
+        return None
+    return digest.hexdigest() if is_complete else None
+
+
+def digested_labels(task: str, difficulty: str, group: int) -> bytes:
+    """A store's digest is of each example's bytes, followed by these."""
+    return f"{task}\0{difficulty}\0{group}\0".encode(errors="replace")
 
 
 class Store:
@@ -166,11 +172,11 @@ class Examples:
         key = hashlib.blake2b(json.dumps([question, [store.folder.name for store in self.stores]]).encode())
         key.update(self.numbers.data)
         note = self.stores[0].folder / f"{key.hexdigest()[:32]}.note"
-        with suppress(OSError, ValueError):  # one that was cut short is no JSON, as it lacks the closing bracket
-            return json.loads(note.read_bytes())[0]
+        if remembered := read_sealed(note):
+            return remembered["answer"]
         answer = work()
         with suppress(OSError):  # a full or read-only cache costs the next run time, and no more
-            note.write_text(json.dumps([answer]), encoding="utf-8")
+            note.write_text(seal({"answer": answer}), encoding="utf-8")
         return answer
 
     def _pieces(self) -> Iterator[tuple[Store, slice | np.ndarray, np.ndarray]]:

@@ -84,7 +84,8 @@ def samples_of(run: Recipe | None) -> Samples:
     found = [(spec, data.task or "") for spec in splits] + [
         (task.validation, name) for name, task in data.tasks.items()
     ]
-    found += [(data.train, "")] + [(task.train, name) for name, task in data.tasks.items()]
+    found += [(spec, "") for spec in (data.train if isinstance(data.train, list) else [data.train])]
+    found += [(task.train, name) for name, task in data.tasks.items()]
     return next((Samples(spec, task) for spec, task in found if spec), Samples(None))
 
 

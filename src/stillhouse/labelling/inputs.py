@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-from stillhouse.data.indexing import renamed
+from stillhouse.data.columns import renamed
 from stillhouse.data.media import Media, reference
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow

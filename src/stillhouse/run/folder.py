@@ -74,6 +74,15 @@ class RunFolder:
         finally:
             lock.release()
 
+    def trained_on(self) -> list[str]:
+        """The digests of the data, if there is a run here to resume."""
+        if not (steps_in(self.checkpoints) or self.model.exists()):
+            return []
+        try:
+            return list(json.loads((self.path / "run.json").read_bytes())["data"].values())
+        except (OSError, ValueError, KeyError, TypeError, AttributeError):  # `check_same_run` says so
+            return []
+
     def check_same_run(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str] | None) -> None:
         """`digests` are of the encoded data, by recipe key. Data counts by its content, so its files may move.
 
@@ -91,7 +100,7 @@ class RunFolder:
         old, new = (flatten(one.model_dump(mode="json")) for one in (load_recipe(self.path / "recipe.yaml"), recipe))
         changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
         changed = [key for key in changed if weights is not None or not key.startswith(LATE)]
-        paths = [key for key in changed if key in digests | before or key == "data.validation"]
+        paths = [key for key in changed if key in digests | before or key in ("data.train", "data.validation")]
         differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
         if not differences:
             other = [key for key in digests | before if before.get(key) != digests.get(key)]

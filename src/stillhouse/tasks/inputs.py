@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from stillhouse.data.indexing import renamed
+from stillhouse.data.columns import renamed
 from stillhouse.data.readers import reader_for, rows
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source

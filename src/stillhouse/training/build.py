@@ -1,7 +1,7 @@
 """Builds a run's parts from its recipe, cheapest first, so that mistakes are found before weights load."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -100,12 +100,13 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
 
 
 @contextmanager
-def indexed(run: RunSpec) -> Iterator[Splits]:
+def indexed(run: RunSpec, resumed: Collection[str] = ()) -> Iterator[Splits]:
     cache = run.recipe.cache
     temporary = partial(TemporaryDirectory, prefix="stillhouse-", ignore_cleanup_errors=True)
     with nullcontext(home(cache)) if cache.enabled else temporary() as place:
         folder = Path(place) / "index"
-        splits = index_splits(run.recipe.data, Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder))
+        indexer = Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder, resumed)
+        splits = index_splits(run.recipe.data, indexer)
         run.task.review(splits)
         with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
             run.store = store if cache.enabled else None

@@ -25,6 +25,7 @@ THINKS_ON_THE_LAST = (
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
 PROMPTS_WITH_THINK = tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif")
+PREFILLS = tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think></think>{% endif")
 NO_END_TOKEN = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}{% if add_generation_prompt %}assistant: {% endif %}"  # noqa: E501
 INSTRUCT = (
     "{{ bos_token }}{% for m in messages %}{% if m.role == 'system' %}{{ raise_exception('no system') }}"
@@ -52,7 +53,7 @@ def targets(examples):
     return [WORDS.decode([token for token, _ in run]) for one in runs for supervised, run in one if supervised]
 
 
-@pytest.mark.parametrize("template", [tiny.CHATML, None, PROMPTS_WITH_THINK, NO_END_TOKEN, INSTRUCT])
+@pytest.mark.parametrize("template", [tiny.CHATML, None, PREFILLS, NO_END_TOKEN, INSTRUCT])
 def test_targets_are_the_replies_and_their_end_tokens(template):
     assert targets(encode(chat("ok", "ok", "more", "no"), words=tiny.tokenizer(template))) == ["ok" + END, "no" + END]
 
@@ -66,7 +67,7 @@ def test_any_chat_is_the_templates_own_text_with_its_replies_as_targets(texts):
     assert targets([example]) == [text + END for text in texts[1::2]]
 
 
-TEMPLATES = [tiny.CHATML, None, PROMPTS_WITH_THINK, NO_END_TOKEN, INSTRUCT]
+TEMPLATES = [tiny.CHATML, None, PREFILLS, NO_END_TOKEN, INSTRUCT]
 TOKENIZERS = list(map(tiny.tokenizer, TEMPLATES))
 said = st.text("ab é猫{", min_size=1, max_size=5).map(str.strip).filter(bool)
 
@@ -205,9 +206,10 @@ def test_a_task_is_known_in_any_case():
 def test_the_tokenizer_is_never_given_a_huge_row_whole(monkeypatch):
     monkeypatch.setattr(encoding, "MAX_CHAT_SIZE", 1000)
     monkeypatch.setattr(plain_text, "PIECE_SIZE", 100)
-    words, text = mock.Mock(wraps=WORDS, is_fast=True, eos_token_id=2, bos_token_id=0), "word " * 400
-    assert "".join(targets(encode({"text": text}, words=words))) == text[1:] + END
-    assert max(len(call.args[0]) for call in words.call_args_list) <= 100
+    text = "word " * 400
+    with mock.patch.object(TextEncoder, "_ids", autospec=True, side_effect=TextEncoder._ids) as tokenize:
+        assert "".join(targets(encode({"text": text}))) == text[1:] + END
+    assert max(len(piece) for call in tokenize.call_args_list for piece in call.args[1]) <= 100
     (problem,) = encode(chat("a", text), limit=30)
     assert "over a chat's limit of 1,000" in problem.reason
 

@@ -29,7 +29,7 @@ def test_a_batch_gives_what_each_prompt_gives_alone(kind, changes, own_loop, mon
     model = tiny.causal_lm(kind, tie_word_embeddings=False, initializer_range=0.5, **changes)
     model.generation_config.repetition_penalty = 5.0
     replies = generate(model, PROMPTS, STOPS, 12)
-    assert generation._has_plain_cache(model) is own_loop
+    assert generation.has_plain_cache(model) is own_loop
     assert len({len(reply.tokens) for reply in replies}) > 1
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         assert (reply.tokens, reply.log_probability) == one_at_a_time(model, prompt, STOPS, 12)

@@ -124,7 +124,7 @@ def test_frames_over_the_budget_are_thinned_and_listed(smol, vision, folder):
         ({"images": ["1.png"], "image_mask": [0]} | QA, "leaves no image"),
         (chat("<image>What?", "c"), "1 <image> or <video> placeholders, but it names 0"),
         ({"images": ["1.png"] * 3} | chat("<image><image>", "c"), "2 <image> or <video> placeholders, but it names 3"),
-        ({"image": "1.png"} | chat("Draw", "<image>"), "a reply holds an image"),
+        ({"image": "1.png"} | chat("Draw", [{"type": "image"}]), "a reply holds an image"),
         ({"image": "1.png"} | chat("a\x001x1\x00", "c"), "NUL"),
         ({"video": "clip.mp4", "start": "soon"} | QA, "'start' is 'soon', not a number"),
         ({"video": "clip.mp4", "frame_numbers": [50]} | QA, "frames 0 to 49"),

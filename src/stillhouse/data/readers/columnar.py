@@ -1,5 +1,7 @@
 """Parquet and Arrow, a few rows at a time. Rows are numbered from 1, as these formats have no lines."""
 
+import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -9,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from stillhouse.data.readers import rows
-from stillhouse.data.records import Record, UnusableRow, reader
+from stillhouse.data.records import Problem, Record, UnusableRow, reader
 from stillhouse.decoding import CHUNK
 from stillhouse.errors import InputError, first_line
 
@@ -19,7 +21,7 @@ ROW_REMEDY = "Split long documents, and keep large media in files."
 
 
 @reader("columnar")
-def read_parquet(path: Path) -> Iterator[Record]:
+def read_parquet(path: Path) -> Iterator[Record | Problem]:
     with _open(path, "Parquet") as file:
         yield from read_batches(str(path), _groups(path, pq.ParquetFile(file, buffer_size=CHUNK, pre_buffer=False)))
 
@@ -37,7 +39,7 @@ def _groups(path: Path, table: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
 
 
 @reader("columnar")
-def read_arrow(path: Path) -> Iterator[Record]:
+def read_arrow(path: Path) -> Iterator[Record | Problem]:
     """Both forms: the stream that `datasets` writes, and the file that Feather and Polars write."""
     with _open(path, "Arrow") as file:
         is_stream = file.read(6) != b"ARROW1"
@@ -47,7 +49,7 @@ def read_arrow(path: Path) -> Iterator[Record]:
         yield from read_batches(str(path), batches)
 
 
-def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Record]:
+def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Record | Problem]:
     number = 0
     for batch in batches:
         try:
@@ -57,14 +59,19 @@ def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Ite
         batch.validate(full=True)  # Damaged offsets would otherwise be followed outside the buffer.
         batch = _as_written(batch)
         step = BATCH_ROWS if batch.nbytes <= rows.MAX_ROW_SIZE else 1
-        nested = [field.name for field in batch.schema if "struct<" in str(field.type)]
+        nested = {
+            field.name: field.type for field in batch.schema if re.search("struct<|map<|arrow.json", str(field.type))
+        }
         for start in range(0, batch.num_rows, step):
             part = batch.slice(start, step)
             if part.nbytes > rows.MAX_ROW_SIZE:
                 raise rows.too_large(file, number + 1, ROW_REMEDY)
             for fields in part.to_pylist():
                 number += 1
-                yield Record(file, number, fields | {name: _without_nulls(fields[name]) for name in nested})
+                try:
+                    yield Record(file, number, fields | {name: _plain(fields[name], nested[name]) for name in nested})
+                except (ValueError, RecursionError):
+                    yield Problem(file, number, "a cell of Arrow's JSON type is not valid JSON")
 
 
 def _as_written(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
@@ -77,11 +84,19 @@ def _as_written(batch: pa.RecordBatch | pa.Table) -> pa.RecordBatch | pa.Table:
     return batch
 
 
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives each struct the keys of all the others, as nulls: one tool would get another's arguments."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+def _plain(value: Any, kind: pa.DataType) -> Any:
+    """As it would stand in a JSON file. `datasets` keeps values of mixed types as JSON text, at any depth."""
+    if value is None:
+        return None
+    if isinstance(kind, pa.JsonType):
+        return json.loads(value)
+    if pa.types.is_struct(
+        kind
+    ):  # each has the keys of all the others, as nulls: one tool would get another's arguments
+        return {field.name: _plain(value[field.name], field.type) for field in kind if value[field.name] is not None}
+    if pa.types.is_map(kind):
+        return {key: _plain(item, kind.item_type) for key, item in value}
+    return [_plain(item, kind.value_type) for item in value] if isinstance(value, list) else value
 
 
 @contextmanager
@@ -91,5 +106,5 @@ def _open(path: Path, form: str) -> Iterator[pa.NativeFile]:
             yield file
     except (pa.ArrowException, OSError, ValueError, OverflowError) as error:
         raise InputError(
-            f"{path}: cannot be read as {form} ({first_line(error)}). Copy or export it again, without gzip."
+            f"{path}: cannot be read as {form} ({first_line(error)}). Copy or export it again, without compressing it."
         ) from error

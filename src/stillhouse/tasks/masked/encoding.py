@@ -13,7 +13,7 @@ import numpy as np
 from stillhouse.config.schema import Recipe
 from stillhouse.data.columns import SEQUENCES
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.records import Problem, Record, Tally, UnusableRow
 from stillhouse.tasks.masked.alphabet import Alphabet, plain_rna
 
 REVISION = 2  # raise it when the same records would give other examples
@@ -33,7 +33,7 @@ class MaskedEncoder:
         """`room` is the most tokens between the two ends. With `in_codons`, a teacher needs the reading frame."""
         self.alphabet, self.data, self.settings = alphabet, recipe.data, recipe.masked
         self.room, self.in_codons = room, in_codons
-        self._unframed = 0
+        self.tally = Tally()
 
     def fingerprint(self) -> Any:
         alphabet, data, settings = self.alphabet, self.data, self.settings
@@ -43,8 +43,11 @@ class MaskedEncoder:
         cuts = [self.room, self.in_codons, settings.windows, settings.flank, data.overlong]
         return [REVISION, hashlib.blake2b(rules.encode()).hexdigest(), special, cuts]
 
+    def reads(self, name: str) -> bool:
+        return name in (*SEQUENCES, *REGIONS, "cds_start", "cds_end", "id", "description")
+
     def encode(self, records: Iterable[Record]) -> Iterator[Example | Problem]:
-        self._unframed = 0
+        self.tally.clear()
         for record in records:
             try:
                 yield from self._examples(record)
@@ -52,8 +55,9 @@ class MaskedEncoder:
                 yield Problem(record.file, record.line, str(error) + named(record))
 
     def notices(self) -> list[str]:
-        notice = f"{self._unframed:,} rows give no coding region, so the teacher reads codons from their first base."
-        return [notice] if self._unframed else []
+        count = self.tally.counts["unframed"]
+        notice = f"{count:,} rows give no coding region, so the teacher reads codons from their first base."
+        return [notice] if count else []
 
     def _examples(self, record: Record) -> list[Example | Problem]:
         alphabet, fields = self.alphabet, record.fields
@@ -113,7 +117,7 @@ class MaskedEncoder:
         if not around_codons:
             spans = [(0, len(ids))] if kind == "crop" else tiles(len(ids), self.room)
             frame = region[0] if region else 0
-            self._unframed += self.in_codons and not region
+            self.tally.counts["unframed"] += self.in_codons and not region
             return [Window(ids[start:end], start, [(frame - start) % 3]) for start, end in spans]
         if region is None:
             raise UnusableRow(

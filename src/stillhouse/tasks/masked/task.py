@@ -62,6 +62,7 @@ class Masked(Task):
         room = self._room()
         self._check_keys(room)
         self.encoder = MaskedEncoder(self.alphabet, recipe, room, self.in_codons)
+        self.tally, self.reads = self.encoder.tally, self.encoder.reads
         replacements = self.alphabet.targets[self.alphabet.targets < student.config.vocab_size]
         if teacher:
             replacements = replacements[self.match(teacher).table.numpy()[replacements] >= 0]

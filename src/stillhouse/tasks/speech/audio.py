@@ -15,14 +15,17 @@ from stillhouse.data.records import UnusableRow
 CONTAINERS = "wav,w64,flac,mp3,ogg,mov,matroska,aac,aiff,au,caf,asf,amr,nistsphere,wv,avi"
 MIN_RATE = 1000  # telephones have 8,000. At a damaged header's 1, one packet would be resampled to hours
 RUN_UP = 1.0  # seconds decoded before a segment, since lossy codecs need earlier frames
+CANCELLED = 0.05  # the energy left in the mean of channels, of which one is wired the wrong way round
 PAUSE = 0.3  # seconds; longer than the closure of a stop consonant
 
 
-def read_audio(media: Media, rate: int, offset: float = 0.0, seconds: float | None = None) -> np.ndarray:
+def read_audio(
+    media: Media, rate: int, offset: float = 0.0, seconds: float | None = None, channel: int | None = None
+) -> np.ndarray:
     """[samples] float32: at most `seconds` of the recording, from `offset` on."""
     limit = None if seconds is None else round(seconds * rate)
     parts, length = [np.zeros(0, np.float32)], 0
-    for part in stream_audio(media, rate, offset):
+    for part in stream_audio(media, rate, offset, channel):
         parts.append(part)
         length += len(part)
         if limit is not None and length >= limit:
@@ -30,8 +33,16 @@ def read_audio(media: Media, rate: int, offset: float = 0.0, seconds: float | No
     return np.concatenate(parts)[:limit]
 
 
-def stream_audio(media: Media, rate: int, offset: float = 0.0) -> Iterator[np.ndarray]:
-    """The first audio track in pieces, as the mean of its channels. Raises UnusableRow."""
+def is_mono(media: Media) -> bool:
+    try:
+        next(stream_audio(media, MIN_RATE, channel=1), None)
+    except UnusableRow:
+        return True
+    return False
+
+
+def stream_audio(media: Media, rate: int, offset: float = 0.0, channel: int | None = None) -> Iterator[np.ndarray]:
+    """The first audio track in pieces: one of its channels, or their mean. Raises UnusableRow."""
     if not (len(media) if isinstance(media, bytes) else media.stat().st_size):
         raise UnusableRow("the audio is empty")
     file = io.BytesIO(media) if isinstance(media, bytes) else str(media.absolute())
@@ -50,7 +61,8 @@ def stream_audio(media: Media, rate: int, offset: float = 0.0) -> Iterator[np.nd
                     raise UnusableRow("the audio has no timestamps, so the offset cannot be found")
                 frames, skip = chain([first], frames), start + offset - first.time
             left = max(0, round(skip * rate))
-            for part in _resampled(frames, rate):
+            for channels in _resampled(frames, rate):
+                part = _mono(channels, channel)
                 if not np.isfinite(part).all():
                     raise UnusableRow("the audio has samples that are not finite")
                 yield part[left:]
@@ -77,7 +89,19 @@ def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[np.ndarra
         resampler = av.AudioResampler(format="flt", rate=rate)
         for frame in chain(alike, [None]):
             for done in resampler.resample(frame):
-                yield done.to_ndarray().reshape(done.samples, -1).mean(1)
+                yield done.to_ndarray().reshape(done.samples, -1)
+
+
+def _mono(samples: np.ndarray, channel: int | None) -> np.ndarray:
+    """From [samples, channels]."""
+    count = samples.shape[1]
+    if channel is not None:
+        if channel >= count:
+            raise UnusableRow(f"the audio has the channels 0 to {count - 1}, and no channel {channel}")
+        return samples[:, channel]
+    mean = samples.mean(1)
+    cancels = np.square(mean).sum() < CANCELLED * np.square(samples[:, 0]).sum() / count
+    return samples[:, 0] if cancels else mean
 
 
 def windows(parts: Iterable[np.ndarray], size: int, rate: int) -> Iterator[np.ndarray]:

@@ -1,15 +1,18 @@
-"""Speech corpora as they are published: LibriSpeech, Common Voice, LJSpeech and folders with a metadata file."""
+"""Speech corpora as published: LibriSpeech, Common Voice, LJSpeech, subtitles, and folders with a metadata file."""
 
+import glob
 import os
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
 
 from stillhouse.data.readers import Reader, reader_for, rows
 from stillhouse.data.records import Problem, Record, reader
-from stillhouse.data.sources import NOT_DATA, FileSource, Source, _pick_split, open_source
+from stillhouse.data.sources import NOT_DATA, FileSource, Source, _in_order, _pick_split, _walk, open_source
 from stillhouse.decoding import open_text, refuse_damage
+from stillhouse.tasks.speech import subtitles
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 CHAPTER = ".trans.txt"
@@ -21,6 +24,8 @@ SUFFIXES = (".flac", ".wav", ".opus", ".ogg", ".mp3", ".m4a")
 def open_corpus(spec: str, key: str, split: str) -> Source:
     """As `open_source`, but of a corpus's folder only the transcripts are read, not its notes and other tables."""
     folder = Path(os.path.expanduser(spec))  # noqa: PTH111  (pathlib's raises for an unknown ~user)
+    if spec.strip() and (subtitled := _subtitles(folder.absolute(), key, split)):
+        return FileSource(spec, dict.fromkeys(subtitled, subtitles.read))
     if spec.strip() and os.path.isdir(folder) and (paths := _transcripts(folder.absolute(), key, split)):  # noqa: PTH112
         files = {path: reader_for(path) for path in paths}
     elif isinstance(source := open_source(spec, key, split), FileSource):
@@ -28,6 +33,22 @@ def open_corpus(spec: str, key: str, split: str) -> Source:
     else:
         return source
     return FileSource(spec, {path: read for path in files if (read := _own_reader(path) or files[path])})
+
+
+def _subtitles(path: Path, key: str, split: str) -> list[Path]:
+    """One file, a glob's, or those of a folder that has no other rows."""
+    if not os.path.isdir(path):  # noqa: PTH112
+        if path.suffix.lower() not in subtitles.SUFFIXES:
+            return []
+        return [path] if path.is_file() else _in_order(map(Path, glob.iglob(str(path), recursive=True)))  # noqa: PTH207
+    found = []
+    with suppress(OSError):  # `open_source` meets it again, and explains it
+        for file in _walk(path, set()):
+            if reader_for(file):
+                return []
+            found += [file] if file.suffix.lower() in subtitles.SUFFIXES else []
+        return _pick_split(_in_order(found), path, key, split) if found else []
+    return []
 
 
 def _transcripts(folder: Path, key: str, split: str) -> list[Path]:

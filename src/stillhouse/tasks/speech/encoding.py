@@ -4,6 +4,7 @@ import hashlib
 import io
 import json
 import math
+import re
 import unicodedata
 import wave
 from collections.abc import Iterable, Iterator, Sequence
@@ -15,15 +16,20 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data import media
 from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS, is_filled
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.tasks.speech.audio import read_audio
+from stillhouse.data.records import Problem, Record, Tally, UnusableRow
+from stillhouse.data.switches import stray_media
+from stillhouse.tasks.speech.audio import is_mono, read_audio
 from stillhouse.tasks.speech.prompts import TASKS, Prompts, has_spaces
+from stillhouse.tasks.speech.segments import CHANNEL, channel_of, is_exact, is_time_field, segment_of
 
 REVISION = 3
+FIELDS = frozenset((*AUDIO, *TRANSCRIPTS, *LANGUAGE, "translation", "target_lang", "taskname"))
 GOALS = {"transcription": "transcribe", "asr": "transcribe", "translation": "translate", "ast": "translate"}
 SUBFOLDERS = ("clips",)  # Common Voice's
 MAX_TRANSCRIPT_SIZE = 100_000  # far over any model's tokens; it spares the tokenizer a row of many megabytes
 CODEC_PADDING = 0.15  # seconds that AAC or MP3 may add to a clip that filled the window
+
+CONTROL_TOKEN = re.compile(r"<\s*\|[^<>]*>|<[^<>]*\|\s*>")  # or a near miss, which would be learnt as letters
 
 ASSUMED_ENGLISH = "Some rows name no language, so they count as English. Set data.language, or give rows a `language`."
 CAPITALS = "Most transcripts are in capitals, which the model would learn to write. Set speech.lowercase=true."
@@ -37,7 +43,7 @@ class SpeechEncoder:
         self.language = language
         self.data, self.speech, self.tokenizer, self.prompts = recipe.data, recipe.speech, tokenizer, prompts
         self.rate, self.window, self.frames = extractor.sampling_rate, extractor.n_samples, frames
-        self._notices: set[str] = set()
+        self.tally = Tally()
         self._last: tuple[Any, dict[str, str]] = None, {}
 
     def fingerprint(self) -> Any:
@@ -54,39 +60,41 @@ class SpeechEncoder:
             data.max_length,
             speech.task,
             speech.lowercase,
+            *(["keep_empty"] if speech.keep_empty else []),
         ]
 
+    def reads(self, name: str) -> bool:
+        return name in FIELDS or is_time_field(name) or bool(CHANNEL.fullmatch(name))
+
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        self._notices, self._last, capitals = set(), (None, {}), 0
+        self._last = None, {}
+        self.tally.clear()
         for record in records:
             try:
                 example, cut = self._example(record, task)
             except UnusableRow as reason:
                 yield Problem(record.file, record.line, str(reason))
                 continue
-            capitals += 1 if example.details["text"].isupper() else -1
+            self.tally.counts["capitals" if example.details["text"].isupper() else "others"] += 1
             if cut:
                 yield Problem(record.file, record.line, f"the last {cut:.3f} s of the audio pass the window", cut=True)
             yield example
-        if capitals > 0 and not self.speech.lowercase:
-            self._notices.add(CAPITALS)
 
     def notices(self) -> list[str]:
-        return sorted(self._notices)
+        in_capitals = self.tally.counts["capitals"] > self.tally.counts["others"] and not self.speech.lowercase
+        return sorted(self.tally.notices | ({CAPITALS} if in_capitals else set()))
 
     def samples(self, example: Example) -> np.ndarray:
         details = example.details
         audio = media.fetch(details["audio"], example.file)
-        return read_audio(audio, self.rate, details["offset"], details["samples"] / self.rate)
+        return read_audio(audio, self.rate, details["offset"], details["samples"] / self.rate, details.get("channel"))
 
     def _example(self, record: Record, task: str) -> tuple[Example, float]:
         """Also gives the seconds of audio that were left out."""
         fields = record.fields
         goal = self._goal(fields, task)
         cell = _field(fields, AUDIO, "audio")
-        text = _field(
-            fields, ("translation",) if goal == "translate" and "translation" in fields else TRANSCRIPTS, "text"
-        )
+        text = self._transcript(fields, goal)
         if type(text) not in (str, int, float, bool):
             raise UnusableRow(f"the transcript is a {type(text).__name__}, not text")
         if len(text := text if isinstance(text, str) else json.dumps(text)) > MAX_TRANSCRIPT_SIZE:
@@ -99,11 +107,13 @@ class SpeechEncoder:
         audio = (
             _as_wav(cell) if isinstance(cell, dict) and cell.get("array") else media.find(cell, record.file, SUBFOLDERS)
         )
-        offset, seconds = _segment(fields)
+        offset, seconds = segment_of(fields)
+        if (channel := channel_of(fields)) is not None and is_mono(audio):
+            channel = None  # it was cut from the recording whose channel the row names
         try:
-            if seconds and "offset" not in fields and self._lasts(audio, seconds):
+            if seconds and not is_exact(fields) and self._lasts(audio, seconds):
                 offset, seconds = 0.0, None  # the clip is cut already, and `start` says where it came from
-            length = self._length(audio, offset, seconds)
+            length = self._length(audio, offset, seconds, channel, has_speech=bool(text))
         except UnusableRow as reason:
             raise UnusableRow(f"{reason}: {cell}" if isinstance(cell, str) else str(reason)) from reason
         if self._last[0] != (audio, record.file):  # segments of one long recording follow each other
@@ -111,6 +121,7 @@ class SpeechEncoder:
         stored = self._last[1]
         details = {"audio": stored, "offset": offset, "samples": min(length, self.window)}
         details |= {"text": text, "language": language, "goal": goal}
+        details |= {} if channel is None else {"channel": channel}
         example = Example(
             np.array(tokens, np.int32),
             np.arange(len(tokens)) > 0,
@@ -121,6 +132,15 @@ class SpeechEncoder:
             size=self.frames + len(tokens),
         )
         return example, max(0, length - self.window) / self.rate
+
+    def _transcript(self, fields: dict[str, Any], goal: str) -> Any:
+        names = ("translation",) if goal == "translate" and "translation" in fields else TRANSCRIPTS
+        given = [name for name in names if fields.get(name) is not None]
+        if given and all(isinstance(fields[name], str) and not fields[name].strip() for name in given):
+            if self.speech.keep_empty:
+                return ""
+            raise UnusableRow(f"the field `{given[0]}` is empty; if the clip has no speech, set speech.keep_empty=true")
+        return _field(fields, names, "text")
 
     def _goal(self, fields: dict[str, Any], task: str) -> str:
         """Transcribe or translate: by the row, else by its set. General data that is mixed in stays a transcript."""
@@ -141,25 +161,24 @@ class SpeechEncoder:
             except UnusableRow:
                 if not (self.data.language and self.prompts.multilingual):
                     raise
-                self._notices.add(f"The model has no language '{name}', so those rows count as '{self.language}'.")
+                self.tally.notices.add(f"The model has no language '{name}', so those rows count as '{self.language}'.")
         if self.language and (self.data.language or self.language != "en"):  # a model's "en" may have been assumed
             if task == "mix" and self.language != "en" and not name:
-                self._notices.add(f"Rows of data.mix name no language, so they count as '{self.language}' too.")
+                self.tally.notices.add(f"Rows of data.mix name no language, so they count as '{self.language}' too.")
             return self.language
         latin = [unicodedata.name(letter, "").startswith("LATIN") for letter in text if letter.isalpha()]
         if goal == "translate" or 2 * sum(latin) < len(latin):
             raise UnusableRow("the speech is not English, and no language is named; set data.language")
         if self.prompts.multilingual:
-            self._notices.add(ASSUMED_ENGLISH)
+            self.tally.notices.add(ASSUMED_ENGLISH)
         return self.prompts.language("en")
 
     def _tokens(self, text: str, language: str, goal: str) -> list[int]:
         # Whisper was trained with a space before the first word. Without it, that word is other tokens.
-        text = f" {text}" if has_spaces(language, goal) else text
+        if found := CONTROL_TOKEN.search(text):
+            raise UnusableRow(f"the transcript holds the control token {found[0]}; give only the words")
+        text = f" {text}" if text and has_spaces(language, goal) else text
         words = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        if control := self.prompts.controls.intersection(words):
-            token = self.tokenizer.convert_ids_to_tokens(min(control))
-            raise UnusableRow(f"the transcript holds the control token {token}; give only the words")
         tokens = [*self.prompts(language, goal), *words, self.prompts.end]
         if len(tokens) > (limit := self.data.max_length or 0):
             raise UnusableRow(f"the transcript makes {len(tokens)} tokens, over the limit of {limit}; split the clip")
@@ -169,14 +188,16 @@ class SpeechEncoder:
         length = len(read_audio(audio, self.rate, 0.0, min(seconds, self.window / self.rate) + 2 * CODEC_PADDING))
         return abs(length / self.rate - seconds) <= CODEC_PADDING
 
-    def _length(self, audio: media.Media, offset: float, seconds: float | None) -> int:
+    def _length(
+        self, audio: media.Media, offset: float, seconds: float | None, channel: int | None, has_speech: bool
+    ) -> int:
         window = self.window / self.rate
-        samples = read_audio(audio, self.rate, offset, min(seconds or math.inf, window + 2 * CODEC_PADDING))
+        samples = read_audio(audio, self.rate, offset, min(seconds or math.inf, window + 2 * CODEC_PADDING), channel)
         if len(samples) > self.window + CODEC_PADDING * self.rate:
             raise UnusableRow(f"the audio is longer than the model's {window:g} s; split it and its transcript")
         if seconds and len(samples) < (seconds - CODEC_PADDING) * self.rate:
             raise UnusableRow(f"the audio ends before offset + duration, {offset + seconds:g} s")
-        if not samples.any():
+        if not len(samples) or (has_speech and not samples.any()):
             raise UnusableRow("the audio is silent" if len(samples) else "the audio is empty")
         return len(samples)
 
@@ -187,25 +208,14 @@ def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:
             return fields[name]
     if present := [name for name in names if name in fields]:
         raise UnusableRow(f"the field `{present[0]}` is empty")
+    if ours == "audio" and not stray_media(fields):
+        raise UnusableRow(
+            f"this is a speech model, and none of the row's fields ({', '.join(fields)}) holds or names a recording; "
+            "for text alone, choose a language model as model.name"
+        )
     raise UnusableRow(
         f"the row has no field `{ours}`, only {', '.join(fields)}; set data.columns.{ours} to one of them"
     )
-
-
-def _segment(fields: dict[str, Any]) -> tuple[float, float | None]:
-    """The start and length, from `offset` or `start`, and `duration` or `end`. A duration alone describes the file."""
-    filled = {name: fields[name] for name in ("offset", "start", "duration", "end") if is_filled(fields.get(name))}
-    if not fields.keys() & {"offset", "start"}:
-        return 0.0, None
-    given = filled.get("offset", filled.get("start")), filled.get("duration"), filled.get("end")
-    try:
-        offset, seconds, end = (float(value or 0) for value in given)
-        seconds = seconds or (end and (end - offset or math.nan))
-    except (TypeError, ValueError):
-        offset = seconds = math.nan
-    if not (0 <= offset < math.inf and 0 <= seconds < math.inf):
-        raise UnusableRow(f"the segment's start, duration and end must be seconds, such as 1.5, in order, not {given}")
-    return offset, seconds or None
 
 
 def _as_wav(cell: dict[str, Any]) -> bytes:

@@ -42,7 +42,8 @@ class FrozenAudioEncoder(FrozenEncoder):
 
     def pieces(self, example: Example) -> list[Any]:
         details = example.details
-        return [[details["audio"]["digest"], details["offset"], details["samples"]]]
+        channel = [details["channel"]] if "channel" in details else []
+        return [[details["audio"]["digest"], details["offset"], details["samples"], *channel]]
 
     def decode(self, example: Example, numbers: Sequence[int]) -> list[Tensors]:
         return [{"mel": log_mel(self.extractors["model"], self.clips([example]))[0]}]

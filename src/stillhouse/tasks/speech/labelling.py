@@ -9,13 +9,15 @@ from typing import Any
 import numpy as np
 
 from stillhouse.data import media
+from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS
 from stillhouse.data.records import Record, UnusableRow
 from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
 from stillhouse.tasks.speech import corpora, encoding
-from stillhouse.tasks.speech.audio import stream_audio, windows
+from stillhouse.tasks.speech.audio import is_mono, stream_audio, windows
 from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
-from stillhouse.tasks.speech.encoding import AUDIO, CODEC_PADDING, LANGUAGE, SUBFOLDERS, TEXT
+from stillhouse.tasks.speech.encoding import CODEC_PADDING, SUBFOLDERS
 from stillhouse.tasks.speech.features import log_mel
+from stillhouse.tasks.speech.segments import channel_of, is_exact, is_time_field, segment_of
 from stillhouse.tasks.speech.task import SILENCE, Speech
 from stillhouse.tasks.text.questions import filled
 
@@ -48,9 +50,11 @@ class SpeechLabeller(Labeller):
             language = speech.language if speech.prompts.multilingual else "en"
         speech.prompts(language or next(iter(speech.prompts.languages)), goal)  # an English-only model cannot translate
         asked: Fields = {"audio": audio, "language": language, "goal": goal}
-        asked |= {"segment": list(encoding._segment(fields)), "may_be_cut": "offset" not in fields}
-        text = filled(fields, ("translation",) if goal == "translate" and "translation" in fields else TEXT)
-        used = {*AUDIO, *TEXT, *SEGMENT, *(["translation"] if goal == "translate" else [])}
+        asked |= {"segment": list(segment_of(fields)), "may_be_cut": not is_exact(fields)}
+        if (channel := channel_of(fields)) is not None and not is_mono(audio):
+            asked["channel"] = channel
+        text = filled(fields, ("translation",) if goal == "translate" and "translation" in fields else TRANSCRIPTS)
+        used = {*AUDIO, *TRANSCRIPTS, *filter(is_time_field, fields), *(["translation"] if goal == "translate" else [])}
         rest = {name: value for name, value in fields.items() if name not in used}
         size = len(audio) if isinstance(audio, bytes) else audio.stat().st_size
         return [Question(record, asked, rest, str(fields[text]) if text else None, size)]
@@ -66,6 +70,7 @@ class SpeechLabeller(Labeller):
         # `task` may name one of the user's own tasks.
         goal = {"taskname" if "task" in question.rest else "task": "translate"}
         row = {"audio": question.asked["audio"], "text": label.text} | label.fields
+        row |= {"channel": question.asked["channel"]} if "channel" in question.asked else {}
         return row | (goal if question.asked["goal"] == "translate" else {})
 
     def errors(self, question: Question, labels: Sequence[Label]) -> tuple[int, int]:
@@ -80,7 +85,8 @@ class SpeechLabeller(Labeller):
         try:
             if seconds and question.asked["may_be_cut"] and encoder._lasts(audio, seconds):
                 offset, seconds = 0.0, None  # the clip is cut already, and `start` says where it came from
-            parts = _first(stream_audio(audio, rate, offset), round(seconds * rate) if seconds else math.inf)
+            stream = stream_audio(audio, rate, offset, question.asked.get("channel"))
+            parts = _first(stream, round(seconds * rate) if seconds else math.inf)
             for clip in windows(parts, encoder.window, rate):
                 place = {"offset": round(offset + done / rate, 5), "duration": round(len(clip) / rate, 5)}
                 done += len(clip)

@@ -22,6 +22,7 @@ from transformers import (
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
+from stillhouse.data.columns import AUDIO
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record, UnusableRow
@@ -35,7 +36,7 @@ from stillhouse.tasks.speech.attention import attend_by_head
 from stillhouse.tasks.speech.audio import stream_audio, windows
 from stillhouse.tasks.speech.corpora import open_corpus
 from stillhouse.tasks.speech.decoding import decode, detect_language, listen
-from stillhouse.tasks.speech.encoding import AUDIO, SUBFOLDERS, SpeechEncoder
+from stillhouse.tasks.speech.encoding import SUBFOLDERS, SpeechEncoder
 from stillhouse.tasks.speech.features import log_mel, spec_augment
 from stillhouse.tasks.speech.frozen_encoder import STRIDE, FrozenAudioEncoder
 from stillhouse.tasks.speech.prompts import Prompts, has_spaces
@@ -57,7 +58,7 @@ SWITCHED_OFF = {
 class Speech(Task):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
-    fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "task", "difficulty")
+    fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "channel", "task", "difficulty")
     own_keys = ("speech.*", "data.language")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
@@ -76,6 +77,7 @@ class Speech(Task):
         self.limit_length(student.config.max_target_positions, "max_target_positions")
         frames = student.config.max_source_positions
         self.encoder = SpeechEncoder(recipe, self.tokenizer, self.prompts, self.extractor, frames, self.language)
+        self.tally, self.reads = self.encoder.tally, self.encoder.reads
         self.spellings = getattr(self.tokenizer, "english_spelling_normalizer", None)
         if recipe.speech.normalizer == "english" and self.spellings is None:
             raise InputError(

@@ -55,8 +55,8 @@ class Aligner:
     def chat(self, example: Example, chat: Chat) -> Example:
         """Where the teacher's template makes several transcripts of a chat, the one that teaches most is taken."""
         options = []
-        for transcript in self.teacher.template.transcripts(chat):
-            tokens, supervised = self.teacher.tokenize(transcript)
+        for rendered in self.teacher.template.tokenized(chat):
+            tokens, supervised = rendered.tokens, self.teacher.targets(rendered)
             ours, theirs = _runs(example.supervised), _runs(supervised)
             pairs: list[tuple[slice, slice]] = []
             if len(ours) != len(theirs):  # replies are then known by their text

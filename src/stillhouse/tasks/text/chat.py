@@ -1,178 +1,268 @@
 """Renders a chat with the model's own template, and finds the characters of its replies.
 
-Templates need no generation markers. A reply is what the template adds after the prompt that the model would see
-when it generates, up to and including the end-of-turn token.
+Templates need no generation markers. The rule: a reply stands after exactly the prompt that the model would be given
+to generate it, and runs up to and including the end-of-turn token.
 """
 
 import json
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
-from datetime import datetime
-from importlib.resources import files
-from os.path import commonprefix
+from functools import lru_cache, partial
 from typing import Any
 
-from jinja2 import TemplateError
-
 from stillhouse.data.records import UnusableRow
-from stillhouse.errors import InputError, first_line
+from stillhouse.errors import InputError
 from stillhouse.tasks.text.formats import Chat, Message
+from stillhouse.tasks.text.replies import split_reply
+from stillhouse.tasks.text.template import (
+    CALL,
+    MARK,
+    REASONING_WORD,
+    REPLY,
+    RESULT,
+    TOOL,
+    USER,
+    Template,
+    open_tag,
+    without_header,
+)
+from stillhouse.tasks.text.tokenizing import ChatTokenizer, Tokenized, Transcript
 
-MARK = "Qx7Mark"
-# Some templates write the date. A fixed one keeps the tokens the same when a run resumes on another day.
-DATE = datetime(2025, 1, 1)
 SLACK = 16  # characters: a reply may by chance begin as the prompt's own ending does
-_USER: Message = {"role": "user", "content": "Hi"}
-_REPLY: Message = {"role": "assistant", "content": MARK}
 
 
 @dataclass
-class Transcript:
-    text: str
-    replies: list[tuple[int, int]]  # spans of characters
+class _Prepared:
+    """A chat as its template can show it."""
 
+    template: Template
+    messages: list[Message]
+    tools: list[Any] | None
 
-def plain_template(start: str) -> str:
-    source = files(__package__).joinpath("plain.jinja").read_text(encoding="utf-8")
-    return "{{- bos_token -}}" + source if start else source
+    def prompt(self, turn: int) -> str:
+        return self.template.render(self.messages[:turn], self.tools, prompt=True)
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, template: str) -> None:
-        self.tokenizer = tokenizer
-        self.template = re.sub(
-            r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(DATE.strftime(call[2])), template
-        )
-        self.notices: set[str] = set()
+    """`sources` is a template, or a model's templates by name. What the user should know is added to `notices`."""
+
+    def __init__(
+        self, tokenizer: Any, sources: str | dict[str, str], notices: set[str], make: Callable[..., Template] = Template
+    ) -> None:
+        self.notices, self._make = notices, partial(make, tokenizer)
+        self._sources = sources if isinstance(sources, dict) else {"default": sources}
+        if "default" not in self._sources:
+            raise InputError("model.name: none of its chat templates is the default. Save one as chat_template.jinja.")
+        self._variant = lru_cache(maxsize=64)(self._new_variant)
+        self._hidden = lru_cache(maxsize=1024)(_hidden_turns)
         try:
-            before, found, tail = self.render([_USER, _REPLY]).partition(MARK)
+            self.default = self._variant("default", "{}")
         except UnusableRow as error:
             raise InputError(f"model.name: on a plain question and answer, {error}. Fix its template.") from None
-        if not found or not before:
-            raise InputError("model.name: the model's chat template does not show replies. Fix its template.")
-        special = [token for token in {*tokenizer.get_added_vocab(), tokenizer.eos_token} if token and token.strip()]
-        ends = sorted((tail.index(token), -len(token), token) for token in special if token in tail)
-        # Without an end-of-turn token the model could never stop, so end-of-text is put after each reply.
-        self.end_token: str = ends[0][2] if ends else tokenizer.eos_token
-        self._appended = "" if ends else self.end_token
-        self._trailer = tail.partition(self.end_token)[2] if ends else tail
-
-        call = {"id": "a" * 9, "type": "function", "function": {"name": f"{MARK}Call", "arguments": {"a": 1}}}
-        tool = {"type": "function", "function": {"name": f"{MARK}Tool", "description": "d", "parameters": {}}}
-        tool["function"]["parameters"] = {"type": "object", "properties": {}}  # type: ignore[index]
-        result = {"role": "tool", "content": f"{MARK}Result", "tool_call_id": call["id"], "name": "f"}
-        exchange = [_USER, {"role": "assistant", "content": "", "tool_calls": [call]}, result, _REPLY]
-        self._shows_calls = self._shows(exchange, None, "Call", "Result")
-        self._shows_tools = self._shows([_USER, _REPLY], [tool], "Tool")
-        self._shows_system = self._shows([{"role": "system", "content": f"{MARK}Rule"}, _USER, _REPLY], None, "Rule")
-
-        self._reasoning_keys = [
-            key
-            for key in ("reasoning_content", "thinking")
-            if self._shows([_USER, _REPLY | {key: f"{MARK}Why"}], None, "Why")
-        ]
-
-    def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
-        try:
-            return self.tokenizer.apply_chat_template(
-                messages,
-                tools=tools,
-                chat_template=self.template,
-                tokenize=False,
-                add_generation_prompt=prompt,
-            )
-        except (TemplateError, TypeError, ValueError, KeyError, IndexError) as error:
-            raise UnusableRow(f"the chat template refuses it: {first_line(error)}") from None
+        self.template, self.end_token, self.markup = self.default.source, self.default.end_token, self.default.markup
+        self.words = ChatTokenizer(tokenizer, self.default.frame)
 
     def prompt(self, chat: Chat) -> str:
-        """What the model reads before it writes the next reply."""
-        return self.render(*self._folded(chat), prompt=True)
+        """What the model reads before it writes the next reply, for display. `prompt_tokens` gives its ids."""
+        prepared = self._prepared(chat)
+        return self.words.unescaped(prepared.prompt(len(prepared.messages)))
+
+    def prompt_tokens(self, chat: Chat) -> list[int]:
+        prepared = self._prepared(chat)
+        self._check_shown(prepared, len(prepared.messages), since=0)
+        return self.words.ids(prepared.prompt(len(prepared.messages)))
+
+    def split_reply(self, text: str, ended: bool = True, chat: Chat | None = None) -> Message:
+        """A generated reply as a message. `chat` is what it answers: tools and arguments may change the markup."""
+        return split_reply(text, (self._template_for(chat) if chat else self.default).markup, ended)
+
+    def tokenized(self, chat: Chat) -> list[Tokenized]:
+        """Usually one. A reply gets one of its own if the prompts of later replies do not begin with its tokens."""
+        return [one for transcript in self.transcripts(chat) for one in self.words.tokenize(transcript)]
 
     def transcripts(self, chat: Chat) -> list[Transcript]:
-        """Usually one. A reply that the template rewrites once others follow gets a transcript of its own."""
-        messages, tools = self._folded(chat)
+        prepared = self._prepared(chat)
+        messages = prepared.messages
+        turns = [n for n, one in enumerate(messages) if n and one["role"] == "assistant" and one.get("weight") != 0]
+        if not turns:
+            raise UnusableRow("it has no reply to learn from")
+        if messages[-1]["role"] != "assistant":
+            self.notices.add("Some chats go on after their last reply. Nothing is learnt from those messages.")
         found: list[Transcript] = []
-        for turn in reversed(range(1, len(messages))):
-            message = messages[turn]
-            if message["role"] != "assistant" or message.get("weight") == 0:
-                continue
-            if not message.get("tool_calls") and not str(message["content"]).strip():
-                raise UnusableRow("a reply is empty")
-            text = self.render(messages[: turn + 1], tools).removesuffix(self._trailer) + self._appended
-            prompt = self.render(messages[:turn], tools, prompt=True)
-            if _loses(text.removeprefix(commonprefix([prompt, text])[:-SLACK]), message):  # noqa: RUF071
-                text = self._as_generated(prompt, message)
-            if not text.startswith(prompt):  # the template prompts with something that it leaves out of replies
-                header = self.render([*messages[:turn], _REPLY], tools).rpartition(MARK)[0]
-                prompt = commonprefix([header, text])  # noqa: RUF071
+        for turn, before in zip(turns[::-1], [*turns[-2::-1], 0], strict=True):
+            self._check_shown(prepared, turn, since=before)
+            prompt = prepared.prompt(turn)
+            text = prompt + _reply(prepared, turn, prompt)
             span = (len(prompt), len(text))
             if longer := next((other for other in found if other.text.startswith(text)), None):
-                longer.replies.append(span)
+                longer.replies.insert(0, span)
             else:
                 found.append(Transcript(text, [span]))
-        if not found:
-            raise UnusableRow("it has no reply to learn from")
         return found[::-1]
 
-    def _as_generated(self, prompt: str, message: Message) -> str:
-        """For templates that strip reasoning even from the last reply, as DeepSeek-R1's does."""
-        content = message["content"]
-        if message.get("tool_calls") or "</think>" not in content:
-            raise UnusableRow("the chat template drops part of a reply, such as a second tool call or text beside one")
-        if prompt.rstrip().endswith("</think>"):
-            raise UnusableRow("the chat template turns reasoning off, but the reply has some")
-        if prompt.rstrip().endswith("<think>"):
-            content = content.lstrip().removeprefix("<think>").lstrip()
-        return prompt + content + self.end_token
+    def _new_variant(self, name: str, arguments: str) -> Template:
+        return self._make(self._sources[name], json.loads(arguments), name == "tool_use")
 
-    def _shows(self, messages: list[Message], tools: list[Any] | None, *marks: str) -> bool:
-        try:
-            text = self.render(messages, tools)
-        except UnusableRow:
-            return False
-        return all(MARK + mark in text for mark in marks)
+    def _template_for(self, chat: Chat) -> Template:
+        name = "tool_use" if chat.tools and "tool_use" in self._sources else "default"
+        if not chat.arguments:
+            return self._variant(name, "{}")
+        read = {key: value for key, value in chat.arguments.items() if key in _words(self._sources[name])}
+        for key in chat.arguments.keys() - read.keys():
+            self.notices.add(f"The chat template has no argument '{key}', so the rows' value for it changes nothing.")
+        return self._variant(name, json.dumps(read, default=str))
 
-    def _folded(self, chat: Chat) -> tuple[list[Message], list[Any] | None]:
+    def _check_shown(self, chat: _Prepared, turn: int, since: int) -> None:
+        """The prompt of `turn` must show each message from `since` on: no earlier prompt has."""
+        shape = tuple((one["role"], len(one.get("tool_calls", ()))) for one in chat.messages[:turn])
+        for number in self._hidden(chat.template, shape, bool(chat.tools)):
+            role = chat.messages[number]["role"]
+            if number >= since and chat.messages[number]["content"].strip():
+                raise UnusableRow(
+                    f"the chat template drops message {number + 1}, of the role '{role}'; "
+                    "put its text into a user's message"
+                )
+            self.notices.add(f"The chat template leaves earlier '{role}' messages out of later prompts.")
+
+    def _prepared(self, chat: Chat) -> _Prepared:
         """Writes what the template would drop or refuse into the messages' text."""
-        messages, tools = [dict(message) for message in chat.messages], chat.tools
+        template, tools = self._template_for(chat), chat.tools
+        markup = template.markup
+        messages = [self._escaped(message, markup.opening + markup.closing) for message in chat.messages]
+        tools = self.words.escaped(tools)
         for message in messages:
-            if (reasoning := message.pop("reasoning_content", None)) and self._reasoning_keys:
-                message[self._reasoning_keys[0]] = reasoning
-            elif reasoning and isinstance(message["content"], str):
-                self.notices.add("The chat template ignores reasoning, so it is written as <think> text.")
-                message["content"] = f"<think>\n{reasoning}\n</think>\n\n{message['content']}"
-        if tools and not self._shows_tools:
+            if (reasoning := message.pop("reasoning_content", None)) and template.reasoning_key:
+                message[template.reasoning_key] = reasoning
+            elif reasoning:
+                tag = markup.opening.strip()
+                self.notices.add(f"The chat template ignores reasoning, so it is written as {tag} text.")
+                message["content"] = markup.opening + reasoning + markup.closing + message["content"]
+        if tools and not template.shows_tools:
             self.notices.add("The chat template ignores tools, so they are listed as JSON in the system message.")
             listing = "You may call these tools:\n<tools>\n" + "\n".join(map(_json, tools)) + "\n</tools>"
             system = messages.pop(0)["content"] + "\n\n" if messages[0]["role"] == "system" else ""
             messages, tools = [{"role": "system", "content": system + listing}, *messages], None
-        if not self._shows_calls and any(m["role"] == "tool" or "tool_calls" in m for m in messages):
+        if not template.shows_calls and any(m["role"] == "tool" or "tool_calls" in m for m in messages):
             self.notices.add("The chat template ignores tool calls, so they are written as <tool_call> JSON text.")
             messages = _calls_as_text(messages)
-        if messages[0]["role"] == "system" and len(messages) > 1 and not self._shows_system:
+        if messages[0]["role"] == "system" and len(messages) > 1 and not template.shows_system:
             self.notices.add("The chat template takes no system message, so it is put before the first user message.")
-            messages = [
-                messages[1] | {"content": f"{messages[0]['content']}\n\n{messages[1]['content']}"},
-                *messages[2:],
-            ]
-        return messages, tools
+            system, first, *later = messages
+            messages = [first | {"content": f"{system['content']}\n\n{first['content']}"}, *later]
+        return _Prepared(template, messages, tools)
+
+    def _escaped(self, message: Message, reasoning_markup: str) -> Message:
+        escaped = self.words.escaped(message, keep=reasoning_markup if message["role"] == "assistant" else "")
+        if token := self.words.special_token_in(escaped["content"]):
+            self.notices.add(f"Some messages hold the special token {token}. It is read as that token, not as letters.")
+        return escaped
+
+
+def _reply(chat: _Prepared, turn: int, prompt: str) -> str:
+    """What the model should write after `prompt`."""
+    template, message = chat.template, chat.messages[turn]
+    if not message.get("tool_calls") and not message["content"].strip():
+        raise UnusableRow("a reply is empty")
+    text = template.through_reply(chat.messages[: turn + 1], chat.tools)
+    prefill, reply = ("", text[len(prompt) :]) if text.startswith(prompt) else _own_turn(chat, turn)
+
+    # The prompt may end with what a reply begins with, such as <think>.
+    if _loses(prompt[-SLACK:] + reply, message):
+        if message.get("tool_calls") or "</think>" not in message["content"]:
+            raise UnusableRow("the chat template drops part of a reply, such as a second tool call or text beside one")
+        prefill, reply = _reasoning_prefill(prompt), message["content"] + template.end_token  # as DeepSeek-R1's strips
+    reasoning = message.get(template.reasoning_key or "", "")
+    markup = template.markup
+    if reasoning and not _shows(reply, reasoning):
+        if markup.lead or not (markup.opening.strip() and markup.closing.strip()):
+            raise UnusableRow("the chat template drops the reasoning of a reply; remove it, or put it in the content")
+        prefill = prefill or _reasoning_prefill(prompt)
+        reply = markup.opening + reasoning + markup.closing + reply
+    return _after_prefill(template, prefill, reply, bool(reasoning)) if prefill else reply
+
+
+def _own_turn(chat: _Prepared, turn: int) -> tuple[str, str]:
+    """For a chat that does not begin with its last prompt: what only that prompt ends with, and the reply's text.
+
+    The two are compared from the end of the message before, since the template may show earlier ones differently.
+    """
+    template, anchor = chat.template, f"{MARK}Before"
+    *earlier, last = chat.messages[:turn]
+    context = [*earlier, last | {"content": last["content"] + anchor}]
+    renderings = [
+        template.render(context, chat.tools, prompt=True),
+        template.through_reply([*context, chat.messages[turn]], chat.tools),
+        template.through_reply([*context, REPLY], chat.tools),
+    ]
+    if not all(anchor in text for text in renderings):
+        raise UnusableRow("the chat template drops the message before a reply")
+    prompt, whole, plain = (text.rpartition(anchor)[2] for text in renderings)
+    if whole.startswith(prompt):
+        return "", whole[len(prompt) :]
+    prompt, whole, plain = without_header(prompt, whole, plain)
+    return prompt.lstrip(), whole.removeprefix(plain.removesuffix(plain.lstrip()))
+
+
+def _reasoning_prefill(prompt: str) -> str:
+    found = re.search(r"(</?think>)\s*$", prompt)
+    return found[0] if found else ""
+
+
+def _after_prefill(template: Template, prefill: str, reply: str, has_reasoning: bool) -> str:
+    """The generation prompt ends with `prefill`, which the template leaves out of finished replies."""
+    markup = template.markup
+    opening, closing = markup.opening.strip(), markup.closing.strip()
+    if opening and prefill.rstrip().endswith(opening):
+        if reply.lstrip().startswith(opening):
+            return reply.lstrip().removeprefix(opening).lstrip()
+        return reply if closing in reply else markup.closing + reply
+    if REASONING_WORD.search(prefill):
+        if open_tag(prefill) and not prefill.rstrip().endswith(closing or "\0"):
+            raise UnusableRow(
+                f"the generation prompt differs from a finished reply: it ends with {prefill!r}, which no reply closes"
+            )
+        if has_reasoning or "</think>" in reply:
+            raise UnusableRow(
+                "the chat template's generation prompt turns reasoning off, but the reply has some; turn it on in the "
+                'row\'s chat_template_kwargs, such as {"enable_thinking": true}'
+            )
+    return reply
+
+
+def _hidden_turns(template: Template, shape: tuple[tuple[str, int], ...], has_tools: bool) -> list[int]:
+    """The turns, other than replies, that the generation prompt of a chat with these roles and calls leaves out."""
+    messages: list[Message] = []
+    for number, (role, calls) in enumerate(shape):
+        message = (RESULT if role == "tool" else {}) | {"role": role, "content": f"{MARK}{number}x"}
+        messages.append(message | ({"tool_calls": [CALL] * calls} if calls else {}))
+    try:
+        text = template.render(messages, [TOOL] if has_tools else None, prompt=True)
+    except UnusableRow:  # it asks more of a chat than its shape; the row's own rendering will tell
+        return []
+    return [n for n, one in enumerate(messages) if one["role"] != "assistant" and one["content"] not in text]
+
+
+@lru_cache(maxsize=4)
+def _words(source: str) -> set[str]:
+    """Any of these may be an argument, but for those that we set ourselves."""
+    return set(re.findall(r"\w+", source)) - {"messages", "tools", "add_generation_prompt"}
+
+
+def _shows(rendered: str, text: str) -> bool:
+    return text.strip() in rendered or json.dumps(text.strip(), ensure_ascii=False)[1:-1] in rendered
 
 
 def _loses(rendered: str, message: Message) -> bool:
     """Whether some of a reply's words or calls are missing from its rendering."""
-    if not isinstance(message["content"], str):
-        return False
-    pieces = [piece.strip() for piece in re.split("</?think>", message["content"])]
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]
-    missing = any(
-        piece not in rendered and json.dumps(piece, ensure_ascii=False)[1:-1] not in rendered for piece in pieces
-    )
-    return missing or any(rendered.count(name) < names.count(name) for name in names)
+    shown = all(_shows(rendered, piece) for piece in re.split("</?think>", message["content"]))
+    return not shown or any(rendered.count(name) < names.count(name) for name in names)
 
 
 def _calls_as_text(messages: list[Message]) -> list[Message]:
     written: list[Message] = []
-    for before, message in zip([_USER, *messages], messages, strict=False):
+    for before, message in zip([USER, *messages], messages, strict=False):
         if message["role"] == "tool":
             text = f"<tool_response>\n{message['content']}\n</tool_response>"
             earlier = written.pop()["content"] + "\n" if before["role"] == "tool" else ""

@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -9,16 +10,21 @@ from typing import Any
 import numpy as np
 
 from stillhouse.config.schema import Data
+from stillhouse.data.columns import CHAT, PROMPTS, TOKENS, TURNS
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.readers.plain_text import pieces
-from stillhouse.data.records import Problem, Record, UnusableRow, task_name
+from stillhouse.data.records import Problem, Record, Tally, UnusableRow, task_name
+from stillhouse.data.switches import MEDIA_WORDS, label_column, stray_media
+from stillhouse.data.workers import cores
 from stillhouse.errors import InputError
-from stillhouse.tasks.text.chat import ChatTemplate, Transcript, plain_template
-from stillhouse.tasks.text.formats import TURNS, Chat, as_text, read_chat, read_ids
+from stillhouse.tasks.text.chat import ChatTemplate
+from stillhouse.tasks.text.formats import Chat, as_text, read_chat, read_ids
+from stillhouse.tasks.text.template import plain_template
+from stillhouse.tasks.text.tokenizing import MAX_CHAT_SIZE, Tokenized
 
 REVISION = 3  # raise it when the same records would give other examples
-# A tokenizer takes over 100 bytes for each character, and a chat, unlike a document, must be given to it whole.
-MAX_CHAT_SIZE = 4_000_000
+FIELDS = frozenset((*CHAT, *TOKENS))
+MAX_PIECES = 8  # of a document, tokenized side by side. Each takes about 100 MB meanwhile
 PLAIN_TEMPLATE = "The model has no chat template, so a plain one is used."
 
 
@@ -29,15 +35,33 @@ class TextEncoder:
         self.tokenizer, self.data, self.max_length = tokenizer, data, max_length
         first = tokenizer("a")["input_ids"][:1]  # none, where the vocabulary has no letters
         self.start: list[int] = first if first == [tokenizer.bos_token_id] else []
+        self.end, self.end_token = tokenizer.eos_token_id, tokenizer.eos_token
         self.has_template = tokenizer.chat_template is not None
         self.aligner: Any = None  # adds what a teacher with another tokenizer reads
-        self._chats = 0
+        self.tally = Tally()
 
     @cached_property
     def template(self) -> ChatTemplate:
-        if self.has_template:
-            return ChatTemplate(self.tokenizer, self.tokenizer.get_chat_template())
-        return ChatTemplate(self.tokenizer, plain_template(self.tokenizer.bos_token if self.start else ""))
+        plain = plain_template(self.tokenizer.bos_token if self.start else "")
+        template = ChatTemplate(self.tokenizer, self.tokenizer.chat_template or plain, self.tally.notices)
+        template.words.max_size = max(MAX_CHAT_SIZE, 20 * self.max_length)
+        return template
+
+    def reads(self, name: str) -> bool:
+        return name in FIELDS
+
+    def check_columns(self, record: Record, key: str) -> None:
+        """Rows for a classifier would be trained as documents."""
+        fields = record.fields
+        if "text" not in fields or self.data.mode == "pretrain" or key == "data.mix" or "input_ids" in fields:
+            return
+        with suppress(UnusableRow):
+            if (label := label_column(fields)) and not read_chat(fields):
+                raise InputError(
+                    f"{key}: a language model would learn the texts of {record.file}, and drop their '{label}'. To "
+                    f"learn it as the reply, set data.columns.prompt=text data.columns.completion={label}. To learn "
+                    "the texts alone, set data.mode=pretrain."
+                )
 
     def fingerprint(self) -> Any:
         tokenizer = self.tokenizer
@@ -49,15 +73,13 @@ class TextEncoder:
         return [REVISION, vocabulary, special, tokenizer.chat_template, *settings]
 
     def notices(self) -> list[str]:
-        if not self._chats:
-            return []
-        plain = [] if self.has_template else [PLAIN_TEMPLATE]
-        return plain + sorted(self.template.notices)
+        plain = [PLAIN_TEMPLATE] if self.tally.counts["chats"] and not self.has_template else []
+        return plain + sorted(self.tally.notices)
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         carried: list[int] | None = None  # the unfinished block of a document that comes in pieces
-        self._chats = 0
-        for record in records:
+        self.tally.clear()
+        for record, piece_ids in self._with_pieces_tokenized(records):
             fields = record.fields
             own = task_name(fields.get("task"), self.data.tasks)
             labels = {
@@ -65,14 +87,14 @@ class TextEncoder:
                 "difficulty": str(fields.get("difficulty") or "").strip().lower() if self.data.curriculum else "",
             }
             try:
-                if chat := read_chat(fields):
+                if (chat := self._read_chat(fields)) is not None:
                     yield from self._chat(chat, record, labels)
                     continue
                 ids, wanted = read_ids(fields) if fields.get("input_ids") is not None else (None, None)
                 if ids is not None and wanted is not None and not wanted[1:].all() and self.data.mode != "pretrain":
                     yield from self._limited([(ids, wanted)], record, group_of(ids.tobytes()), labels, None)
                     continue
-                tokens = self._document(fields, carried is None, not record.continues) if ids is None else ids.tolist()
+                tokens = self._document(record, carried is None, piece_ids) if ids is None else ids.tolist()
                 if self.data.mode == "sft" and task != "mix":
                     if record.continues:  # a document is listed once, at its last piece
                         continue
@@ -89,7 +111,38 @@ class TextEncoder:
             except UnusableRow as error:
                 yield Problem(record.file, record.line, str(error))
 
-    def _document(self, fields: dict[str, Any], starts: bool, ends: bool) -> list[int]:
+    def _read_chat(self, fields: dict[str, Any]) -> Chat | None:
+        """A document may name its source file. A reply that was written about a picture cannot be learnt without it."""
+        is_pretraining = self.data.mode == "pretrain"
+        is_document = is_pretraining and "text" in fields and fields.keys().isdisjoint((*TURNS, *PROMPTS, "input"))
+        chat = None if is_document else read_chat(fields)
+        others = {name: cell for name, cell in fields.items() if name not in FIELDS and (chat or name in MEDIA_WORDS)}
+        if (chat or not is_pretraining) and (media := stray_media(others, read=self.data.group_by)):
+            raise UnusableRow(
+                f"a text model cannot read its '{media}'; choose a vision or speech model, or set data.ignore={media}"
+            )
+        return chat
+
+    def _with_pieces_tokenized(self, records: Iterable[Record]) -> Iterator[tuple[Record, list[int] | None]]:
+        """Pieces of a long document are held back, so that the tokenizer's threads each get one."""
+        held: list[Record] = []
+        for record in records:
+            if not held and not record.continues:
+                yield record, None
+                continue
+            held.append(record)
+            if not record.continues or len(held) >= min(cores(), MAX_PIECES):
+                yield from zip(held, self._ids([piece.fields["text"] for piece in held]), strict=True)
+                held.clear()
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        """Without offsets, which take a third of a tokenizer's time."""
+        backend = self.tokenizer.backend_tokenizer
+        backend.encode_special_tokens = self.tokenizer.split_special_tokens  # the last call's setting would stay
+        return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def _document(self, record: Record, starts: bool, tokens: list[int] | None) -> list[int]:
+        fields, ends = record.fields, not record.continues
         if "text" not in fields:
             if turns := next((name for name in TURNS if name in fields), None):
                 raise UnusableRow(f"'{turns}' is empty")
@@ -101,18 +154,19 @@ class TextEncoder:
         text = as_text(fields["text"], "text")
         if starts and ends and not text.strip():
             raise UnusableRow("its text is empty")
-        encoded = (self.tokenizer(piece, add_special_tokens=False, verbose=False) for piece in pieces(text))
-        tokens = [token for piece in encoded for token in piece["input_ids"]]
+        if tokens is None:
+            tokens = [token for piece in pieces(text) for token in self._ids([piece])[0]]
         if starts and tokens[:1] != self.start:
             tokens = self.start + tokens
-        if ends and tokens[-1:] != [self.tokenizer.eos_token_id]:
-            tokens.append(self.tokenizer.eos_token_id)
+        # A chat that is rendered already has a line break after its end token.
+        if ends and tokens[-1:] != [self.end] and not text[-200:].rstrip().endswith(self.end_token):
+            tokens.append(self.end)
         if starts and ends and len(tokens) < 2:
             raise UnusableRow("its text is empty")
         return tokens
 
     def _chat(self, chat: Chat, record: Record, labels: dict[str, str]) -> list[Example | Problem]:
-        self._chats += 1
+        self.tally.counts["chats"] += 1
         opening = next((message for message in chat.messages if message["role"] == "user"), chat.messages[0])
         group = group_of(opening["content"])  # branches of one conversation share their opening
         task = self.data.tasks.get(labels["task"])
@@ -122,10 +176,10 @@ class TextEncoder:
             m["content"].strip() for m in chat.messages if m["role"] != "assistant"
         ):
             raise UnusableRow("its prompt is empty")  # in a CSV file, that is how a missing one looks
-        transcripts = self.template.transcripts(chat)
+        rows = [(one.tokens, self.targets(one)) for one in self.template.tokenized(chat)]
         if self.data.mode == "pretrain":  # the last one holds every turn
-            transcripts = transcripts[-1:]
-        return self._limited(list(map(self.tokenize, transcripts)), record, group, labels, chat)
+            rows = rows[-1:]
+        return self._limited(rows, record, group, labels, chat)
 
     def _limited(
         self,
@@ -161,16 +215,8 @@ class TextEncoder:
             else self.aligner.document(example)
         )
 
-    def tokenize(self, transcript: Transcript) -> tuple[np.ndarray, np.ndarray]:
-        """The tokens, and which of them overlap a reply. The template alone adds special tokens, as in generation."""
-        if len(transcript.text) > (most := max(MAX_CHAT_SIZE, 20 * self.max_length)):
-            raise UnusableRow(f"it has {len(transcript.text):,} characters, over a chat's limit of {most:,}")
-        encoded = self.tokenizer(transcript.text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-        starts, ends = np.array(encoded["offset_mapping"]).T
-        supervised = np.any([(ends > start) & (starts < end) for start, end in transcript.replies], axis=0)
-        supervised |= self.data.mode == "pretrain"
-        supervised[0] = False
-        return np.array(encoded["input_ids"], np.int32), supervised
+    def targets(self, chat: Tokenized) -> np.ndarray:
+        return np.arange(len(chat.tokens)) > 0 if self.data.mode == "pretrain" else chat.supervised
 
 
 def _example(tokens: np.ndarray, supervised: np.ndarray, record: Record, group: int, labels: dict[str, str]) -> Example:

@@ -88,8 +88,8 @@ class TextLabeller(Labeller):
 
     def _tokens(self, asked: Fields) -> list[int]:
         encoder = self.task.encoder
-        text = encoder.template.prompt(Chat(for_teacher(asked, encoder.data, self.options), asked.get("tools")))
-        tokens = encoder.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        messages, arguments = for_teacher(asked, encoder.data, self.options), asked.get("chat_template_kwargs", {})
+        tokens = encoder.template.prompt_tokens(Chat(messages, asked.get("tools"), arguments))
         if len(tokens) >= (limit := encoder.max_length):
             raise UnusableRow(f"its prompt has {len(tokens)} tokens, which leaves no room in data.max_length={limit}")
         return tokens

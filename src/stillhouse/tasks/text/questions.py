@@ -4,15 +4,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from stillhouse.config.schema import Data
+from stillhouse.data.columns import CHAT, PROMPTS, REPLIES, TURNS, is_filled
 from stillhouse.data.records import Record, UnusableRow, task_name
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Label, Question
 from stillhouse.tasks.text.formats import Chat, Message, as_text, read_chat
 
-TURNS = ("messages", "conversations", "conversation")
-ASKS = ("instruction", "prompt", "question", "query", "problem", "input", "text")
-REPLIES = ("output", "completion", "answer", "response")
-READ = {*TURNS, *ASKS, *REPLIES, "context", "history", "system", "system_prompt", "tools", "functions"}
+ASKS = (*PROMPTS, "input", "text")
+READ = set(CHAT)
 STALE = {"logprobs", "probabilities"}  # of an earlier answer
 
 
@@ -28,6 +27,7 @@ def text_question(record: Record, data: Data, options: LabelOptions) -> Question
     chat = read_chat(as_exchange(fields, ASKS, replies)) or Chat([])
     reference, calls = open_last_turn(chat, options.prompt)
     asked: Fields = {"messages": chat.messages} | ({"tools": chat.tools} if chat.tools else {})
+    asked |= {"chat_template_kwargs": chat.arguments} if chat.arguments else {}
     asked |= task_of(fields, data.task)
     rest = {name: value for name, value in fields.items() if name not in {*READ, *replies, *STALE}}
     size = sum(len(str(one["content"])) for one in chat.messages)
@@ -36,8 +36,7 @@ def text_question(record: Record, data: Data, options: LabelOptions) -> Question
 
 def filled(fields: Fields, names: Sequence[str]) -> str | None:
     """The first of these names whose field is not blank."""
-    values = ((name, fields.get(name)) for name in names)
-    return next((name for name, v in values if v == v and v is not None and v != [] and str(v).strip()), None)
+    return next((name for name in names if is_filled(fields.get(name))), None)
 
 
 def as_exchange(fields: Fields, asks: Sequence[str], replies: Sequence[str]) -> Fields:

@@ -15,6 +15,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
+from stillhouse.data.columns import CHAT
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.splits import Splits
@@ -25,6 +26,7 @@ from stillhouse.tasks.base import Task, same_but_for_rounding, vocabulary_size
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
+from stillhouse.tasks.text.formats import Chat
 from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
 from stillhouse.tasks.text.packing import packed, padded
 from stillhouse.tasks.text.scoring import Answer, last_reply, reply_start, score_replies
@@ -41,16 +43,14 @@ class Text(Task):
     packs = True
     tested = ("packs", "shares")
     not_cacheable = None
-    fields = (
-        *("text", "input_ids", "messages", "conversations", "prompt", "completion", "question", "answer"),
-        *("instruction", "input", "context", "output", "response", "system", "history", "tools", "task", "difficulty"),
-    )
+    fields = (*CHAT, "input_ids", "task", "difficulty")
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
         self.tokenizer = student.processor(AutoTokenizer)
         self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
         self.encoder = TextEncoder(self.tokenizer, recipe.data, self.limit_length(2048))
+        self.tally, self.reads, self.check_columns = self.encoder.tally, self.encoder.reads, self.encoder.check_columns
         if recipe.data.task and recipe.data.task not in recipe.data.tasks:
             raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")
         self.aligner: Aligner | None = None
@@ -202,9 +202,9 @@ class Text(Task):
         task = self.recipe.data.tasks.get(self.recipe.data.task or "")
         if task and task.prompt:
             text = f"{task.prompt}\n\n{text}".strip()
-        if chat := self._prompts_as_chat:
-            text = self.encoder.template.render([{"role": "user", "content": text}], prompt=True)
-        return self.tokenizer(text, add_special_tokens=not chat, verbose=False)["input_ids"]
+        if self._prompts_as_chat:
+            return self.encoder.template.prompt_tokens(Chat([{"role": "user", "content": text}]))
+        return self.tokenizer(text, verbose=False)["input_ids"]
 
     def save(self, folder: Path, notices: set[str]) -> None:
         super().save(folder, notices)

@@ -11,7 +11,7 @@ from transformers import LogitsProcessorList
 from stillhouse.batch import moved
 from stillhouse.data.example import Example
 from stillhouse.tasks.text.generation import GREEDY, Choose, greedy
-from stillhouse.tasks.vision.encoding import pictures_of
+from stillhouse.tasks.vision.encoding import frames_of, in_own_pixels, pictures_of
 from stillhouse.tasks.vision.frozen_encoder import FEATURES, VisionTower, connected
 from stillhouse.tasks.vision.scoring import Answer
 
@@ -55,6 +55,7 @@ def answer(
     for row, output in enumerate(outputs):
         step = next((step for step, token in enumerate(output) if tokenizer.decode([token]).strip()), 0)
         text = tokenizer.decode([token for token in output if token not in stops]).strip()
+        text = in_own_pixels(processor, text, frames_of(examples[row]), examples[row].details.get("pixels", 0))
         end = next((step + 1 for step, token in enumerate(output) if token in stops), None)
         confidence = chosen[row, :end].mean().exp().item()
         answers.append(Answer(text, odds[step][row].cpu().double().sigmoid().item(), confidence, end is not None))

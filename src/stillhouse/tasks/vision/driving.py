@@ -1,11 +1,13 @@
 """Makes the driving tasks' rows from annotations: BDD100K's frame labels, and the frame at which an accident starts."""
 
+import re
 from typing import Any
 
+from stillhouse.data.columns import VIDEOS, WINDOW
 from stillhouse.data.records import UnusableRow
 from stillhouse.tasks.text.formats import as_text
 from stillhouse.tasks.vision.frames import Video, thinned
-from stillhouse.tasks.vision.rows import VIDEOS, WINDOW, RowReader, first, has_reply, whole_number
+from stillhouse.tasks.vision.rows import RowReader, first, has_reply, whole_number
 from stillhouse.tasks.vision.scoring import UNDEFINED, words
 
 QUESTIONS = {
@@ -20,6 +22,8 @@ BDD_FOLDERS = [f"{up}images/100k/{split}" for up in ("../", "../../") for split 
 NOT_OBJECTS = ("lane", "drivable area")
 CROWDS = {"easy": 10, "medium": 25}  # the most labelled objects in a frame of each difficulty
 START = "accident_start_frame"
+FIELDS = (START, "description", "attributes", "name")
+UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
 
 Fields = dict[str, Any]
 
@@ -45,6 +49,11 @@ def derived_rows(fields: Fields, manifest: str, task: str, reader: RowReader) ->
         lacking = "it has no 'description'" if wanted == ["description"] else "its accident starts in the first frame"
         raise UnusableRow(f"it gives no row for the task {wanted[0]}: {lacking}")
     return [fields, *rows] if has_reply(fields) and unnamed and fields.get("task") not in offered else rows
+
+
+def unlabelled(text: str) -> list[tuple[int, int]]:
+    """In an answer of named fields, the spans of the values that the annotators left open."""
+    return [found.span() for found in UNLABELLED.finditer(text)]
 
 
 def _scene(fields: Fields) -> Fields:

@@ -5,7 +5,6 @@ video), `pixels` (its budget), `prompt` (the number of tokens before its last re
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -15,31 +14,34 @@ import numpy as np
 from PIL import Image
 
 from stillhouse.config.schema import Recipe
+from stillhouse.data import columns
+from stillhouse.data.columns import IMAGES, VIDEOS
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import fetch, reference
-from stillhouse.data.records import Problem, Record, UnusableRow, task_name
+from stillhouse.data.records import Problem, Record, Tally, UnusableRow, task_name
 from stillhouse.errors import InputError
-from stillhouse.tasks.text.chat import Transcript
 from stillhouse.tasks.text.encoding import TextEncoder
-from stillhouse.tasks.vision.driving import BDD_FOLDERS, derived_rows
+from stillhouse.tasks.text.tokenizing import Tokenized
+from stillhouse.tasks.vision import boxes, driving
 from stillhouse.tasks.vision.frames import Frame, Size, decode, fitted, load, thinned
-from stillhouse.tasks.vision.processing import PictureTemplate, Processor, mark
-from stillhouse.tasks.vision.rows import IMAGES, QUESTIONS, SLOT, TURNS, VIDEOS, Row, RowReader, first, stray_media
-from stillhouse.tasks.vision.scoring import UNDEFINED
+from stillhouse.tasks.vision.processing import Processor, mark, picture_template
+from stillhouse.tasks.vision.rows import QUESTIONS, SLOT, TURNS, Row, RowReader, first, unread_media
 
 REVISION = 4  # raise it when the same records would give other examples
 SHRINKS = (1, 2, 4)  # a row that is too long has its pixels divided by these, before it loses frames
-_UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
+FIELDS = {*columns.CHAT, *columns.TOKENS, *IMAGES, *VIDEOS, *columns.CAPTIONS, *columns.FRAME_MASKS, *columns.WINDOW}
 
 
 class VisionEncoder:
     def __init__(self, processor: Processor, recipe: Recipe, max_length: int, pixels: int) -> None:
         self.processor, self.recipe, self.max_length, self.pixels = processor, recipe, max_length, pixels
         self.text = TextEncoder(processor.tokenizer, recipe.data, max_length)
-        self.template = PictureTemplate(processor)
-        self.reader = RowReader(recipe.vision, [*recipe.vision.folders, "images", *BDD_FOLDERS])
-        self._tasks: Counter[str] = Counter()  # these three are of the last source that was encoded
-        self._sees, self._file = True, ""
+        self.tally = Tally()
+        self.template = picture_template(processor, self.tally.notices)
+        self.reader = RowReader(recipe.vision, [*recipe.vision.folders, "images", *driving.BDD_FOLDERS])
+
+    def reads(self, name: str) -> bool:
+        return name in FIELDS or name in driving.FIELDS
 
     def fingerprint(self) -> Any:
         vision = self.recipe.vision.model_dump(exclude={"max_new_tokens"})
@@ -47,35 +49,36 @@ class VisionEncoder:
         return [REVISION, self.text.fingerprint(), self.template.template, image, vision]
 
     def notices(self) -> list[str]:
-        tasks, notices = self.recipe.data.tasks, sorted(self.template.notices)
-        if self._file and not self._sees:
-            notices.append(f"No usable row of {self._file} has an image or a video.")
-        if self._tasks[""] and any(task.prompt for task in tasks.values()):
+        tasks, notices, counts = self.recipe.data.tasks, sorted(self.tally.notices), self.tally.counts
+        rows = {key.removeprefix("task "): count for key, count in counts.items() if key.startswith("task ")}
+        file = next((key.removeprefix("file ") for key in counts if key.startswith("file ")), "")
+        if file and not counts["sees"]:
+            notices.append(f"No usable row of {file} has an image or a video.")
+        if rows.get("") and any(task.prompt for task in tasks.values()):
             notices.append(
-                f"{self._tasks['']:,} rows of {self._file} belong to no task, so they get no task's prompt. "
+                f"{rows['']:,} rows of {file} belong to no task, so they get no task's prompt. "
                 "Give them a `task` field or, in eval, set data.task."
             )
-        for name in sorted(self._tasks.keys() - {"", "mix", *tasks} if tasks else ())[:5]:
-            notices.append(
-                f"The task '{name}' of {self._tasks[name]:,} rows is not one of data.tasks, so it has no prompt."
-            )
+        for name in sorted(rows.keys() - {"", "mix", *tasks} if tasks else ())[:5]:
+            notices.append(f"The task '{name}' of {rows[name]:,} rows is not one of data.tasks, so it has no prompt.")
         return notices
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        self._tasks, self._sees, self._file = Counter(), task == "mix", ""
+        self.tally.clear()
+        self.tally.counts["sees"] += task == "mix"
         for plain, run in groupby(map(self._noted, records), _is_document):
             if plain:
                 yield from (self._document(item) for item in self.text.encode(run, task))
                 continue
             for record in run:
                 try:
-                    rows = derived_rows(record.fields, record.file, task, self.reader) or [record.fields]
+                    rows = driving.derived_rows(record.fields, record.file, task, self.reader) or [record.fields]
                     yield from [item for fields in rows for item in self._row(replace(record, fields=fields), task)]
                 except UnusableRow as error:
                     yield Problem(record.file, record.line, str(error))
 
     def _noted(self, record: Record) -> Record:
-        self._file = self._file or record.file
+        self.tally.counts[f"file {record.file}"] += 1
         return record
 
     def _document(self, item: Example | Problem) -> Example | Problem:
@@ -93,8 +96,8 @@ class VisionEncoder:
         if prompt:
             shown = len(question) - len(question.lstrip(SLOT))
             opening["content"] = question[:shown] + f"{prompt}\n\n{question[shown:]}".strip()
-        self._tasks[task] += 1
-        self._sees |= bool(row.slots)
+        self.tally.counts[f"task {task}"] += 1
+        self.tally.counts["sees"] += bool(row.slots)
 
         frames = [frame for slot in row.slots for frame in slot]
         sizes = {frame: picture.size for frame, picture in zip(frames, decode(frames), strict=True)}
@@ -102,11 +105,13 @@ class VisionEncoder:
         group = group_of(stored[frames[0].media]["digest"] if frames else question)
         slots, pixels, transcripts = self._fit(row, sizes)
         frames = [frame for slot in slots for frame in slot]
+        has_fields = task == "scene" or (task in tasks and tasks[task].score == "fields")
         for transcript in transcripts:
-            if (found := self._tokens(transcript)) is None:
+            if (found := self._tokens(transcript, has_fields)) is None:
                 continue
             tokens, supervised, details = found
             if shown_frames := self._within(tokens, frames, sizes, pixels):
+                details["answer"] = in_own_pixels(self.processor, details["answer"], shown_frames, pixels)
                 media = list(dict.fromkeys(frame.media for frame in shown_frames))
                 details["media"], details["pixels"] = [stored[one] for one in media], pixels
                 details["frames"] = [[media.index(frame.media), frame.number, frame.stamp] for frame in shown_frames]
@@ -115,7 +120,7 @@ class VisionEncoder:
         if row.cuts:
             yield Problem(record.file, record.line, "; ".join(row.cuts), cut=True)
 
-    def _fit(self, row: Row, sizes: dict[Frame, Size]) -> tuple[list[list[Frame]], int, list[Transcript]]:
+    def _fit(self, row: Row, sizes: dict[Frame, Size]) -> tuple[list[list[Frame]], int, list[Tokenized]]:
         """The most frames and pixels at which the whole row fits, or else at which a part of a reply does."""
         limit, most = self.max_length, max(map(len, row.slots), default=1)
         budgets = [(most, self.pixels // divisor) for divisor in SHRINKS]
@@ -125,8 +130,8 @@ class VisionEncoder:
         lengths, chosen = [], None
         for count, pixels in budgets:
             slots = [thinned(slot, count) for slot in row.slots]
-            transcripts = self._render(row, [[fitted(sizes[frame], pixels) for frame in slot] for slot in slots])
-            masks = [self.text.tokenize(transcript)[1] for transcript in transcripts]
+            transcripts = self._render(row, [[sizes[frame] for frame in slot] for slot in slots], pixels)
+            masks = [transcript.supervised for transcript in transcripts]
             lengths.append(max(map(len, masks)))
             if lengths[-1] <= limit or (chosen is None and any(mask[:limit].any() for mask in masks)):
                 chosen = slots, count, pixels, transcripts
@@ -145,21 +150,38 @@ class VisionEncoder:
             row.cuts.append(f"{reason}, so it keeps {' and '.join(losses)}")
         return slots, pixels, transcripts
 
-    def _render(self, row: Row, sizes: list[list[Size]]) -> list[Transcript]:
-        marks = ("".join(map(mark, slot)) for slot in sizes)
-        messages = [one | {"content": re.sub(SLOT, lambda _: next(marks), one["content"])} for one in row.chat.messages]
-        return self.template.transcripts(replace(row.chat, messages=messages))
+    def _render(self, row: Row, sizes: list[list[Size]], pixels: int) -> list[Tokenized]:
+        marks = ("".join(mark(fitted(size, pixels)) for size in slot) for slot in sizes)
+        distinct = list({size for slot in sizes for size in slot})
+        messages = []
+        for message in row.chat.messages:
+            text = self._in_seen_pixels(message["content"], distinct, pixels)
+            messages.append(message | {"content": re.sub(SLOT, lambda _: next(marks), text)})
+        return self.template.tokenized(replace(row.chat, messages=messages))
 
-    def _tokens(self, transcript: Transcript) -> tuple[np.ndarray, np.ndarray, dict[str, Any]] | None:
+    def _in_seen_pixels(self, text: str, sizes: list[Size], pixels: int) -> str:
+        """Rows give coordinates in the pixels of their files."""
+        if not sizes or not self.processor.counts_pixels:
+            return text
+        is_scaled = any(fitted(size, pixels) != size for size in sizes)
+        remedy = f"raise vision.max_pixels to {max(width * height for width, height in sizes)}"
+        if is_scaled and (box := boxes.unnamed_box(text, sizes)):
+            raise UnusableRow(f'{box} may be a box in an image that is scaled; call it "bbox_2d", or {remedy}')
+        if not boxes.NAMED.search(text) or (len(sizes) > 1 and not is_scaled):
+            return text
+        if len(sizes) > 1:
+            raise UnusableRow(f"it has coordinates, and images of several sizes that are scaled; {remedy}")
+        return boxes.rescaled(text, sizes[0], self.processor.seen_size(fitted(sizes[0], pixels)))
+
+    def _tokens(self, transcript: Tokenized, has_fields: bool) -> tuple[np.ndarray, np.ndarray, dict[str, Any]] | None:
         """Up to the last target within the limit, which is never inside an image."""
-        tokens, replies = self.text.tokenize(transcript)
+        tokens, replies = transcript.tokens, transcript.supervised
         if not len(kept := np.flatnonzero(replies[: self.max_length])):
             return None
         starts = kept[~replies[kept - 1]]
         start, end = sorted(transcript.replies)[len(starts) - 1]
         answer = transcript.text[start:end].removesuffix(self.template.end_token).strip()
-        gaps = [found.span() for found in _UNLABELLED.finditer(transcript.text)]
-        supervised = replies & ~self.text.tokenize(Transcript(transcript.text, gaps))[1] if gaps else replies
+        supervised = replies & ~transcript.covering(driving.unlabelled(transcript.text) if has_fields else [])
         length = kept[-1] + 1
         return tokens[:length], supervised[:length], {"prompt": int(starts[-1]), "answer": answer}
 
@@ -173,10 +195,21 @@ class VisionEncoder:
         return frames[: int(np.searchsorted(totals, count))]
 
 
+def in_own_pixels(processor: Processor, answer: str, frames: list[Frame], pixels: int) -> str:
+    """An answer whose coordinates are in the pixels that the model saw, with them in those of the files."""
+    if not frames or not processor.counts_pixels or not boxes.NAMED.search(answer):
+        return answer
+    size, *others = {picture.size for picture in decode(frames)}
+    return answer if others else boxes.rescaled(answer, processor.seen_size(fitted(size, pixels)), size)
+
+
+def frames_of(example: Example) -> list[Frame]:
+    media = [fetch(stored, example.file) for stored in example.details.get("media", [])]
+    return [Frame(media[which], number, stamp) for which, number, stamp in example.details.get("frames", [])]
+
+
 def pictures_of(example: Example, numbers: Sequence[int] | None = None) -> list[Image.Image]:
-    details = example.details
-    media = [fetch(stored, example.file) for stored in details.get("media", [])]
-    frames = [Frame(media[which], number, stamp) for which, number, stamp in details.get("frames", [])]
+    details, frames = example.details, frames_of(example)
     try:
         return load(frames if numbers is None else [frames[number] for number in numbers], details.get("pixels", 0))
     except UnusableRow as error:
@@ -186,4 +219,4 @@ def pictures_of(example: Example, numbers: Sequence[int] | None = None) -> list[
 def _is_document(record: Record) -> bool:
     fields = record.fields
     others = (*IMAGES, *VIDEOS, *TURNS, *QUESTIONS)
-    return ("text" in fields or "input_ids" in fields) and first(fields, others) is None and not stray_media(fields)
+    return ("text" in fields or "input_ids" in fields) and first(fields, others) is None and not unread_media(fields)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.config.schema import Data
+from stillhouse.data.columns import FRAME_MASKS, IMAGES, VIDEOS, WINDOW
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source, open_source
@@ -33,14 +34,10 @@ from stillhouse.tasks.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Frame
 from stillhouse.tasks.vision.queries import PLAIN_QUESTION, STAND_IN
 from stillhouse.tasks.vision.rows import (
     ANSWERS,
-    IMAGES,
     LISTS,
-    MASKS,
     QUESTIONS,
     SLOT,
     TURNS,
-    VIDEOS,
-    WINDOW,
     ListCells,
     RowReader,
     has_reply,
@@ -51,7 +48,7 @@ from stillhouse.tasks.vision.task import VisionLanguage
 log = logging.getLogger(__name__)
 
 PART_TYPES = ("image", "image_url", "input_image", "video", "video_url")
-USED = {*READ, *STALE, *ANSWERS, *IMAGES, *VIDEOS, *MASKS, *WINDOW}
+USED = {*READ, *STALE, *ANSWERS, *IMAGES, *VIDEOS, *FRAME_MASKS, *WINDOW}
 
 
 class VisionReader(QuestionReader):
@@ -91,6 +88,7 @@ class VisionReader(QuestionReader):
         slots = iter(row.slots)
         asked["messages"] = [one | {"content": _parts(one["content"], slots)} for one in row.chat.messages]
         asked |= {"tools": row.chat.tools} if row.chat.tools else {}
+        asked |= {"chat_template_kwargs": row.chat.arguments} if row.chat.arguments else {}
         rest = {name: value for name, value in fields.items() if name not in USED}
         return Question(record, asked, rest, reference, sum(map(len, row.slots)), reference_calls=calls)
 

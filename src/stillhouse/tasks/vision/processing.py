@@ -6,7 +6,7 @@ A video goes to the model as its frames. So transformers' video processors, whic
 import re
 import threading
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -22,6 +22,8 @@ from stillhouse.errors import InputError, first_line
 from stillhouse.models.loading import ModelSource
 from stillhouse.tasks.text.chat import ChatTemplate
 from stillhouse.tasks.text.formats import Message
+from stillhouse.tasks.text.template import Template
+from stillhouse.tasks.vision.boxes import ABSOLUTE_MODELS
 from stillhouse.tasks.vision.frames import Size
 
 TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
@@ -74,6 +76,16 @@ class Processor:
             self._texts[size] = self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
         return self._texts[size]
 
+    @property
+    def counts_pixels(self) -> bool:
+        """Whether the model gives coordinates in the pixels that it sees."""
+        return self.source.config.model_type in ABSOLUTE_MODELS
+
+    def seen_size(self, size: Size) -> Size:
+        """For such a model: a picture's size once it is rounded to whole patches."""
+        _, rows, columns = self._call([Image.new("RGB", size)])["image_grid_thw"][0].tolist()
+        return columns * self.own.image_processor.patch_size, rows * self.own.image_processor.patch_size
+
     def inputs(self, ids: Tensor, pictures: Sequence[Image.Image]) -> dict[str, Tensor]:
         """What the model takes besides `ids` [batch, length], whose image tokens stand for these pictures in order."""
         types = {name: table[ids] for name, table in self._token_types.items()}
@@ -106,17 +118,20 @@ class Processor:
         self.own.image_processor.save_pretrained(folder)  # where a video processor looks when it has no settings
 
 
-class PictureTemplate(ChatTemplate):
+def picture_template(processor: Processor, notices: set[str]) -> ChatTemplate:
+    if not (sources := processor.own.chat_template or processor.tokenizer.chat_template):
+        raise processor.refusal("has no chat template")
+    return ChatTemplate(processor.tokenizer, sources, notices, partial(PictureTemplate, processor))
+
+
+class PictureTemplate(Template):
     """Renders marks as the template and the processor would render images, so reply spans count their tokens."""
 
-    def __init__(self, processor: Processor) -> None:
+    def __init__(self, processor: Processor, *arguments: Any) -> None:
         self.processor = processor
-        template = processor.own.chat_template or processor.tokenizer.chat_template
-        if not (template := template.get("default") if isinstance(template, dict) else template):
-            raise processor.refusal("has no chat template")
-        super().__init__(processor.tokenizer, template)
-        try:
-            self.render([{"role": "user", "content": mark(PROBE) + "Hi"}], prompt=True)
+        super().__init__(*arguments)
+        try:  # the tokens around an image are control tokens too
+            self.frame += self.render([{"role": "user", "content": mark(PROBE) + "Hi"}], prompt=True)
         except UnusableRow as error:
             raise processor.refusal(f"fails on a plain question about an image: {error}") from None
 

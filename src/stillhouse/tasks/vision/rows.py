@@ -16,18 +16,19 @@ from stillhouse.data.media import Media, find
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
+from stillhouse.data.switches import FLAGS, stray_media
 from stillhouse.tasks.text.formats import Chat, as_text, read_chat
-from stillhouse.tasks.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES, Frame, Video, thinned
+from stillhouse.tasks.vision.frames import Frame, Video, thinned
 
 TURNS = (*columns.TURNS, "prompt", "completion")  # these may hold messages
 LISTS = (*IMAGES, *VIDEOS, *FRAME_MASKS, *columns.TURNS, "frame_numbers")
 QUESTIONS = (*columns.PROMPTS, "input")
 ANSWERS = (*columns.REPLIES, *CAPTIONS)
-FLAGS = {"1": True, "1.0": True, "true": True, "0": False, "0.0": False, "false": False}
 
 SLOT = "\0"  # in a message's text: the next of the row's slots
 # LLaVA's line break belongs to its placeholder. Chat templates put their own around an image.
-_PLACEHOLDER = re.compile(r"\n?<(?:image|video)>\n?")
+_PLACEHOLDER = r"\n?<(?:image|video)>\n?"
+_LONE_PLACEHOLDER = r"^<(?:image|video)>|\n<(?:image|video)>$"
 _PART = "\0part\0"
 
 
@@ -69,7 +70,7 @@ class RowReader:
         fields = {name: value for name, value in fields.items() if value is not None}
         parts: list[dict[str, Any]] = []
         chat = _chat(fields | {name: _untyped(fields[name], parts) for name in TURNS if name in fields}, prompted)
-        places = self._place(chat, parts)
+        places = self._place(chat, parts, names_media=not fields.keys().isdisjoint((*IMAGES, *VIDEOS)))
         slots = [self._part(part, fields, manifest) if part else None for part in places]
         open_places = slots.count(None)
         given = self._given(fields, manifest, open_places)
@@ -83,7 +84,7 @@ class RowReader:
         row = Row(chat, [given.pop(0) if slot is None else slot for slot in slots])
         if row.slots and not any(row.slots):
             raise UnusableRow("its mask leaves no image")
-        if not row.slots and (name := stray_media(fields)):
+        if not row.slots and (name := unread_media(fields)):
             raise UnusableRow(f"its field '{name}' is not read; set data.columns.image={name}, or data.columns.video")
         if not row.slots and not any(one["content"].strip() for one in chat.messages if one["role"] != "assistant"):
             raise UnusableRow("it has neither an image nor a question")
@@ -96,8 +97,11 @@ class RowReader:
     def video(self, cell: Any, manifest: str) -> Video:
         return Video.open(self._find(cell, manifest))
 
-    def _place(self, chat: Chat, parts: list[dict[str, Any]]) -> list[dict[str, Any] | None]:
-        """Puts a SLOT for each placeholder. Returns for each the part that names its file, or None."""
+    def _place(self, chat: Chat, parts: list[dict[str, Any]], names_media: bool) -> list[dict[str, Any] | None]:
+        """Puts a SLOT for each placeholder. Returns for each the part that names its file, or None.
+
+        In a reply `<video>` is text. So it is in a row without media, unless it stands where LLaVA's would.
+        """
         places: list[dict[str, Any] | None] = []
         remaining = iter(parts)
 
@@ -109,7 +113,9 @@ class RowReader:
         for message in chat.messages:
             if SLOT in message["content"].replace(_PART, ""):
                 raise UnusableRow("its text has a NUL character")
-            message["content"] = re.sub(f"{_PART}|{_PLACEHOLDER.pattern}", slot, message["content"])
+            placeholder = _PLACEHOLDER if names_media else _LONE_PLACEHOLDER
+            pattern = _PART if message["role"] == "assistant" else f"{_PART}|{placeholder}"
+            message["content"] = re.sub(pattern, slot, message["content"])
             if message["role"] == "assistant" and SLOT in message["content"]:
                 raise UnusableRow("a reply holds an image, and only text can be learnt")
         return places
@@ -184,16 +190,9 @@ def _number(value: Any, name: str) -> float:
     return number
 
 
-def stray_media(fields: dict[str, Any]) -> str | None:
-    """A field of another name that holds or names an image or a video. A row with one must not train as text."""
-    for name, cell in fields.items():
-        cell = cell[0] if isinstance(cell, list) and cell else cell
-        cell = cell.get("bytes") or cell.get("path") if isinstance(cell, dict) else cell
-        text = cell.strip().lower() if isinstance(cell, str) and name not in (*QUESTIONS, *ANSWERS) else ""
-        inline = isinstance(cell, bytes) or text.startswith(("data:image/", "data:video/"))
-        if inline or text.endswith((*IMAGE_SUFFIXES, *VIDEO_SUFFIXES)):
-            return name
-    return None
+def unread_media(fields: dict[str, Any]) -> str | None:
+    """A field of another name that holds or names a medium. A row with one must not train as text."""
+    return stray_media(fields, read=columns.CHAT)
 
 
 def _chat(fields: dict[str, Any], prompted: bool) -> Chat:

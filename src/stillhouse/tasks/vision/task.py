@@ -14,6 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
+from stillhouse.data.columns import IMAGES, VIDEOS
 from stillhouse.data.example import Example
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record
@@ -31,7 +32,7 @@ from stillhouse.tasks.vision.frames import fitted
 from stillhouse.tasks.vision.frozen_encoder import VisionTower, take_features
 from stillhouse.tasks.vision.processing import PROBE, Processor
 from stillhouse.tasks.vision.queries import queries
-from stillhouse.tasks.vision.rows import IMAGES, LISTS, TURNS, VIDEOS, ListCells
+from stillhouse.tasks.vision.rows import LISTS, TURNS, ListCells
 from stillhouse.tasks.vision.scoring import AVERAGED, Answer, score_tasks
 
 log = logging.getLogger(__name__)
@@ -69,6 +70,7 @@ class VisionLanguage(Task):
             {"model": self.processor, "teacher": self.teacher_processor or self.processor}
         )
         self.encoder = VisionEncoder(self.processor, recipe, self.limit_length(2048), pixels)
+        self.tally, self.reads = self.encoder.tally, self.encoder.reads
         blank = self.tokenizer(self.processor.text_for(PROBE), add_special_tokens=False)["input_ids"]
         if getattr(student.config, "image_token_id", None) not in blank:
             raise self.processor.refusal("has another image token in its configuration than in its processor")
