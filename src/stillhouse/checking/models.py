@@ -77,10 +77,14 @@ def describe_weights(trainer: Trainer) -> dict[str, Any]:
 
 
 def warn_of_idle_adapters(trainer: Trainer) -> None:
-    """After an update: where Adam's moment is still zero, no gradient has come. Every rank must call it."""
+    """After an update: where the optimizer's state is still zero, no gradient has come. Every rank must call it."""
     engine = trainer.engine
+
+    def moved(weight: nn.Parameter) -> bool:
+        return any(engine.whole(weight, key).any() for key in engine.state_keys(weight))
+
     ends = {name: weight for name, weight in engine.trained.items() if ".lora_B." in name}
-    idle = [name for name, weight in ends.items() if not engine.whole(weight, "exp_avg").any()]
+    idle = [name for name, weight in ends.items() if not moved(weight)]
     if families := _families(name.removeprefix("model.").partition(".lora_B.")[0] for name in idle):
         log.warning(
             f"{len(idle)} of LoRA's modules, such as {next(iter(families))}, got no gradient in the trial. If the "

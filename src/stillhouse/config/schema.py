@@ -222,6 +222,8 @@ class Train(Section):
 
 
 class Optim(Section):
+    name: Text = "adamw"
+    """The optimizer: `adamw`, or one that your own file adds."""
     lr: float | None = Field(default=None, ge=0)
     """The peak learning rate. Default: 1e-3 from random weights, 2e-4 with LoRA, else 5e-5."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"

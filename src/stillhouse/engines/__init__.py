@@ -3,6 +3,7 @@
 from importlib.util import find_spec
 
 from stillhouse.config.schema import Recipe
+from stillhouse.engines.optimizers import check_optimizer
 from stillhouse.engines.single import Engine
 from stillhouse.engines.world import World, join_world
 from stillhouse.errors import InputError
@@ -12,6 +13,7 @@ __all__ = ["Engine", "World", "engine_for", "join_world"]
 
 def engine_for(recipe: Recipe, world: World, training: bool) -> type[Engine]:
     """Each is imported only when it is chosen: FSDP2 and DeepSpeed take seconds."""
+    check_optimizer(recipe)
     kind = recipe.engine.kind
     if not training and kind != "fsdp":  # scoring: only sharded weights make a difference
         kind = "fsdp" if kind == "deepspeed" and recipe.engine.stage == 3 else "single"

@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and Adam's state are sharded by rows, and a block is gathered while it runs."""
+"""FSDP2: weights, gradients and the optimizer's state are sharded by rows, and a block is gathered while it runs."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -44,16 +44,19 @@ class Fsdp(Engine):
         own = torch.tensor(super().gradient_norm(gradients), dtype=torch.float64)
         return math.sqrt(self.world.sum(own.square()).item())
 
-    def whole(self, weight: nn.Parameter, moment: str | None = None) -> Tensor:
-        return cast(DTensor, super().whole(weight, moment).to(self.world.device)).full_tensor()
+    def whole(self, weight: nn.Parameter, key: str | None = None) -> Tensor:
+        tensor = super().whole(weight, key).to(self.world.device)
+        return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
-    def load(self, weight: nn.Parameter, value: Tensor, moments: dict[str, Tensor], step: int) -> None:
+    def load(self, weight: nn.Parameter, value: Tensor, state: dict[str, Tensor], step: int) -> None:
         like = cast(DTensor, weight)
 
         def part(whole: Tensor) -> Tensor:
+            if whole.shape != weight.shape:  # such as a scalar, which every rank holds
+                return whole
             return distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None).to(weight.device)
 
-        super().load(weight, part(value), {name: part(moment) for name, moment in moments.items()}, step)
+        super().load(weight, part(value), {key: part(tensor) for key, tensor in state.items()}, step)
 
 
 def shard(engine: Engine, root: nn.Module, teaches: bool) -> nn.Module:

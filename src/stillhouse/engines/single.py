@@ -4,6 +4,7 @@ Every method may hold a collective in those: all ranks must make the same calls 
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, TypeVar
@@ -12,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.config.schema import Recipe
+from stillhouse.engines.optimizers import OPTIMIZERS
 from stillhouse.engines.world import World
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-MOMENTS = ("exp_avg", "exp_avg_sq")
 INITIAL_LOSS_SCALE = 2.0**12  # torch's 2**16 spends the first few updates on overflows
 GROWTH_INTERVAL = 2000
 
@@ -65,7 +66,7 @@ class Engine:
         return bool(self.world.sum(torch.tensor(int(needs)))) if self.in_step else needs
 
     def cast(self, weights: Iterable[nn.Parameter], copy: bool = False) -> None:
-        """Weights that train are fp32 masters. Frozen ones are held in the precision of the products."""
+        """Weights that train are fp32 masters. Frozen ones are held in the precision of the matmuls."""
         for weight in weights:
             dtype = torch.float32 if weight.requires_grad else self.dtype
             weight.data = weight.data.to(self.world.device, dtype, copy=copy)
@@ -76,7 +77,7 @@ class Engine:
             {"params": [weight for weight in weights if self.is_matrix(weight)], "weight_decay": optim.weight_decay},
             {"params": [weight for weight in weights if not self.is_matrix(weight)], "weight_decay": 0.0},
         ]
-        return torch.optim.AdamW(groups, lr=0.0, betas=optim.betas, fused=True)
+        return OPTIMIZERS[optim.name](groups, optim)
 
     def is_matrix(self, weight: nn.Parameter) -> bool:
         return weight.ndim > 1
@@ -126,7 +127,7 @@ class Engine:
         return norm
 
     def gradients(self) -> list[Tensor]:
-        """This rank's part of each. An unused weight gets zeros: Adam's step count must stay the same for all."""
+        """This rank's part of each. An unused weight gets zeros: all must have the same count of steps."""
         for weight in self.trained.values():
             if weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
@@ -145,12 +146,14 @@ class Engine:
     def clear_gradients(self) -> None:
         self.optimizer.zero_grad()
 
-    def whole(self, weight: nn.Parameter, moment: str | None = None) -> Tensor:
-        """A weight, or one of Adam's moments of it, with all ranks' parts."""
-        if moment is None:
-            return weight.detach()
-        state = self.optimizer.state.get(weight)
-        return state[moment] if state else torch.zeros_like(weight)
+    def state_keys(self, weight: nn.Parameter) -> list[str]:
+        """What the optimizer holds for a weight, such as Adam's `exp_avg`. Its `step` is always the run's own."""
+        state = self.optimizer.state.get(weight, {})
+        return [key for key, value in state.items() if key != "step" and value is not None]
+
+    def whole(self, weight: nn.Parameter, key: str | None = None) -> Tensor:
+        """A weight, or one of its `state_keys`, with all ranks' parts."""
+        return weight.detach() if key is None else torch.as_tensor(self.optimizer.state[weight][key])
 
     def weights(self, root: nn.Module) -> dict[str, Tensor]:
         """The state of a part of the student, whole, on rank 0. Under LoRA only the adapter's weights are needed."""
@@ -165,28 +168,33 @@ class Engine:
         return state
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """A checkpoint's tensors, whole: `weight/NAME`, `exp_avg/NAME` and `exp_avg_sq/NAME` of each trained weight."""
+        """A checkpoint's tensors, whole: `weight/NAME` of each trained weight, and `KEY/NAME` for its `state_keys`."""
         for name, weight in self.trained.items():
             yield f"weight/{name}", self.whole(weight)
-            for moment in MOMENTS:
-                yield f"{moment}/{name}", self.whole(weight, moment)
+            for key in self.state_keys(weight):
+                yield f"{key}/{name}", self.whole(weight, key)
 
     def scalars(self) -> dict[str, float]:
         """The rest of the engine's state."""
         return asdict(self.scaling) if self.dtype == torch.float16 else {}
 
-    def restore(self, read: Callable[[str], Tensor], scalars: dict[str, float], step: int) -> None:
-        """The reverse of `tensors` and `scalars`, whichever engine they came from."""
+    def restore(self, read: Callable[[str], Tensor], names: list[str], scalars: dict[str, float], step: int) -> None:
+        """The reverse of `tensors`, which had these `names`, and of `scalars`, whichever engine they came from."""
+        keys = defaultdict(list)
+        for key, name in (stored.split("/", 1) for stored in names):
+            if key != "weight":
+                keys[name].append(key)
         for name, weight in self.trained.items():
-            self.load(weight, read(f"weight/{name}"), {moment: read(f"{moment}/{name}") for moment in MOMENTS}, step)
+            self.load(weight, read(f"weight/{name}"), {key: read(f"{key}/{name}") for key in keys[name]}, step)
         if self.dtype == torch.float16 and scalars:
             self.scaling = Scaling(**scalars)
 
-    def load(self, weight: nn.Parameter, value: Tensor, moments: dict[str, Tensor], step: int) -> None:
-        """Sets a weight and its Adam state from whole tensors."""
+    def load(self, weight: nn.Parameter, value: Tensor, state: dict[str, Tensor], step: int) -> None:
+        """Sets a weight and its optimizer state from whole tensors. At step 0 the optimizer makes its own."""
         weight.data.copy_(value)
-        moments = {name: moment.to(weight.device, copy=True) for name, moment in moments.items()}
-        self.optimizer.state[weight] = {"step": torch.tensor(float(step), device=weight.device), **moments}
+        if step:
+            state = {key: tensor.to(weight.device, copy=True) for key, tensor in state.items()}
+            self.optimizer.state[weight] = {"step": torch.tensor(float(step), device=weight.device), **state}
 
     def close(self) -> None:
         """Undoes what the engine changed outside its models."""

@@ -15,9 +15,11 @@ from torch import Tensor, nn
 from stillhouse.config.deepspeed import deepspeed_config, halves_weights
 from stillhouse.config.schema import Recipe
 from stillhouse.engines.blocks import lay_out
-from stillhouse.engines.single import MOMENTS, Engine, T
+from stillhouse.engines.single import Engine, T
 from stillhouse.engines.world import World
 from stillhouse.errors import InputError
+
+MOMENTS = ("exp_avg", "exp_avg_sq")  # ZeRO runs AdamW only
 
 
 class Zero0(Engine):
@@ -71,8 +73,8 @@ class Zero0(Engine):
             self.wrapped.step()
         logger.setLevel(level)
 
-    def restore(self, read: Callable[[str], Tensor], scalars: dict[str, float], step: int) -> None:
-        super().restore(read, scalars, step)
+    def restore(self, read: Callable[[str], Tensor], names: list[str], scalars: dict[str, float], step: int) -> None:
+        super().restore(read, names, scalars, step)
         self.wrapped.global_steps = step
 
     def close(self) -> None:
@@ -117,25 +119,28 @@ class Zero(Zero0):
         self.step()
         return float(self.wrapped.get_global_grad_norm()) if self.wrapped.was_step_applied() else math.inf
 
-    def whole(self, weight: nn.Parameter, moment: str | None = None) -> Tensor:
-        if moment:
-            return state_by_name.safe_get_full_optimizer_state(weight, moment)
+    def state_keys(self, weight: nn.Parameter) -> list[str]:
+        return list(MOMENTS)
+
+    def whole(self, weight: nn.Parameter, key: str | None = None) -> Tensor:
+        if key:
+            return state_by_name.safe_get_full_optimizer_state(weight, key)
         return state_by_name.safe_get_full_fp32_param(weight).detach() if weight.requires_grad else weight.detach()
 
-    def restore(self, read: Callable[[str], Tensor], scalars: dict[str, float], step: int) -> None:
-        super().restore(read, scalars, step)
+    def restore(self, read: Callable[[str], Tensor], names: list[str], scalars: dict[str, float], step: int) -> None:
+        super().restore(read, names, scalars, step)
         for master in self.masters():
             self.optimizer.state[master]["step"].fill_(step)
 
-    def load(self, weight: nn.Parameter, value: Tensor, moments: dict[str, Tensor], step: int) -> None:
+    def load(self, weight: nn.Parameter, value: Tensor, state: dict[str, Tensor], step: int) -> None:
         self.set_state(weight, value)
-        for name, moment in moments.items():
-            self.set_state(weight, moment, name)
+        for key, moment in state.items():
+            self.set_state(weight, moment, key)
 
-    def set_state(self, weight: nn.Parameter, value: Tensor, moment: str | None = None) -> None:
+    def set_state(self, weight: nn.Parameter, value: Tensor, key: str | None = None) -> None:
         """The reverse of `whole`."""
-        if moment:
-            state_by_name.safe_set_full_optimizer_state(weight, value, moment)
+        if key:
+            state_by_name.safe_set_full_optimizer_state(weight, value, key)
         else:
             state_by_name.safe_set_full_fp32_param(weight, value)
             weight.data.copy_(value)

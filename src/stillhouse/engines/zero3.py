@@ -94,9 +94,9 @@ class Zero3(Zero):
                 del hooks[key]
         return tables
 
-    def whole(self, weight: nn.Parameter, moment: str | None = None) -> Tensor:
+    def whole(self, weight: nn.Parameter, key: str | None = None) -> Tensor:
         if weight.requires_grad:
-            return super().whole(weight, moment)
+            return super().whole(weight, key)
         with deepspeed.zero.GatheredParameters([weight]):
             return weight.detach().clone()
 
@@ -104,17 +104,17 @@ class Zero3(Zero):
         self.wrapped.empty_partition_cache()  # a prefetch may be under way
         return super().weights(root)
 
-    def restore(self, read: Callable[[str], Tensor], scalars: dict[str, float], step: int) -> None:
+    def restore(self, read: Callable[[str], Tensor], names: list[str], scalars: dict[str, float], step: int) -> None:
         self.wrapped.empty_partition_cache()  # gathered copies would go stale
-        super().restore(read, scalars, step)
+        super().restore(read, names, scalars, step)
 
-    def set_state(self, weight: Any, value: Tensor, moment: str | None = None) -> None:
+    def set_state(self, weight: Any, value: Tensor, key: str | None = None) -> None:
         """DeepSpeed's own setters for whole tensors fail where the ranks do not divide the size."""
         size = weight.ds_tensor.numel()
         part = value.flatten()[self.world.rank * size : (self.world.rank + 1) * size]
         part = nn.functional.pad(part, (0, size - len(part)))
-        if moment:
-            state_by_name.safe_set_local_optimizer_state(weight, part, moment)
+        if key:
+            state_by_name.safe_set_local_optimizer_state(weight, part, key)
         else:
             state_by_name.safe_set_local_fp32_param(weight, part)
             weight.ds_tensor.data.copy_(part)

@@ -1,7 +1,8 @@
 """The one checkpoint format of all engines.
 
 `step-N/` holds `state.json` (the format's version, the loop's state, each file's checksum) and safetensors files
-with whole tensors by parameter name. Nothing is pickled.
+with whole tensors by parameter name. Nothing is pickled. Version 1 held AdamW's state and the divergence's; version 2
+holds any optimizer's and every loss term's.
 """
 
 import json

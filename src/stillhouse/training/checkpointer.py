@@ -40,7 +40,7 @@ class Checkpointer:
         if checkpoint := trainer.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
             saved = checkpoint.state
             self.state, rows = State(**saved["loop"]), saved["metrics_rows"]
-            trainer.engine.restore(self._reader(checkpoint), saved["engine"], self.state.step)
+            trainer.engine.restore(self._reader(checkpoint), list(checkpoint.places), saved["engine"], self.state.step)
             states = saved["terms"] if "terms" in saved else {"distill": saved["divergence"]}  # version 1
             for name, term in trainer.objective.named_terms().items():
                 term.state.update(states.get(name, {}))
