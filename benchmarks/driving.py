@@ -76,8 +76,9 @@ def written(name, rows):
 
 def recipe_of(name, changes):
     recipe = load_recipe(RECIPES / f"{name}.yaml", COMMON | {"output": str(OUTPUT / name)} | changes)
-    for task in recipe.data.tasks.values():
-        task.train, task.validation = (str(DATA / spec.removeprefix("data/")) for spec in (task.train, task.validation))
+    for task, files in recipe.data.tasks.items():
+        for split, spec in (("train", files.train), ("validation", files.validation)):
+            recipe = recipe.updated({f"data.tasks.{task}.{split}": str(DATA / spec.removeprefix("data/"))})
     return recipe
 
 
@@ -124,9 +125,7 @@ def control(recipe, name, adapter, shuffle):
     """Each task's figures. With `shuffle`, every row keeps its text, and gets the frames of any row of its task."""
     file = OUTPUT / f"{Path(recipe.output).name}-{name}.json"
     if not file.exists():
-        recipe = recipe.model_copy(deep=True)
-        recipe.model.adapter, recipe.lora = adapter, None
-        run = resolve_run(recipe)
+        run = resolve_run(recipe.updated({"model.adapter": adapter, "lora": None}))
         model, examples, answers = run.task.load_frozen(run.task.student, torch.bfloat16), [], []
         with indexed(run) as splits, torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
             scored = splits.validation["tasks"]

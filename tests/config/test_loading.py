@@ -1,5 +1,7 @@
 import pytest
+from pydantic import ValidationError
 
+import stillhouse
 from stillhouse import InputError
 from stillhouse.config.loading import dump_recipe, keys, load_recipe, load_training_recipe
 
@@ -59,3 +61,15 @@ def test_mistakes_name_the_key_and_the_remedy(override, message):
 
 def test_every_key_is_described():
     assert not [key for key, field in keys() if not field.description]
+
+
+def test_a_recipe_is_frozen_and_training_leaves_the_callers_alone(recipe, tmp_path):
+    given = load_recipe(recipe | {"output": str(tmp_path / "run"), "lora.rank": 2, "train.max_steps": 1})
+    with pytest.raises(ValidationError, match="frozen"):
+        given.data.max_length = 8
+    before = given.model_dump()
+    stillhouse.train(given)
+    assert given.model_dump() == before
+    saved = load_recipe(tmp_path / "run" / "recipe.yaml")
+    derived = saved.data.max_length, saved.engine.precision, saved.lora.alpha, saved.model.freeze, saved.loss.distill
+    assert derived == (256, "fp32", 4, [], 0) and "q_proj" in saved.lora.targets

@@ -66,7 +66,8 @@ def with_a_tower_under_frozen_layers():
 def norms(build, keys):
     """Three updates of two passes, which the ranks take in turn. Between them, the ranks generate unequally."""
     model, passes = build()
-    recipe, found = load_recipe({"model.name": "unused", "output": "unused", "engine.device": "cpu"} | keys), []
+    plain = {"model.name": "unused", "output": "unused", "engine": {"device": "cpu", "precision": "fp32"}}
+    recipe, found = load_recipe(plain | keys), []
 
     def loss(inputs):
         return model(**inputs, use_cache=False).logits.square().mean(), None

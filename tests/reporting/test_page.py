@@ -165,7 +165,9 @@ def test_an_export_takes_over_our_card_and_no_other(vision_run, tmp_path):
 
 def test_the_card_links_to_what_is_on_the_hub(copy):
     run = read_run(copy)
-    run.recipe.model.name, run.recipe.model.init, run.recipe.data.train = "owner/base", "pretrained", "owner/rows"
+    run.recipe = run.recipe.updated(
+        {"model.name": "owner/base", "model.init": "pretrained", "data.train": "owner/rows"}
+    )
     write_card(run, copy / "model")
     header = ModelCard.load(copy / "model" / "README.md").data
     assert (header.base_model, header.datasets) == ("owner/base", ["owner/rows"])

@@ -31,7 +31,7 @@ def cache(recipe: RecipeLike = None, overrides: Overrides = ()) -> dict[str, Any
     recipe = resolved(load_recipe(recipe, overrides), {"output": UNUSED})
     if recipe.cache.enabled is False:
         raise InputError("cache.enabled is false, so there is no cache to fill. Remove the key.")
-    recipe.cache.enabled = True
+    recipe = recipe.updated({"cache.enabled": True})
     if needs_launch(recipe):
         return launch(recipe, "cache")
     with command(), join_world(recipe) as world, TemporaryDirectory() as unused, ExitStack() as held:

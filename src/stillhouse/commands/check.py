@@ -53,7 +53,8 @@ def findings(recipe: RecipeLike, overrides: Overrides, examples: int) -> Iterato
         warn_of_idle_adapters(trainer)
         first = {name: value for name, value in trial.first.items() if "second" not in name}
         made = {"first_update": finite(first), "heaviest_step": load.heaviest + 1, "updates": trial.updates}
-        yield "trial", made | {"ranks": world.size, "device": world.device.type, "precision": recipe.engine.precision}
+        precision = run.recipe.engine.precision
+        yield "trial", made | {"ranks": world.size, "device": world.device.type, "precision": precision}
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
         yield "estimates", estimate(trainer, sampler, load, trial, cache, done)
         yield "warnings", list(dict.fromkeys(warnings))

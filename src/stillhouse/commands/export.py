@@ -44,7 +44,7 @@ def export(
         if trained and Path(output).expanduser().resolve().is_relative_to(recipe.model.name):
             raise InputError(f"--output: the run's next save replaces {recipe.model.name}. Choose a folder outside it.")
         if trained and data is None:
-            recipe.data.columns = recipe.data.columns or trained.data.columns
+            recipe = recipe.updated({"data.columns": recipe.data.columns or trained.data.columns})
         samples = samples_of(trained) if data is None else Samples(str(data), recipe.data.task or "", given=True)
         task = resolve_run(recipe).task
         if kind.modality_name not in (None, task.name):

@@ -103,7 +103,7 @@ def _be_rank(folder: Path) -> int:
     name, options = json.loads((folder / "call.json").read_bytes())
     outcome: dict[str, Any]
     try:
-        with join_world(recipe.model_copy(deep=True), (folder / "rendezvous").as_uri()):
+        with join_world(recipe, (folder / "rendezvous").as_uri()):
             result = getattr(stillhouse, name)(recipe, **options)
             outcome = {"result": result if isinstance(result, dict) else asdict(result)}
     except Interrupted as stop:

@@ -54,11 +54,11 @@ def shrink(
         raise InputError("--examples must be at least 1.")
     with command("shrink"), new_folder(output) as folder, torch.no_grad():
         recipe = recipe_for("shrink", model, overrides, READ)
-        recipe.data.train = str(data) if data else None
+        recipe = recipe.updated({"data.train": str(data) if data else None})
         with join_world(recipe) as world:
             if world.size > 1:
                 raise InputError("shrink runs in one process. Start it without a launcher.")
-            task = resolve_run(recipe.model_copy(deep=True)).task
+            task = resolve_run(recipe).task
             source = task.student
             if encoder and not source.config.is_encoder_decoder:
                 raise InputError(f"--encoder chooses between Whisper's two parts, and {model} has one. Remove it.")
@@ -67,7 +67,7 @@ def shrink(
             batches = drawn(recipe, examples) if data else []
 
             # The student's weights are the teacher's bit for bit, whatever precision measures them.
-            precision = DTYPES[recipe.engine.precision]
+            precision = DTYPES[task.recipe.engine.precision]
             stored = torch.float32 if source.adapter else stored_dtype(source.base)
             dtype = stored if stored == precision else torch.float32
             teacher = task.load_frozen(source, dtype)

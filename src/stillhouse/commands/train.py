@@ -13,7 +13,7 @@ from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.data.sampler import Sampler
-from stillhouse.data.splits import Splits, check_usable, default_share, make_absolute
+from stillhouse.data.splits import Splits, check_usable, default_share, with_absolute_data
 from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import located, weights_digest
@@ -83,7 +83,8 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
     splits = held.enter_context(indexed(run, folder.trained_on()))
     digests = _digests(splits)
     if not splits.validation and recipe.data.validation_share is None:
-        recipe.data.validation_share = default_share(len(splits.train))
+        run.task.derive({"data.validation_share": default_share(len(splits.train))})
+    recipe = run.recipe
     _check_ranks_agree(world, _settings(run) | digests)
     world.lead(lambda: _open(folder, recipe, splits, digests))
     check_usable(splits, recipe.data.max_unusable, folder.path if folder.writes else None)
@@ -98,9 +99,9 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
 def load_models(
     run: RunSpec, world: World, splits: Splits, sampler: Sampler, folder: RunFolder, held: ExitStack
 ) -> Trainer:
-    recipe, digests = run.recipe, _digests(splits)
     trainer = assemble(run, world, splits, resumes=world.lead(lambda: bool(steps_in(folder.checkpoints))))
     held.callback(trainer.engine.close)
+    recipe, digests = run.recipe, _digests(splits)  # nothing is derived after this
     sources = filter(None, (run.task.student, run.task.teacher))
     weights = {f"{source.key}.name": weights_digest(source) for source in sources}
     _check_ranks_agree(world, weights)
@@ -134,17 +135,14 @@ def _digests(splits: Splits) -> dict[str, str]:
 
 def _with_absolute_paths(recipe: Recipe) -> Recipe:
     """So that `recipe.yaml` works from any directory."""
-    recipe.output = str(Path(recipe.output or "").expanduser().resolve())
-    recipe.model.name = located(recipe.model.name, "model.name")
-    if recipe.model.adapter:
-        recipe.model.adapter = located(recipe.model.adapter, "model.adapter")
-    if recipe.teacher:
-        recipe.teacher.name = located(recipe.teacher.name, "teacher.name")
-    for name in (recipe.model.name, recipe.model.adapter, recipe.teacher and recipe.teacher.name):
-        if name and Path(name) in (Path(recipe.output), Path(recipe.output) / "model"):
+    output = Path(recipe.output or "").expanduser().resolve()
+    names = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
+    names |= {"teacher.name": recipe.teacher.name} if recipe.teacher else {}
+    models = {key: located(name, key) for key, name in names.items() if name}
+    for name in models.values():
+        if Path(name) in (output, output / "model"):
             raise InputError(f"output: the run would write over {name}, which it reads. Choose another folder.")
-    make_absolute(recipe.data)
-    return recipe
+    return with_absolute_data(recipe.updated(models | {"output": str(output)}))
 
 
 def _check_best_by(run: RunSpec) -> None:

@@ -10,7 +10,7 @@ import torch
 from stillhouse.commands.surroundings import command
 from stillhouse.config.loading import Overrides, flat_overrides, flatten, load_recipe
 from stillhouse.config.schema import Recipe
-from stillhouse.data.splits import check_usable, make_absolute
+from stillhouse.data.splits import check_usable, with_absolute_data
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
@@ -37,12 +37,11 @@ def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> 
     """Scores a hub id, model folder or adapter folder on data. Overrides are recipe keys, such as `teacher.name`."""
     with command("eval"):
         recipe = recipe_for("eval", model, overrides, EVAL)
-        recipe = load_recipe(recipe, {"data.validation": str(data)})
-        make_absolute(recipe.data)
+        recipe = with_absolute_data(load_recipe(recipe, {"data.validation": str(data)}))
         with join_world(recipe) as world:
             run = resolve_run(recipe)
             if "generate" not in recipe.text.model_fields_set:  # only now: `text` keys are refused for other models
-                recipe.text.generate = True
+                run.task.derive({"text.generate": True})
             with indexed(run) as splits:
                 check_usable(splits, recipe.data.max_unusable, None)
                 metrics = validate(assemble(run, world, splits), next(iter(splits.validation))) or {}
@@ -67,7 +66,7 @@ def predictions(
         recipe = recipe_for("predict", model, overrides, PREDICT)
         with join_world(recipe) as world, torch.no_grad():
             task = resolve_run(recipe).task
-            loaded = task.load_frozen(task.student, DTYPES[recipe.engine.precision]).to(world.device)
+            loaded = task.load_frozen(task.student, DTYPES[task.recipe.engine.precision]).to(world.device)
             yield from task.predict(loaded, list(map(str, inputs)), max_new_tokens)
 
 

@@ -65,12 +65,12 @@ def recipe_from_words(words: list[str]) -> Recipe:
     if recipe.train.max_steps and ("epochs" in flags or ("epochs" in recipe.train.model_fields_set and not had_steps)):
         log.warning("The run has %d steps, whatever the number of epochs says.", recipe.train.max_steps)
     if (every := flags.get("ds_steps_per_print")) is not None:
-        config = read_config(recipe.engine.deepspeed_config)
+        config = dict(read_config(recipe.engine.deepspeed_config))
         if config.setdefault("steps_per_print", every) != every:
             raise InputError(
                 f"--ds_steps_per_print is {every}, but the JSON has {config['steps_per_print']}. Remove one."
             )
-        recipe.engine.deepspeed_config = config
+        recipe = recipe.updated({"engine.deepspeed_config": config})
     return recipe
 
 

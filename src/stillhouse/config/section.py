@@ -19,7 +19,9 @@ Text = Annotated[str, Field(min_length=1), BeforeValidator(_as_text)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    """Frozen: whoever holds a recipe can rely on it. `updated` gives a copy."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 
     def updated(self, changes: Mapping[str, Any]) -> Self:
         """A copy with other values at these dotted keys. They are the program's own, and are not validated."""

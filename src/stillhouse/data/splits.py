@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from stillhouse.config.schema import Data
+from stillhouse.config.schema import Data, Recipe
 from stillhouse.data.columns import missing_column, renamed, without
 from stillhouse.data.indexing import Indexer, Labels
 from stillhouse.data.records import Problem
@@ -87,7 +87,7 @@ def default_share(examples: int) -> float:
     return min(HELD_OUT_SHARE, HELD_OUT_EXAMPLES / max(1, examples))
 
 
-def make_absolute(data: Data) -> None:
+def with_absolute_data(recipe: Recipe) -> Recipe:
     def absolute(spec: Any) -> Any:
         if isinstance(spec, dict):
             return {name: absolute(one) for name, one in spec.items()}
@@ -95,9 +95,11 @@ def make_absolute(data: Data) -> None:
             return [absolute(one) for one in spec]
         return os.path.abspath(os.path.expanduser(spec)) if spec and is_local(spec) else spec  # noqa: PTH100, PTH111
 
-    data.train, data.validation, data.mix = absolute([data.train, data.validation, data.mix])
-    for task in data.tasks.values():
-        task.train, task.validation = absolute([task.train, task.validation])
+    data = recipe.data
+    specs = {"data.train": data.train, "data.validation": data.validation, "data.mix": data.mix}
+    for name, task in data.tasks.items():
+        specs |= {f"data.tasks.{name}.train": task.train, f"data.tasks.{name}.validation": task.validation}
+    return recipe.updated(absolute(specs))
 
 
 def index_splits(data: Data, indexer: Indexer) -> Splits:

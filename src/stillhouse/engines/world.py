@@ -63,12 +63,11 @@ class World:
 
 @contextmanager
 def join_world(recipe: Recipe, rendezvous: str = "env://") -> Iterator[World]:
-    """Joins the launcher's ranks, or the process group that the program has. Also resolves `engine.precision`."""
+    """Joins the launcher's ranks, or the process group that the program has."""
     engine, joined = recipe.engine, distributed.is_available() and distributed.is_initialized()
     rank, size = (distributed.get_rank(), distributed.get_world_size()) if joined else _launched(recipe, rendezvous)
     grouped = size > 1 or engine.kind != "ddp"
     world = World(choose_device(engine.device, grouped), rank, size)
-    engine.precision = choose_precision(engine.precision, world.device)
     if not grouped:
         yield world
         return

@@ -50,9 +50,7 @@ class Merged:
         _save(merge(model), self.task, stage)
         del model
         # As a user's program would load it: by its own files, with its own processor.
-        recipe = self.task.recipe.model_copy(deep=True)
-        recipe.model.name = str(stage)
-        self.task = resolve_run(recipe).task
+        self.task = resolve_run(self.task.recipe.updated({"model.name": str(stage)})).task
         metrics = self.finish(stage, folder, self._compare(stage))
         if self.converts:
             shutil.rmtree(stage)

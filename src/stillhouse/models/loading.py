@@ -104,7 +104,6 @@ def find_model(settings: Model | Teacher, key: str) -> ModelSource:
     if name in PRESETS:
         if student is not settings or student.adapter:
             raise InputError(f"{key}.name: the preset {name} has no weights. Train it, and name that run's folder.")
-        student.init = "random"
         config = _reshaped(PRESETS[name][0](), student.config)
         return ModelSource(key, name, None, config, True, bool(student.config), settings.attention, False)
     if name.endswith(mrna2vec.SUFFIXES) and Path(name).is_file():

@@ -18,8 +18,10 @@ from stillhouse.models.quantized import bitsandbytes
 log = logging.getLogger(__name__)
 
 
-def make_trainable(model: Any, source: ModelSource, lora: Lora | None, freeze: list[str], task_type: str | None) -> Any:
-    """Fills in `lora` with what was derived or read from the earlier adapter."""
+def make_trainable(
+    model: Any, source: ModelSource, lora: Lora | None, freeze: list[str], task_type: str | None
+) -> tuple[Any, Lora | None]:
+    """Also returns `lora` with what was derived, or read from the earlier adapter."""
     names = [name for name, _ in model.named_modules()]
     for part in freeze:
         if not any(_within(name, [part]) for name in names):
@@ -27,13 +29,14 @@ def make_trainable(model: Any, source: ModelSource, lora: Lora | None, freeze: l
     if source.adapter:
         model = with_adapter(model, source, trainable=True)
         if lora:
-            _adopt(lora, model.peft_config["default"], source.adapter)
+            lora = _adopted(lora, model.peft_config["default"], source.adapter)
     elif lora:
         if any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
             log.warning("LoRA does not adapt this model's routed experts: they stay frozen.")
         bitsandbytes()
         with explained("lora.targets", f"an adapter onto {source.base}"):
-            model = get_peft_model(model, _config(model, lora, freeze, task_type))
+            lora, config = _config(model, lora, freeze, task_type)
+            model = get_peft_model(model, config)
         # PEFT rounds the new weights to the base's dtype, which differs by engine. By now they are fp32 again.
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
@@ -45,7 +48,7 @@ def make_trainable(model: Any, source: ModelSource, lora: Lora | None, freeze: l
             parameter.requires_grad_(False)
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise InputError("model.freeze leaves no weight to train. Freeze less.")
-    return model
+    return model, lora
 
 
 def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
@@ -67,7 +70,7 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     return model
 
 
-def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) -> Any:
+def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) -> tuple[Lora, Any]:
     head = model.get_output_embeddings()
     kinds = (nn.Linear, Conv1D) if lora.targets is None else (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d)
     # Mamba's fused kernels read these weights without calling their layers, and a router may return a tuple.
@@ -79,10 +82,9 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) ->
         for name, module in model.named_modules()
         if isinstance(module, kinds) and module is not head and not _within(name, freeze) and name not in unfit
     }
-    if lora.targets is None:
-        lora.targets = sorted({name.rsplit(".", 1)[-1] for name in usable})
+    targets = sorted({name.rsplit(".", 1)[-1] for name in usable}) if lora.targets is None else lora.targets
     chosen = []
-    for target in lora.targets:
+    for target in targets:
         if not (found := [name for name in usable if f".{name}".endswith(f".{target}")]):
             raise InputError(
                 f"lora.targets: '{target}' matches no layer that can be adapted (the head, routers, experts "
@@ -91,8 +93,8 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) ->
         chosen += found
     if not chosen:
         raise InputError("lora.targets is empty, or model.freeze covers every layer. Leave something to adapt.")
-    lora.alpha = lora.alpha or 2.0 * lora.rank
-    return LoraConfig(
+    lora = lora.updated({"targets": targets, "alpha": lora.alpha or 2.0 * lora.rank})
+    return lora, LoraConfig(
         r=lora.rank,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
@@ -102,14 +104,15 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) ->
     )
 
 
-def _adopt(lora: Lora, config: Any, adapter: str) -> None:
-    for key, value in {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}.items():
+def _adopted(lora: Lora, config: Any, adapter: str) -> Lora:
+    stored = {"rank": config.r, "alpha": config.lora_alpha, "dropout": config.lora_dropout}
+    for key, value in stored.items():
         if key in lora.model_fields_set and getattr(lora, key) not in (None, value):
             raise InputError(f"lora.{key} is {getattr(lora, key)}, but {adapter} has {value}. Remove the key.")
-        setattr(lora, key, value)
     theirs = {name.rsplit(".", 1)[-1] for name in config.target_modules}
     if lora.targets and {name.rsplit(".", 1)[-1] for name in lora.targets} != theirs:
         raise InputError(f"lora.targets differs from the modules that {adapter} adapts. Remove the key.")
+    return lora.updated(stored)
 
 
 def _within(name: str, parts: list[str]) -> bool:

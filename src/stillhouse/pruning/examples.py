@@ -9,7 +9,7 @@ from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.records import Record
-from stillhouse.data.splits import check_usable, make_absolute
+from stillhouse.data.splits import check_usable, with_absolute_data
 from stillhouse.errors import InputError
 from stillhouse.tasks import Task
 from stillhouse.training.build import indexed, resolve_run
@@ -21,8 +21,7 @@ WRITTEN_TOKENS = 96
 
 def drawn(recipe: Recipe, count: int) -> list[Batch]:
     """From `data.train`. It has a modality of its own, as one that has seen data adapts the model's settings to it."""
-    run = resolve_run(recipe.model_copy(deep=True))
-    make_absolute(run.recipe.data)
+    run = resolve_run(with_absolute_data(recipe))
     with indexed(run) as splits:
         try:
             check_usable(splits, recipe.data.max_unusable, None)

@@ -76,13 +76,8 @@ class Task(ABC):
         return self.student.trains
 
     def derive(self, values: Mapping[str, Any]) -> None:
-        """Fills in recipe keys that follow from the models or the data. `recipe.yaml` records them."""
-        for key, value in values.items():
-            *path, name = key.split(".")
-            section = self.recipe
-            for part in path:
-                section = getattr(section, part)
-            setattr(section, name, value)
+        """The one way in for keys that follow from the models or the data. `recipe.yaml` records them."""
+        self.recipe = self.recipe.updated(values)
 
     def load(self, source: ModelSource, dtype: Any) -> Any:
         """The student's or the teacher's model, before any adapter."""
@@ -222,5 +217,5 @@ def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) 
     if unknown := [name for name in recipe.data.columns if kind.fields and name not in kind.fields]:
         raise InputError(f"data.columns.{unknown[0]} is no field of {kind.name} rows. Use {', '.join(kind.fields)}.")
     if recipe.model.freeze is None:
-        recipe.model.freeze = list(kind.frozen)
+        recipe = recipe.updated({"model.freeze": list(kind.frozen)})
     return kind(recipe, student, teacher)

@@ -22,6 +22,7 @@ from stillhouse.data.indexing import Indexer
 from stillhouse.data.splits import Splits, index_splits
 from stillhouse.engines import Engine, World, engine_for
 from stillhouse.engines.single import DTYPES
+from stillhouse.engines.world import choose_device, choose_precision
 from stillhouse.errors import InputError
 from stillhouse.losses.divergences import make_divergence
 from stillhouse.losses.fused import fused
@@ -37,7 +38,7 @@ from stillhouse.teachers.cached import with_cache
 from stillhouse.teachers.model import ModelTeacher
 from stillhouse.training.classes import check_classes
 from stillhouse.training.loader import BatchLoader
-from stillhouse.training.metadata import inherit_budget
+from stillhouse.training.metadata import inherited_budget
 from stillhouse.training.trainer import Trainer, seed_torch
 
 log = logging.getLogger(__name__)
@@ -68,7 +69,7 @@ class RunSpec:
 
 
 def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
-    """Finds the models and the task, and derives the recipe's keys that follow from them."""
+    """Finds the models and the task. From here on use the result's `recipe`, which has the derived keys too."""
     make_divergence(recipe.loss)
     for name in recipe.loss.terms:
         term_named(name)
@@ -80,8 +81,11 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
     settings = kind.collated_for(recipe) if kind else recipe.teacher
     teacher = find_model(settings, "teacher") if settings else None
     check_quantizing(recipe, student)
-    inherit_budget(recipe, student)
-    task = task_for(recipe, student, teacher)
+    derived = inherited_budget(recipe, student)
+    derived["engine.precision"] = choose_precision(recipe.engine.precision, choose_device(recipe.engine.device))
+    if student.random:  # as a preset is
+        derived["model.init"] = "random"
+    task = task_for(recipe.updated(derived), student, teacher)
     run = RunSpec(task, kind, task.known_tokens())
     if teacher:
         for layers in recipe.loss.hidden_layers:
@@ -171,7 +175,9 @@ def _trainable_student(task: Task, engine_class: type[Engine], splits: Splits, w
             raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
         # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
         model.activation_checkpointing_enable({"use_reentrant": False})
-    return make_trainable(model, source, recipe.lora, recipe.model.freeze or [], task.peft_task)
+    model, lora = make_trainable(model, source, recipe.lora, recipe.model.freeze or [], task.peft_task)
+    task.derive({"lora": lora})
+    return model
 
 
 def _frozen_encoder_digest(task: Task, model: Any, cache: Cache) -> str | None:

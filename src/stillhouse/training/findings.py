@@ -113,8 +113,7 @@ class Finder:
             with self._loaded(self.run.task, source, "teacher") as (_, found):
                 return found
         # The same modality with the teacher in the student's place: its own tokenizer, processor and stop tokens.
-        recipe = self.recipe.model_copy(deep=True, update={"teacher": None})
-        recipe.model.config, recipe.loss.balance = {}, 0.0
+        recipe = self.recipe.updated({"teacher": None, "model.config": {}, "loss.balance": 0.0})
         task = type(self.run.task)(recipe, source, None)
 
         def translated(example: Example) -> Example:

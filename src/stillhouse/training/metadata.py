@@ -28,11 +28,11 @@ def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
     return _matching(notes["settings"], patterns)
 
 
-def inherit_budget(recipe: Recipe, source: ModelSource) -> None:
+def inherited_budget(recipe: Recipe, source: ModelSource) -> dict[str, Any]:
     """A run that goes on from one of ours shows it images in the same way, where its recipe does not say otherwise."""
     earlier = load_recipe({"model.name": source.base} | _earlier(source, BUDGET)).vision
-    for name in sorted(earlier.model_fields_set - recipe.vision.model_fields_set):
-        setattr(recipe.vision, name, getattr(earlier, name))
+    names = earlier.model_fields_set - recipe.vision.model_fields_set
+    return {f"vision.{name}": getattr(earlier, name) for name in names}
 
 
 def settings_to_save(recipe: Recipe, source: ModelSource, patterns: tuple[str, ...]) -> dict[str, Any]:

@@ -61,7 +61,7 @@ class Masked(Task):
         self._settle_loss()
         room = self._room()
         self._check_keys(room)
-        self.encoder = MaskedEncoder(self.alphabet, recipe, room, self.in_codons)
+        self.encoder = MaskedEncoder(self.alphabet, self.recipe, room, self.in_codons)
         self.tally, self.reads = self.encoder.tally, self.encoder.reads
         replacements = self.alphabet.targets[self.alphabet.targets < student.config.vocab_size]
         if teacher:
@@ -83,7 +83,7 @@ class Masked(Task):
                 raise InputError(f"model.config.{idle[0]} needs experts. Set model.config.use_experts=true.")
             if loss.balance:
                 raise InputError("loss.balance: the model has no experts to balance. Remove the key.")
-            loss.balance = 0.0
+            self.derive({"loss.balance": 0.0})
         if self.in_codons:
             if not self.alphabet.rna:
                 raise InputError("teacher.name: mRNA2vec can only teach a model that reads RNA base by base.")
@@ -95,11 +95,11 @@ class Masked(Task):
                 )
             if self.recipe.train.best_by == "forward_kl":
                 raise InputError("train.best_by: mRNA2vec has no token head to give a forward_kl. Use loss or hidden.")
-            loss.distill, loss.hidden = 0.0, loss.hidden or 1.0
+            self.derive({"loss.distill": 0.0, "loss.hidden": loss.hidden or 1.0})
 
     def _room(self) -> int:
         """Resolves `data.max_length`, and returns how many tokens that leaves between the two ends."""
-        data, overhead = self.recipe.data, self.alphabet.overhead
+        overhead = self.alphabet.overhead
         limits = {self.student.base: _limit(self.student.config, self.tokenizer)}
         if self.teacher and self.in_codons:
             # Three separators cost it three tokens and the student three, not nine.
@@ -108,15 +108,16 @@ class Masked(Task):
         elif self.teacher:
             limits[self.teacher.base] = _limit(self.teacher.config, self.teacher_tokenizer)
         name, limit = min(limits.items(), key=lambda entry: entry[1])
-        data.max_length = data.max_length or min(limit, 2048)
-        if not self.training and limit < data.max_length <= limits[self.student.base]:
-            log.warning(f"{name} takes {limit} tokens, so that is the limit here, not {data.max_length}.")
-            data.max_length = limit  # outside training, it is the one that was saved with the student
-        if data.max_length > limit:
-            raise InputError(f"data.max_length is {data.max_length}; {name} takes {limit}. Lower it.")
-        if data.max_length <= overhead:
+        length = self.recipe.data.max_length or min(limit, 2048)
+        if not self.training and limit < length <= limits[self.student.base]:
+            log.warning(f"{name} takes {limit} tokens, so that is the limit here, not {length}.")
+            length = limit  # outside training, it is the one that was saved with the student
+        if length > limit:
+            raise InputError(f"data.max_length is {length}; {name} takes {limit}. Lower it.")
+        if length <= overhead:
             raise InputError(f"data.max_length leaves no room beside {overhead} special tokens. Raise it.")
-        return data.max_length - overhead
+        self.derive({"data.max_length": length})
+        return length - overhead
 
     def _check_keys(self, room: int) -> None:
         recipe, settings = self.recipe, self.recipe.masked

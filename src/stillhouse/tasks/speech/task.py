@@ -76,7 +76,7 @@ class Speech(Task):
         self._check_recipe()
         self.limit_length(student.config.max_target_positions, "max_target_positions")
         frames = student.config.max_source_positions
-        self.encoder = SpeechEncoder(recipe, self.tokenizer, self.prompts, self.extractor, frames, self.language)
+        self.encoder = SpeechEncoder(self.recipe, self.tokenizer, self.prompts, self.extractor, frames, self.language)
         self.tally, self.reads = self.encoder.tally, self.encoder.reads
         self.spellings = getattr(self.tokenizer, "english_spelling_normalizer", None)
         if recipe.speech.normalizer == "english" and self.spellings is None:

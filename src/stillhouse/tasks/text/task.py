@@ -49,7 +49,8 @@ class Text(Task):
         super().__init__(recipe, student, teacher)
         self.tokenizer = student.processor(AutoTokenizer)
         self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
-        self.encoder = TextEncoder(self.tokenizer, recipe.data, self.limit_length(2048))
+        max_length = self.limit_length(2048)
+        self.encoder = TextEncoder(self.tokenizer, self.recipe.data, max_length)
         self.tally, self.reads, self.check_columns = self.encoder.tally, self.encoder.reads, self.encoder.check_columns
         if recipe.data.task and recipe.data.task not in recipe.data.tasks:
             raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")

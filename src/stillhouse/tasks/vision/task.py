@@ -61,7 +61,8 @@ class VisionLanguage(Task):
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
         vision = recipe.vision
-        pixels = vision.max_pixels = vision.max_pixels or (TILED_PIXELS if vision.tiling else PIXELS)
+        pixels = vision.max_pixels or (TILED_PIXELS if vision.tiling else PIXELS)
+        self.derive({"vision.max_pixels": pixels})
         self.processor = Processor(student, pixels, vision.tiling)
         self.teacher_processor = Processor(teacher, pixels, vision.tiling) if teacher else None
         self.tokenizer = self.processor.tokenizer
@@ -69,7 +70,8 @@ class VisionLanguage(Task):
         self.frozen_encoder = VisionTower(
             {"model": self.processor, "teacher": self.teacher_processor or self.processor}
         )
-        self.encoder = VisionEncoder(self.processor, recipe, self.limit_length(2048), pixels)
+        max_length = self.limit_length(2048)
+        self.encoder = VisionEncoder(self.processor, self.recipe, max_length, pixels)
         self.tally, self.reads = self.encoder.tally, self.encoder.reads
         blank = self.tokenizer(self.processor.text_for(PROBE), add_special_tokens=False)["input_ids"]
         if getattr(student.config, "image_token_id", None) not in blank:
@@ -77,7 +79,7 @@ class VisionLanguage(Task):
         if self.teacher_processor:
             self._check_teacher(self.teacher_processor, pixels)
         if self.training and TOWER in (freeze := recipe.model.freeze or []):
-            freeze[freeze.index(TOWER)] = self._tower_name()
+            self.derive({"model.freeze": [self._tower_name() if name == TOWER else name for name in freeze]})
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
