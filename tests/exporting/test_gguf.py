@@ -122,3 +122,9 @@ def test_a_template_that_counts_turns_gets_no_wrong_translation(caplog):
     )
     assert text == "FROM ./m.gguf\n"
     assert "Add a TEMPLATE" in caplog.text
+
+
+def test_a_pruned_vocabulary_is_exported(run, tmp_path):
+    found = stillhouse.shrink(run.parent / "base", output=tmp_path / "student", vocabulary=274, examples=1)
+    metrics = stillhouse.export(tmp_path / "student", format="gguf", output=tmp_path / "out")
+    assert found["vocabulary"] == 274 and metrics["identical"] == metrics["samples"]

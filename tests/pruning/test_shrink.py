@@ -172,12 +172,11 @@ def test_an_adapter_is_merged_and_the_student_learns_from_it(tmp_path, recipe):
     assert result.after["validation"]["forward_kl"] < result.before["validation"]["forward_kl"]
 
 
-def test_a_model_whose_layers_act_by_their_number_is_refused(tmp_path, rows):
+def test_a_model_whose_layers_act_by_their_number_loses_its_last(tmp_path, rows):
     model = tiny.causal_lm("gpt2", num_hidden_layers=3, scale_attn_by_inverse_layer_idx=True, initializer_range=0.3)
     silence(model.transformer.h[1].attn.c_proj, model.transformer.h[1].mlp.c_proj)
-    with pytest.raises(stillhouse.InputError, match="act by their position"):
-        stillhouse.shrink(tiny.save(tmp_path / "teacher", model), output=tmp_path / "out", layers=2, data=rows)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["rows.jsonl", "teacher"]
+    found = stillhouse.shrink(tiny.save(tmp_path / "teacher", model), output=tmp_path / "out", layers=2, data=rows)
+    assert found["layers"] == [0, 1]  # the idle one cannot go, as the last would then be scaled as the second
 
 
 def test_experts_lose_layers_but_not_neurons(tmp_path, rows):

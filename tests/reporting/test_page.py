@@ -171,3 +171,22 @@ def test_the_card_links_to_what_is_on_the_hub(copy):
     write_card(run, copy / "model")
     header = ModelCard.load(copy / "model" / "README.md").data
     assert (header.base_model, header.datasets) == ("owner/base", ["owner/rows"])
+
+
+@pytest.mark.parametrize(("ours", "warned"), [(0.36, True), (0.34, False)])
+def test_a_student_that_loops_is_named_whatever_its_loss(copy, ours, warned):
+    findings = {"version": 1, "modality": "text"}
+    (copy / "report.json").write_text(json.dumps(findings))
+    edit_metrics(
+        copy, lambda row: row | {"loss": 1 / (1 + row["step"]), "repetition": ours, "reference_repetition": 0.05}
+    )
+    assert ["The model loops" in text for text in warnings(read_run(copy))] == [True] * warned
+
+
+def test_without_generated_scores_the_samples_show_a_loop(copy):
+    looping, varied = "it is the same as " * 3 + "that one, and no other", "one two three four five six"
+    step = read_run(copy).step
+    models = {"after": {"outputs": {"validation": [[[looping, ""]]]}, "step": step}}
+    findings = {"version": 1, "modality": "text", "samples": {"validation": [{"reference": [[varied, ""]]}]}}
+    (copy / "report.json").write_text(json.dumps(findings | {"models": models}))
+    assert "41% of the word 4-grams in its samples are repeats, against 0%" in warnings(read_run(copy))[0]

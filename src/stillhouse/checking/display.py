@@ -83,6 +83,9 @@ class Display:
             self._line("The teacher has no token head, so it teaches hidden states only.")
             return
         sizes = f"The student has {match['student']:,} tokens and the teacher {match['teacher']:,}"
+        if match["kind"] == "pruned":
+            self._line(f"{sizes}. The teacher's probability of a pruned token counts for its first piece.")
+            return
         if match["kind"] == "aligned":
             self._line(f"{sizes}, from unrelated tokenizers. They are compared over {match['shared']:,} outcomes.")
             self._line(f"{match['aligned']:.1%} of the trained tokens begin where one of the teacher's does.")

@@ -30,8 +30,10 @@ def describe_vocabularies(run: RunSpec, examples: Examples) -> dict[str, Any] | 
         return {"kind": "none", "student": len(ours)}
     theirs = task.teacher_tokenizer.get_vocab()
     sizes = {"student": len(ours), "teacher": len(theirs)}
+    if match.pruned:
+        return {"kind": "pruned", **sizes, "shared": len(match.student)}
     if match.classes:
-        return {"kind": "aligned", **sizes, "shared": int(match.classes[0].max()) + 1, "aligned": _aligned(examples)}
+        return {"kind": "aligned", **sizes, "shared": int(match.classes[1].max()) + 1, "aligned": _aligned(examples)}
     only_ours, only_theirs = _without(ours, match.student.tolist()), _without(theirs, match.teacher.tolist())
     moved = int((match.student != match.teacher).sum())
     return {

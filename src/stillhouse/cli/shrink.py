@@ -2,11 +2,15 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from stillhouse.cli.app import AsJson, Keys, Model, app
+
+
+def _by_hand(help: str, *switch: str) -> Any:
+    return typer.Option(*switch, metavar=None if switch else "N", help=help, rich_help_panel="By hand")
 
 
 @app.command()
@@ -14,21 +18,31 @@ def shrink(
     model: Model,
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the student.")],
     overrides: Keys = None,
-    layers: Annotated[int | None, typer.Option(metavar="N", help="How many layers stay.")] = None,
-    ffn_width: Annotated[
-        int | None, typer.Option(metavar="N", help="How many neurons stay in each feed-forward block.")
+    size: Annotated[
+        str | None, typer.Option(metavar="S", help="A share of the parameters, such as 0.6, or a count, such as 80M.")
     ] = None,
-    encoder: Annotated[bool, typer.Option("--encoder", help="Shrink Whisper's encoder, not its decoder.")] = False,
     data: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Rows like those to be trained on, to measure importance.")
+        list[str] | None,
+        typer.Option(metavar="FILE", help="Rows like those that the student is for. Several files get equal shares."),
     ] = None,
-    examples: Annotated[int, typer.Option(metavar="N", help="How many examples are measured on.")] = 16,
+    tokens: Annotated[int, typer.Option(metavar="N", help="How many tokens of --data the refit sees.")] = 65536,
+    examples: Annotated[int, typer.Option(metavar="N", help="How many examples damage is measured on.")] = 16,
+    window: Annotated[
+        int | None, typer.Option(metavar="SECONDS", help="Shorten Whisper's window, for short clips.")
+    ] = None,
+    layers: Annotated[int | None, _by_hand("How many layers stay.")] = None,
+    ffn_width: Annotated[int | None, _by_hand("How many neurons stay in each feed-forward block.")] = None,
+    heads: Annotated[int | None, _by_hand("How many attention heads stay in each layer.")] = None,
+    experts: Annotated[int | None, _by_hand("How many experts stay in each layer.")] = None,
+    vocabulary: Annotated[int | None, _by_hand("How many tokens stay.")] = None,
+    encoder: Annotated[bool, _by_hand("These sizes are for the audio or vision encoder.", "--encoder")] = False,
+    refit: Annotated[bool, _by_hand("Refit after --layers or --ffn-width, as --size does.", "--refit")] = False,
     as_json: AsJson = False,
 ) -> None:
-    """Make a student from a model's most important layers and neurons.
+    """Prune a model to a size, and refit what stays.
 
-    Without --data, a language model is measured on text that it writes itself. Whisper and masked models then keep
-    evenly spaced layers. The student needs distilling before it is of use.
+    --size divides the cut between vocabulary, feed-forward width, heads, experts and layers by measured damage.
+    Without --data, a language model is pruned on text that it writes itself. Distil into the student with `train`.
     """
     from stillhouse.commands.shrink import shrink
 
@@ -36,11 +50,18 @@ def shrink(
         model,
         overrides or [],
         output=output,
+        size=size,
+        data=data,
+        tokens=tokens,
+        examples=examples,
+        window=window,
         layers=layers,
         ffn_width=ffn_width,
+        heads=heads,
+        experts=experts,
+        vocabulary=vocabulary,
         encoder=encoder,
-        data=data,
-        examples=examples,
+        refit=refit,
     )
     if as_json:
         print(json.dumps(found))

@@ -11,6 +11,7 @@ from typing import Any, cast
 
 import torch
 from jinja2 import TemplateError
+from transformers import AutoTokenizer
 
 from stillhouse.data.records import UnusableRow
 from stillhouse.errors import InputError, first_line
@@ -20,6 +21,8 @@ from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.modelfile import modelfile
 from stillhouse.exporting.samples import TEXTS, Samples, run_of
 from stillhouse.models.files import optional_file
+from stillhouse.models.loading import explained
+from stillhouse.models.vocabulary import PRUNED_FROM
 from stillhouse.tasks import Task
 from stillhouse.tasks.text.generation import generate, positions
 from stillhouse.tasks.text.scoring import last_reply
@@ -44,6 +47,10 @@ class Gguf(Merged):
         super().__init__(task, samples, quantize)
         self.source, self.tokenizer = task.student, task.tokenizer
         self.chat = bool(self.tokenizer.chat_template)
+        self.pruned_from: str | None = getattr(self.source.config, PRUNED_FROM, None)
+        if self.pruned_from:
+            with explained(f"{PRUNED_FROM} in config.json", f"the whole tokenizer, that of {self.pruned_from}"):
+                self.whole_tokenizer = AutoTokenizer.from_pretrained(self.pruned_from, trust_remote_code=False)
         longest = min(LONGEST_PROMPT, positions(self.source.config) - 1)
         prompts = [self._ids(self._render([_message("user", text)]) if self.chat else text) for text in TEXTS]
         for example in self.examples:
@@ -69,7 +76,10 @@ class Gguf(Merged):
         start = self._prepare(stage)
         log.info("Converting to GGUF")
         source = Path(self.source.adapter or self.source.base)
-        self.programs.convert(stage, file, source.parent.name if source.name == "model" else source.name)
+        whole = stage / "whole" if self.pruned_from else None
+        if whole:
+            self.whole_tokenizer.save_pretrained(whole)
+        self.programs.convert(stage, file, source.parent.name if source.name == "model" else source.name, whole)
         context = max(map(len, self.prompts)) + NEW_TOKENS + 8
         with self.programs.serving(file, context) as ask:
             self._compare_tokens(ask)
@@ -87,9 +97,12 @@ class Gguf(Merged):
     def _prepare(self, stage: Path) -> str:
         """Adds what the converter reads and transformers no longer saves. Returns the start token that is added."""
         run = run_of(self.source.base)
-        for name in filter(None, (self.source.adapter, self.source.base, run.model.name if run else None)):
+        names = (self.source.adapter, self.source.base, run.model.name if run else None, self.pruned_from)
+        for name in filter(None, names):
             if not (stage / "tokenizer.model").exists() and (pieces := _sentencepiece(name)):
                 shutil.copyfile(pieces, stage / "tokenizer.model")
+                if self.pruned_from:
+                    _keep_pieces(stage / "tokenizer.model", self.tokenizer.get_vocab())
         # llama.cpp adds a start token, and SentencePiece's space, always or never. In training the template decides.
         ids = self._ids(text := self._render([_message("user", "a")]) if self.chat else "a")
         starts = ids[0] == self.tokenizer.bos_token_id == self.tokenizer("a")["input_ids"][0]
@@ -184,3 +197,13 @@ def _sentencepiece(name: str) -> Path | None:
         return optional_file(name, "tokenizer.model")
     except (OSError, ValueError):  # the model that a run began from may be gone
         return None
+
+
+def _keep_pieces(file: Path, vocabulary: dict[str, int]) -> None:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    model = ModelProto.FromString(file.read_bytes())
+    kept = [piece for piece in model.pieces if piece.piece in vocabulary]
+    model.ClearField("pieces")
+    model.pieces.extend(kept)
+    file.write_bytes(model.SerializeToString())

@@ -47,8 +47,11 @@ class LlamaCpp:
         server = program("llama-server")
         return cls(program(CONVERTER, os.R_OK), server, program("llama-quantize") if quantizes else None)
 
-    def convert(self, folder: Path, file: Path, name: str) -> None:
-        command = [sys.executable, self.converter, folder, "--outfile", file, "--outtype", "f32", "--model-name", name]
+    def convert(self, folder: Path, file: Path, name: str, whole_tokenizer: Path | None = None) -> None:
+        """`whole_tokenizer` is the folder of the one that the model's was pruned from."""
+        script = ["-P", Path(__file__).with_name("convert_pruned.py"), whole_tokenizer] if whole_tokenizer else []
+        command = [sys.executable, *script, self.converter, folder]
+        command += ["--outfile", file, "--outtype", "f32", "--model-name", name]
         _run(command, f"{CONVERTER} cannot convert this model", "A later llama.cpp may know it; --format merged does.")
 
     def quantize(self, file: Path, target: Path, kind: str) -> None:

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from stillhouse.data.records import Problem
+from stillhouse.data.words import repetition
 from stillhouse.errors import InputError
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.labelling.journal import Journal
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Label, Question
-from stillhouse.tasks.words import repetition
 
 VERSION = 1  # of a row's `labelled`
 

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Sequence
 from rapidfuzz import fuzz, process
 
 from stillhouse.data.records import Record
+from stillhouse.data.words import repetition, words
 from stillhouse.labelling.journal import Journal
 from stillhouse.tasks.labeller import Label, Question
-from stillhouse.tasks.words import repetition, words
 
 SEEDS_SHOWN = 5
 DRAFTS_PER_INPUT = 5  # the most that are asked for

@@ -9,6 +9,8 @@ from torch import Tensor
 
 from stillhouse.errors import InputError
 
+PRUNED_FROM = "vocab_pruned_from"  # in the configuration of a model whose vocabulary was pruned: whose it was
+
 
 @dataclass
 class Match:
@@ -16,14 +18,19 @@ class Match:
     teacher: Tensor  # [shared] the same tokens' columns in the teacher
     table: Tensor  # [student ids] the teacher's id of each token, or -1
     # Between unrelated tokenizers, `student` and `teacher` differ in length, and these give each column's outcome.
-    classes: tuple[Tensor, Tensor] | None = None
+    # A student whose vocabulary was pruned needs none: its columns are the outcomes.
+    classes: tuple[Tensor | None, Tensor] | None = None
 
     @property
     def aligned(self) -> bool:
         return self.classes is not None
 
+    @property
+    def pruned(self) -> bool:
+        return self.classes is not None and self.classes[0] is None
+
     def digest(self) -> str:
-        parts = [self.student, self.teacher, self.table, *(self.classes or ())]
+        parts = [self.student, self.teacher, self.table, *(one for one in self.classes or () if one is not None)]
         return hashlib.blake2b(torch.cat(parts).numpy().tobytes()).hexdigest()
 
 
@@ -53,3 +60,17 @@ def match_vocabularies(student: Any, teacher: Any, student_width: int, teacher_w
     columns = torch.tensor(shared).T.contiguous()
     table = torch.full((student_width,), -1).index_put_((columns[0],), columns[1])
     return Match(columns[0], columns[1], table)
+
+
+def with_first_pieces(match: Match, student: Any, teacher: Any, teacher_width: int) -> Match:
+    """For a pruned vocabulary: a token that only the teacher has counts for the first piece that the student needs."""
+    outcomes = {column: outcome for outcome, column in enumerate(match.student.tolist())}
+    classes = {column: outcome for outcome, column in enumerate(match.teacher.tolist())}
+    split, added = student.backend_tokenizer.model.tokenize, teacher.get_added_vocab()
+    for token, column in teacher.get_vocab().items():
+        if column < teacher_width and column not in classes and token not in added:
+            classes[column] = outcomes[split(token)[0].id]
+    if len(classes) == len(outcomes):
+        return match
+    columns, targets = torch.tensor(sorted(classes.items())).T.contiguous()
+    return Match(match.student, columns, match.table, (None, targets))

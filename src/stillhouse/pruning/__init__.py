@@ -1,1 +1,1 @@
-"""Makes a student from a teacher: fewer layers, narrower feed-forward blocks, or both."""
+"""Structured pruning: makes a student from its teacher by cutting tokens, neurons, heads, experts and layers."""

@@ -1,67 +1,91 @@
-"""Chooses the layers and the neurons that stay."""
+"""Ranks layers, and ranks neurons where nothing is refitted."""
 
+import math
+from collections.abc import Iterator
 from contextlib import ExitStack
-from functools import partial
+from itertools import islice
 
 import torch
 from torch import Tensor, nn
 
-from stillhouse.pruning.stack import Cut, Stack, columns
+from stillhouse.pruning.stack import Stack, Unprunable, columns
 from stillhouse.pruning.trial import Trial
 from stillhouse.terminal import progress
 
 SHORTLIST = 4  # the layers that are tried again for each drop after the first
 
 
-def choose(stack: Stack, trial: Trial | None, layers: int, width: int | None) -> Cut:
-    """Without a trial nothing is measured: the layers are evenly spaced, and neurons go by their weights alone."""
-    depth = len(stack.layers)
-    projections = stack.projections() if width else []  # a refusal comes before the long part
-    if trial:
-        kept = _layers_that_matter(trial, depth, layers)
-    else:
-        kept = torch.linspace(0, depth - 1, layers).round().long().tolist()
-    if not width:
-        return Cut(kept, {})
-    activity = _activity(trial, projections) if trial else {}
-    neurons = {}
-    for layer in kept:
-        # The size of what a neuron adds to the layer's output.
-        size = columns(projections[layer]).float().norm(dim=0) * activity.get(layer, 1.0)
-        neurons[layer] = size.topk(width).indices.sort().values.cpu()
-    return Cut(kept, neurons)
-
-
-def _layers_that_matter(trial: Trial, depth: int, count: int) -> list[int]:
-    """Drops one layer at a time: that whose loss, beside those already gone, moves the predictions least.
+def drop_order(trial: Trial) -> Iterator[tuple[int, float]]:
+    """The layers, each time that whose loss beside those already gone does least damage, with the damage so far.
 
     Two layers that can stand in for each other are each cheap to lose, but not both, so costs are measured again as
     layers go. The first layer always stays: it is the dearest to lose, and several families build it differently.
     """
-    costs, reached, done = dict.fromkeys(range(1, depth), 0.0), 0.0, 0
-    rounds = [min(SHORTLIST, left) if left < depth - 1 else left for left in range(depth - 1, count - 1, -1)]
-    with progress("Trying layers", sum(rounds)) as advance:
-        for tries in rounds:
-            shortlist = sorted(costs, key=costs.__getitem__)[:tries]
-            for layer in shortlist:
-                costs[layer] = trial.distance(trial.dropped | {layer}) - reached
-                advance(done := done + 1, "")
-            cheapest = min(shortlist, key=costs.__getitem__)
-            reached += costs.pop(cheapest)
-            trial.dropped.add(cheapest)
-    return [0, *costs]
+    costs, reached = dict.fromkeys(range(1, len(trial.stack.layers)), 0.0), 0.0
+    while costs:
+        shortlist = sorted(costs, key=costs.__getitem__)[: SHORTLIST if trial.dropped else None]
+        with progress(f"Trying layers, {len(trial.dropped)} dropped", len(shortlist)) as advance:
+            for done, layer in enumerate(shortlist, 1):
+                costs[layer] = _damage_without(trial, layer) - reached
+                advance(done, "")
+        ranked = sorted(costs, key=lambda layer: (layer not in shortlist, costs[layer]))
+        cheapest = next((layer for layer in ranked if trial.can_drop(trial.dropped | {layer})), None)
+        if cheapest is None:
+            return
+        if cheapest not in shortlist:
+            costs[cheapest] = _damage_without(trial, cheapest) - reached
+        reached += costs.pop(cheapest)
+        trial.dropped.add(cheapest)
+        yield cheapest, reached
 
 
-def _activity(trial: Trial, projections: list[nn.Module]) -> dict[int, Tensor]:
+def _damage_without(trial: Trial, layer: int) -> float:
+    try:
+        return trial.damage(trial.without(trial.dropped | {layer}))
+    except KeyError:  # a later layer reads the keys and values that this one leaves for it
+        return math.inf
+
+
+def choose_layers(stack: Stack, trial: Trial | None, count: int) -> list[int]:
+    """Without a trial nothing is measured, and the layers are evenly spaced."""
+    depth = len(stack.layers)
+    if trial is None:
+        return torch.linspace(0, depth - 1, count).round().long().tolist()
+    dropped = {layer for layer, _ in islice(drop_order(trial), depth - count)}
+    if len(dropped) < depth - count:
+        reason = f"its layers act by their position, so at least {depth - len(dropped)} must stay"
+        raise Unprunable(stack.model.config, reason)
+    return [layer for layer in range(depth) if layer not in dropped]
+
+
+def choose_neurons(stack: Stack, trial: Trial | None, width: int) -> dict[nn.Module, tuple[int, Tensor]]:
+    """For each feed-forward block's output map: its layer, and the neurons that add most to that layer's output.
+
+    Without a trial they go by their weights alone.
+    """
+    projections = {
+        stack.layers[layer].get_submodule(name): (layer, count)
+        for layer, found in enumerate(stack.projections("ffn_width", width))
+        for name, count in found.items()
+    }
+    activity = _activity(trial, list(projections)) if trial else {}
+    chosen = {}
+    for projection, (layer, count) in projections.items():
+        sizes = columns(projection).float().norm(dim=0) * activity.get(projection, 1.0)
+        chosen[projection] = layer, sizes.topk(count).indices.sort().values.cpu()
+    return chosen
+
+
+def _activity(trial: Trial, projections: list[nn.Module]) -> dict[nn.Module, Tensor]:
     """For each layer that stays, the norm [width] of each neuron's activations over all positions."""
-    squares: dict[int, Tensor] = {}
+    squares: dict[nn.Module, Tensor] = {}
 
-    def note(layer: int, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        squares[layer] = squares.get(layer, 0.0) + arguments[0].flatten(0, -2).float().square().sum(0)
+    def note(projection: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        squares[projection] = squares.get(projection, 0.0) + arguments[0].flatten(0, -2).float().square().sum(0)
 
     trial.forget()
     with ExitStack() as held:
-        for layer, projection in enumerate(projections):
-            held.enter_context(projection.register_forward_pre_hook(partial(note, layer)))
-        trial.distance(trial.dropped)
-    return {layer: total.sqrt() for layer, total in squares.items()}
+        for projection in projections:
+            held.enter_context(projection.register_forward_pre_hook(note))
+        list(trial.without(trial.dropped))
+    return {projection: total.sqrt() for projection, total in squares.items()}

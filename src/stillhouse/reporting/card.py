@@ -1,7 +1,9 @@
 """The model card: `README.md` beside the weights, with the header that the Hugging Face hub reads."""
 
+import json
 import re
 from pathlib import Path, PurePath
+from typing import Any
 
 import yaml
 
@@ -18,6 +20,7 @@ PIPELINES = {
     "masked": "fill-mask",
 }
 BY_US = " trained with stillhouse."
+LICENCE = ["## Licence", "", "The licences of the base model, of any teacher and of the data may apply.", ""]
 DATA = re.compile(r"data\.(train|mix|validation(\..+)?|tasks\.[^.]+\.(train|validation))")
 SETTINGS = (
     *("lora.rank", "lora.alpha", "loss.ce", "loss.distill", "loss.hidden", "train.batch_size", "train.seed"),
@@ -55,6 +58,7 @@ def write_card(run: Run, folder: Path) -> None:
     lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False) + "---", ""]
     lines += [f"# {_plain(run.name)}", "", f"{'A LoRA adapter' if adapter else 'A model'}{BY_US}", ""]
     lines += _markdown([["Fact or key", "Value"], *map(list, facts.items())])
+    lines += _pruning(json.loads((folder / "stillhouse.json").read_bytes()).get("shrunk"))
     lines += ["## Scores", ""]
     if not run.validation:
         lines += ["The run had no validation set, so there are none.", ""]
@@ -66,9 +70,36 @@ def write_card(run: Run, folder: Path) -> None:
     for table in set_tables([run]):
         for part in (table, *table.parts):
             lines += _scores(part)
-    lines += ["## Licence", "", "The licences of the base model, of any teacher and of the data may apply.", ""]
+    lines += LICENCE
     with replacing(folder / "README.md") as aside:
         aside.write_text(scrubber()("\n".join(lines)), encoding="utf-8", errors="replace")
+
+
+def write_pruned_card(shrunk: dict[str, Any], folder: Path) -> None:
+    """For a student that has not been trained yet."""
+    teacher = shrunk["teacher"]
+    header = {"library_name": "transformers", "tags": ["stillhouse", "pruning"]}
+    header |= {} if PurePath(teacher).is_absolute() else {"base_model": teacher}
+    lines = ["---", yaml.safe_dump(header, sort_keys=False) + "---", "", f"# {_plain(short_name(teacher))}, pruned", ""]
+    lines += ["A model pruned with stillhouse, and not trained since.", "", *_pruning(shrunk)]
+    (folder / "README.md").write_text(scrubber()("\n".join(lines + LICENCE)), encoding="utf-8", errors="replace")
+
+
+def _pruning(shrunk: dict[str, Any] | None) -> list[str]:
+    if not shrunk:
+        return []
+    sizes = f"{shrunk['teacher_parameters']:,} parameters to {shrunk['parameters']:,}"
+    sentences = [f"It was pruned from {short_name(shrunk['teacher'])}, from {sizes}."]
+    if purpose := shrunk.get("vocabulary_for"):
+        text = ", ".join(purpose["data"]) or "text that the teacher wrote"
+        languages = f" (languages: {', '.join(purpose['languages'])})" if purpose["languages"] else ""
+        sentences.append(
+            f"Its vocabulary was cut to {shrunk['vocabulary']:,} tokens, chosen for {text}{languages}. Any text still "
+            "encodes, but other languages and subjects arrive in more pieces, and the model is worse at them."
+        )
+    if window := shrunk.get("window"):
+        sentences.append(f"It hears {window} seconds of audio at a time.")
+    return ["## Pruning", "", _plain(" ".join(sentences)), ""]
 
 
 def carry_card(card: Path, folder: Path, format: str) -> None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeGuard
 
+from stillhouse.reporting.loops import loop_warning
 from stillhouse.reporting.privacy import short_name
-from stillhouse.reporting.record import Metrics, Run
+from stillhouse.reporting.record import TRAINING_ROWS, Metrics, Run
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ METRICS = {
     "recall_1": Metric("Recall@1", -1),
     "recall_10": Metric("Recall@10", -1),
     "loss": Metric("Loss", 1, share=False),
+    "bits_per_byte": Metric("Bits per byte", 1, share=False),
     "accuracy": Metric("Token accuracy", -1),
     "f1": Metric("F1", -1, share=False),
     "calibration_error": Metric("Calibration error", 1),
@@ -216,8 +218,9 @@ def is_number(value: Any) -> TypeGuard[float]:
 
 
 def warnings(run: Run) -> list[str]:
-    """A sentence for each set or task on which the loss or a score got worse, or that needs no model to do as well."""
-    known, found = metrics_of([run]), []
+    """A sentence for each set or task on which the model loops, got worse, or does no better than a trivial guess."""
+    known = metrics_of([run])
+    found = [text for name in run.validation or [TRAINING_ROWS] if (text := loop_warning(run, name))]
     judged = ["loss", run.recipe.train.best_by, *run.findings.get("scores", ["wer", "cer"])]
     for name, rows in run.validation.items():
         before, after = run.metrics("before", name), run.metrics("after", name)

@@ -26,7 +26,7 @@ from stillhouse.models.head import HeadHook, Hook
 from stillhouse.models.loading import ModelSource, load_model
 from stillhouse.models.lora import with_adapter
 from stillhouse.models.matmul import speed_up
-from stillhouse.models.vocabulary import Match, match_vocabularies
+from stillhouse.models.vocabulary import PRUNED_FROM, Match, match_vocabularies, with_first_pieces
 from stillhouse.tasks.frozen_encoder import FrozenEncoder
 
 
@@ -112,7 +112,10 @@ class Task(ABC):
     def match(self, teacher: ModelSource) -> Match:
         """The teacher's id of each token, and the head columns that both share. None shared: it has no head."""
         widths = [vocabulary_size(source) for source in (self.student, teacher)]
-        return match_vocabularies(self.tokenizer, self.teacher_tokenizer, *widths)
+        match = match_vocabularies(self.tokenizer, self.teacher_tokenizer, *widths)
+        if getattr(self.student.config, PRUNED_FROM, None):
+            return with_first_pieces(match, self.tokenizer, self.teacher_tokenizer, widths[1])
+        return match
 
     @cached_property
     def teacher_match(self) -> Match | None:

@@ -14,10 +14,10 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.media import Media
 from stillhouse.data.records import Record
 from stillhouse.data.sources import Source
+from stillhouse.data.words import words
 from stillhouse.errors import InputError
 from stillhouse.tasks.base import Task
 from stillhouse.tasks.label_options import LabelOptions
-from stillhouse.tasks.words import words
 
 Fields = dict[str, Any]
 RETRY_TEMPERATURE = 1.0  # of a question that has a seed

@@ -41,3 +41,9 @@ class Sampling(Protocol):
 class Baselines(Protocol):
     def baselines(self, examples: Iterable[Example]) -> dict[str, float]:
         """Metrics for a validation row that need no model: what a trivial guess would score."""
+
+
+@runtime_checkable
+class CountsBytes(Protocol):
+    def target_bytes(self, examples: Iterable[Example]) -> int:
+        """The length in UTF-8 of the text that is predicted, for `bits_per_byte`. Special tokens have none."""

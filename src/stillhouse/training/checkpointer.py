@@ -20,7 +20,7 @@ from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkp
 from stillhouse.run.files import replacing
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import MetricsFile, finite, memory
-from stillhouse.training.metadata import METADATA_FILE, METADATA_VERSION, saved_step, settings_to_save
+from stillhouse.training.metadata import METADATA_FILE, METADATA_VERSION, how_shrunk, saved_step, settings_to_save
 from stillhouse.training.reporter import warning_only
 from stillhouse.training.state import State
 from stillhouse.training.trainer import Trainer
@@ -35,6 +35,7 @@ class Checkpointer:
         """Resumes from the folder's newest checkpoint, if it has one."""
         self.trainer, self.folder, self.steps = trainer, folder, steps
         self._kept = settings_to_save(trainer.recipe, trainer.task.student, trainer.task.kept_keys)
+        self._shrunk = how_shrunk(trainer.task.student)
         self.state, rows = State(), 0
         self._saved_at, self._saved_time = -1, time.monotonic()
         if checkpoint := trainer.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
@@ -135,6 +136,7 @@ class Checkpointer:
         model = trainer.objective.model
         weights = trainer.engine.weights(model)
         notes = {"version": METADATA_VERSION, "settings": self._kept}
+        notes |= {"shrunk": self._shrunk} if self._shrunk else {}
 
         def write() -> None:
             with replacing(self.folder.model) as aside:

@@ -19,13 +19,26 @@ BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps
 
 def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
     """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
+    return _matching(_metadata(name)["settings"], patterns)
+
+
+def how_shrunk(source: ModelSource) -> dict[str, Any]:
+    """What `shrink` recorded of this model or of one that it was trained from. With a `step`, it has been trained."""
+    if source.random or Path(source.base).is_file():
+        return {}
+    metadata = _metadata(source.adapter or source.base)
+    shrunk = metadata.get("shrunk", {})
+    return shrunk | {"step": metadata["step"]} if shrunk and "step" in metadata else shrunk
+
+
+def _metadata(name: str) -> dict[str, Any]:
     with explained("model.name", name):
         reach(name)
         file = optional_file(name, METADATA_FILE)
-        notes: dict[str, Any] = json.loads(file.read_bytes()) if file else {"version": 0, "settings": {}}
-    if notes["version"] > METADATA_VERSION:
+        metadata: dict[str, Any] = json.loads(file.read_bytes()) if file else {"version": 0, "settings": {}}
+    if metadata["version"] > METADATA_VERSION:
         raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
-    return _matching(notes["settings"], patterns)
+    return metadata
 
 
 def inherited_budget(recipe: Recipe, source: ModelSource) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.errors import StillhouseError
 from stillhouse.losses.objective import Sums, add_up
-from stillhouse.tasks.protocols import Baselines, DirectAnswers, Scoring
+from stillhouse.tasks.protocols import Baselines, CountsBytes, DirectAnswers, Scoring
 from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
 from stillhouse.training.trainer import Trainer
@@ -54,6 +54,10 @@ def validate(
         metrics |= scores
         if on_answers:
             on_answers(*scored)
+    if isinstance(task, CountsBytes) and (size := task.target_bytes(examples[n] for n in range(len(examples)))):
+        for model in ("", "teacher_"):  # unlike the loss, it compares across tokenizers
+            if f"{model}loss" in metrics:
+                metrics[f"{model}bits_per_byte"] = metrics[f"{model}loss"] * metrics["tokens"] / size / math.log(2)
     if isinstance(task, Baselines):
         metrics |= task.baselines(examples[number] for number in range(len(examples)))
     return metrics

@@ -25,13 +25,13 @@ WORDS = ["a", "bb", "cd e", "f", "gh", "i jk", "lmn"]
 CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame", ".opus": "libopus", ".m4a": "aac"}
 
 
-def save(folder, seed=0, multilingual=True, languages=("en", "de", "fr"), seconds=1, bins=8, **changes):
+def save(folder, seed=0, multilingual=True, languages=("en", "de", "fr"), seconds=1, bins=8, merges=(), **changes):
     """One token per byte, and then Whisper's control tokens. More languages move the later ones, as in large-v3."""
     controls = ["startoftranscript", *languages, "translate", "transcribe", "startofprev", "notimestamps"]
     controls = [f"<|{name}|>" for name in controls]
-    plain = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "<|endoftext|>"]
+    plain = [*sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), "<|endoftext|>"]
     words = WhisperTokenizer(
-        vocab={token: n for n, token in enumerate(plain)}, merges=[], extra_special_tokens=controls
+        vocab={token: n for n, token in enumerate(plain)}, merges=list(merges), extra_special_tokens=controls
     )
     ids = words.get_vocab()
     ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], ids["<|endoftext|>"])

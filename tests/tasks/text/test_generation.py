@@ -2,9 +2,9 @@ import pytest
 import torch
 
 import stillhouse
+from stillhouse.data.words import repetition
 from stillhouse.tasks.text import generation
 from stillhouse.tasks.text.generation import generate, sampler
-from stillhouse.tasks.words import repetition
 from tests import tiny
 
 PROMPTS = [list(range(10 + n, 12 + 4 * n)) for n in range(6)]

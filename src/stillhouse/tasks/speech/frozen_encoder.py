@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from stillhouse.tasks.frozen_encoder import FrozenEncoder, Tensors
 from stillhouse.tasks.speech.encoding import REVISION
 from stillhouse.tasks.speech.features import log_mel
 from stillhouse.tasks.text.packing import padded
+from stillhouse.tasks.text.rejoining import Rejoiner
 
 STRIDE = 2  # mel frames to one encoder position
 MEL = ("feature_size", "sampling_rate", "hop_length", "n_fft", "n_samples", "padding_value")
@@ -27,11 +29,15 @@ class FrozenAudioEncoder(FrozenEncoder):
     bulky = True
 
     def __init__(
-        self, extractors: dict[str, Any], clips: Callable[[Sequence[Example]], list[np.ndarray]], pad: int
+        self,
+        extractors: dict[str, Any],
+        clips: Callable[[Sequence[Example]], list[np.ndarray]],
+        pad: int,
+        rejoiner: Rejoiner | None,
     ) -> None:
         """`extractors` has the student's under "model", and the teacher's."""
         super().__init__()
-        self.extractors, self.clips, self.pad = extractors, clips, pad
+        self.extractors, self.clips, self.pad, self.rejoiner = extractors, clips, pad, rejoiner
 
     def module(self, model: Any) -> nn.Module:
         return model.get_encoder()
@@ -54,8 +60,15 @@ class FrozenAudioEncoder(FrozenEncoder):
         return [{"states": one} for one in states.to(dtype)]
 
     def collate_without_media(self, examples: Sequence[Example]) -> Batch:
-        batch, extractor = padded(examples, self.pad), self.extractors["model"]
-        length = extractor.nb_max_frames // STRIDE
+        batch = self._collate(examples, self.extractors["model"])
+        if self.extractors["teacher"].nb_max_frames != self.extractors["model"].nb_max_frames:
+            batch.teacher_state_positions = self._collate(examples, self.extractors["teacher"]).state_positions
+        if self.rejoiner:
+            self.rejoiner.add_teacher(batch, examples, partial(self._collate, extractor=self.extractors["teacher"]))
+        return batch
+
+    def _collate(self, examples: Sequence[Example], extractor: Any) -> Batch:
+        batch, length = padded(examples, self.pad), extractor.nb_max_frames // STRIDE
         heard = [math.ceil(one.details["samples"] / (extractor.hop_length * STRIDE)) for one in examples]
         return replace(
             batch,

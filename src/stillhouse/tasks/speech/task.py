@@ -31,6 +31,7 @@ from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
 from stillhouse.models.loading import ModelSource, explained
+from stillhouse.models.vocabulary import Match
 from stillhouse.tasks.base import Task
 from stillhouse.tasks.speech.attention import attend_by_head
 from stillhouse.tasks.speech.audio import stream_audio, windows
@@ -41,6 +42,7 @@ from stillhouse.tasks.speech.features import log_mel, spec_augment
 from stillhouse.tasks.speech.frozen_encoder import STRIDE, FrozenAudioEncoder
 from stillhouse.tasks.speech.prompts import Prompts, has_spaces
 from stillhouse.tasks.speech.scoring import Scorer
+from stillhouse.tasks.text.rejoining import rejoiner_for
 
 log = logging.getLogger(__name__)
 
@@ -86,7 +88,8 @@ class Speech(Task):
             )
         self.scorer = Scorer(recipe.speech.normalizer, self.spellings or {})
         extractors = {"model": self.extractor, "teacher": self.teacher_extractor}
-        self.frozen_encoder = FrozenAudioEncoder(extractors, self._clips, self.prompts.end)
+        rejoiner = rejoiner_for(self.teacher_tokenizer, self.teacher_match, recipe.loss)
+        self.frozen_encoder = FrozenAudioEncoder(extractors, self._clips, self.prompts.end, rejoiner)
         if recipe.speech.spec_augment:
             self.frozen_encoder.not_cacheable = "SpecAugment draws new masks each epoch"
         self._student: Any = None
@@ -106,10 +109,10 @@ class Speech(Task):
         shapes = [
             (one.sampling_rate, one.n_samples, one.hop_length) for one in (self.extractor, self.teacher_extractor)
         ]
-        if shapes[0] != shapes[1]:
+        if shapes[0][::2] != shapes[1][::2] or self.extractor.n_samples > self.teacher_extractor.n_samples:
             raise InputError(
                 f"teacher.name: the teacher's sampling rate, window and hop are {shapes[1]}, and the student's "
-                f"{shapes[0]}. Choose models that differ at most in their mel bins."
+                f"{shapes[0]}. Only the mel bins may differ, and the student's window may be shorter."
             )
 
     def _check_recipe(self) -> None:
@@ -192,12 +195,18 @@ class Speech(Task):
         if epoch is not None and (share := self.recipe.speech.spec_augment):
             seeds = [np.random.default_rng([self.recipe.train.seed, epoch, group_of(clip.tobytes())]) for clip in clips]
             features = torch.stack(list(map(spec_augment, clean, frames, [share] * len(clips), seeds)))
-        if self.teacher_extractor.feature_size != self.extractor.feature_size:
+        ours, theirs = ((one.feature_size, one.nb_max_frames) for one in (self.extractor, self.teacher_extractor))
+        if ours != theirs:
             clean = log_mel(self.teacher_extractor, clips)
         batch = self.frozen_encoder.collate_without_media(examples)
         batch.inputs["input_features"] = features
-        batch.teacher_inputs = {"input_features": clean} if self.teacher and clean is not features else None
+        if self.teacher and clean is not features:
+            batch.teacher_inputs = (batch.teacher_inputs or {}) | {"input_features": clean}
         return batch
+
+    def as_teachers(self, example: Example, match: Match) -> Example:
+        rejoiner = self.frozen_encoder.rejoiner
+        return rejoiner.rejoin(example)[0] if rejoiner else super().as_teachers(example, match)
 
     def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
         trains = [name for name, weight in self._student.named_parameters() if weight.requires_grad]

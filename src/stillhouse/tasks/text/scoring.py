@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from stillhouse.data.example import Example
-from stillhouse.tasks.words import repetition, rouge_l, words
+from stillhouse.data.words import repetition, rouge_l, words
 
 SAMPLES = 3
 

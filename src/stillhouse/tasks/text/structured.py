@@ -11,9 +11,9 @@ from jsonschema import exceptions, validators
 from referencing import Registry
 from referencing.exceptions import Unresolvable
 
+from stillhouse.data.words import words
 from stillhouse.decoding import open_text
 from stillhouse.errors import InputError, first_line
-from stillhouse.tasks.words import words
 
 INVALID: Any = object()  # in place of the value of a text that is not JSON
 NUMBER = r"(?<![\w.])-?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])-?\.\d+"

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.tasks.text.formats import Chat
 from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
 from stillhouse.tasks.text.packing import packed, padded
+from stillhouse.tasks.text.rejoining import Rejoiner, rejoiner_for
 from stillhouse.tasks.text.scoring import Answer, last_reply, reply_start, score_replies
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,13 @@ class Text(Task):
         return self.aligner.match([one.config.get_text_config().vocab_size for one in (self.student, teacher)])
 
     def as_teachers(self, example: Example, match: Match) -> Example:
+        if self.rejoiner:
+            return self.rejoiner.rejoin(example)[0]
         return as_teachers(example) if self.aligner else super().as_teachers(example, match)
+
+    @cached_property
+    def rejoiner(self) -> Rejoiner | None:
+        return rejoiner_for(self.teacher_tokenizer, self.teacher_match, self.recipe.loss)
 
     @property
     def scores(self) -> dict[str, int]:  # type: ignore[override]
@@ -120,7 +127,10 @@ class Text(Task):
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         share = self.shares and not (self.recipe.loss.hidden or self.recipe.loss.balance)  # those need every position
-        batch = packed(examples, share) if self.packs else padded(examples, self.tokenizer.eos_token_id)
+        collate = partial(packed, share=share) if self.packs else partial(padded, pad=self.tokenizer.eos_token_id)
+        batch = collate(examples)
+        if self.rejoiner:
+            self.rejoiner.add_teacher(batch, examples, collate)
         if self.aligner:
             theirs = list(map(as_teachers, examples))
             add_teacher(batch, packed(theirs) if self.packs else padded(theirs, 0), examples)
@@ -186,6 +196,10 @@ class Text(Task):
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return score_replies(examples, answers)
+
+    def target_bytes(self, examples: Iterable[Example]) -> int:
+        texts = (self.tokenizer.backend_tokenizer.decode(one.tokens[one.supervised].tolist()) for one in examples)
+        return sum(len(text.encode()) for text in texts)
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
         """A greedy reply under the chat template or, for a model that has none, the text's continuation."""

@@ -8,7 +8,7 @@ from itertools import groupby
 from statistics import fmean
 from typing import Any
 
-from stillhouse.tasks.words import rouge_l, words
+from stillhouse.data.words import rouge_l, words
 
 UNDEFINED = "undefined"  # as the value of a field, it is neither learnt nor scored
 OTHER = "(other)"  # an answer that names no class, or several

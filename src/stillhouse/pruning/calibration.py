@@ -1,0 +1,64 @@
+"""The examples that a teacher is pruned on: some to fit on, and a few others to measure damage on."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from stillhouse.data.example import Example
+from stillhouse.pruning.predictions import Predictor, fitted
+from stillhouse.pruning.stack import Stack, states_of
+from stillhouse.pruning.stream import EncoderOutputs, Inputs, Stream
+from stillhouse.pruning.survey import Survey
+from stillhouse.pruning.tokens import TokenRanking
+from stillhouse.pruning.trial import Trial
+from stillhouse.tasks import Task
+
+
+class Calibration:
+    def __init__(self, task: Task, teacher: Any, measured: Sequence[Example], fitted_on: Sequence[Example]) -> None:
+        self.task, self.teacher, self.measured, self.fitted_on = task, teacher, measured, fitted_on
+        self.batches = [task.collate([example], None).to(teacher.device) for example in measured]
+        self.predictor = Predictor(task, teacher, self.batches[0])
+        self.surveys: dict[str | None, Survey] = {}
+        self._trials: dict[str | None, Trial] = {}
+        self._reference: list[Tensor] = []
+        self._inputs: list[Inputs] = []
+        self._encoded: EncoderOutputs = {}
+
+    def trial(self, part: str | None) -> Trial:
+        """One is held at a time, as it remembers every layer's output."""
+        if part not in self._trials:
+            self._trials = {part: Trial(Stack(self.teacher, part), self.batches, self.predictor)}
+            self._reference = self._trials[part].reference
+        return self._trials[part]
+
+    def reference(self) -> list[Tensor]:
+        """The teacher's predictions on the measured examples."""
+        if not self._reference:
+            self._reference = [self.predictor(self.teacher, batch) for batch in self.batches]
+        return self._reference
+
+    def nats_per_split(self, ranking: TokenRanking) -> float:
+        return ranking.nats_per_split(self.task, self.teacher, self.predictor, self.measured)
+
+    def stream(self, part: str | None, positions: int) -> Stream:
+        """The teacher's, over as many examples as give that many positions in this part."""
+        stack, inputs = Stack(self.teacher, part), []
+        for number, example in enumerate(self.fitted_on):
+            if positions <= 0:
+                break
+            if number == len(self._inputs):
+                self._inputs.append(self.task.collate([example], None).inputs)
+            if part in ("encoder", "vision"):
+                output = Stream(stack, [self._inputs[number]]).run(0)
+                if output is None:  # a row without an image
+                    continue
+                positions -= states_of(output).shape[:-1].numel()
+            else:
+                positions -= len(example.tokens)
+            inputs.append(self._inputs[number])
+        return Stream(stack, inputs, self._encoded)
+
+    def student_stream(self, student: Any, teachers: Stream) -> Stream:
+        return Stream(Stack(student, teachers.stack.part), [fitted(inputs, student) for inputs in teachers.inputs])

@@ -1,0 +1,90 @@
+"""Refits one linear map by ridge regression, and prunes its inputs by optimal brain surgeon (Hassibi and Stork 1992).
+
+With inputs A, targets Y and the old weights W0, each row scaled by its own weight:
+
+    H = A'A,   L = RIDGE * diag(H) + FLOOR * mean(diag H),   W = (H + L)^-1 (A'Y + L W0)
+
+The ridge pulls towards the old weights, which are all that is known of a neuron that the examples seldom fire.
+"""
+
+import torch
+from torch import Tensor
+
+RIDGE, FLOOR = 0.05, 0.05
+ROUNDS = 12  # the inputs go in this many lots, and the rest are ranked again after each
+BLOCKS = 4  # H is symmetric, so only its upper blocks are summed: 10 of 16
+
+
+class LeastSquares:
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        """`weight` is [outputs, inputs]. A bias is one more input, which is always 1 and always stays."""
+        self.width, self.has_bias = weight.shape[1], bias is not None
+        self.old = (weight.T if bias is None else torch.cat([weight.T, bias[None]])).float()  # [inputs, outputs]
+        self.gram = self.old.new_zeros(len(self.old), len(self.old))
+        self.moment = torch.zeros_like(self.old)
+
+    def add(self, inputs: Tensor, targets: Tensor, weights: Tensor) -> None:
+        """[rows, inputs], [rows, outputs] and [rows, 1]."""
+        with torch.autocast(self.old.device.type, enabled=False):
+            scaled = inputs.float() * weights
+            if self.has_bias:
+                scaled = torch.cat([scaled, weights], 1)
+            step = -(-len(self.old) // BLOCKS)
+            for start in range(0, len(self.old), step):
+                self.gram[start : start + step, start:].addmm_(scaled[:, start : start + step].T, scaled[:, start:])
+            self.moment.addmm_(scaled.T, targets.float() * weights)
+
+    def solve(self, kept: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """The weight [outputs, inputs], which is zero outside the inputs `kept`, and the bias."""
+        matrix, right = self._normal_equations()
+        rows = torch.arange(len(matrix)) if kept is None else self._with_bias(kept)
+        rows = rows.to(matrix.device)
+        solution = torch.zeros_like(right)
+        solution[rows] = torch.cholesky_solve(right[rows], torch.linalg.cholesky(matrix[rows[:, None], rows]))
+        return solution[: self.width].T, solution[self.width] if self.has_bias else None
+
+    def choose(self, count: int, span: int = 1, sets: int = 1) -> Tensor:
+        """The `count` units to keep, ascending. A unit is `span` adjacent inputs, such as a head's.
+
+        The units form `sets` equal runs, and each run keeps equally many.
+        """
+        matrix, right = self._normal_equations()
+        inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix))
+        # The bias is never pruned, so its row and column are of no more use.
+        weights, inverse = (inverse @ right)[: self.width].float(), inverse[: self.width, : self.width].float()
+        units = torch.arange(self.width // span, device=weights.device).view(sets, -1)
+        lot = -(-(units.shape[1] - count // sets) // ROUNDS)
+        while (excess := units.shape[1] - count // sets) > 0:
+            order = _saliency(weights, inverse, span).view(sets, -1).argsort(1)
+            going, staying = order[:, : min(lot, excess)], order[:, min(lot, excess) :].sort(1).values
+            places = torch.arange(len(weights), device=weights.device).view(sets, -1, span)
+            gone, left = (places.take_along_dim(one[..., None], 1).flatten() for one in (going, staying))
+            crossed = inverse[gone[:, None], left]
+            update = torch.linalg.solve(inverse[gone[:, None], gone], crossed).T
+            weights = weights[left] - update @ weights[gone]
+            inverse = inverse[left[:, None], left] - update @ crossed
+            units = units.take_along_dim(staying, 1)
+        return units.flatten().cpu()
+
+    def _normal_equations(self) -> tuple[Tensor, Tensor]:
+        """H + L and A'Y + L W0, in float64. MPS has none, so there they go to the CPU."""
+        device = "cpu" if self.old.is_mps else self.old.device
+        gram, moment, old = (one.to(device).double() for one in (self.gram, self.moment, self.old))
+        gram = gram.triu() + gram.triu(1).T
+        diagonal = gram.diagonal()
+        ridge = RIDGE * diagonal + FLOOR * diagonal[: self.width].mean().clamp(min=1e-30)
+        diagonal += ridge
+        return gram, moment + ridge[:, None] * old
+
+    def _with_bias(self, kept: Tensor) -> Tensor:
+        return torch.cat([kept, torch.tensor([self.width])]) if self.has_bias else kept
+
+
+def _saliency(weights: Tensor, inverse: Tensor, span: int) -> Tensor:
+    """[units] how much the squared error grows when a unit goes and the others make up for it."""
+    if span == 1:
+        return weights.square().sum(1) / inverse.diagonal()
+    units = len(weights) // span
+    blocks = inverse.view(units, span, units, span).diagonal(dim1=0, dim2=2).permute(2, 0, 1)
+    weights = weights.view(units, span, -1)
+    return (weights * torch.linalg.solve(blocks, weights)).sum((1, 2))

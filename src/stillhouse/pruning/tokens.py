@@ -1,0 +1,97 @@
+"""Ranks a vocabulary by how often the user's text will need each token, and measures what losing tokens costs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from stillhouse.data.example import Example
+from stillhouse.pruning.predictions import Predictor
+from stillhouse.pruning.surgery import token_settings
+from stillhouse.pruning.vocabulary import Vocabulary
+from stillhouse.tasks import Task
+
+HELD_OUT = 5  # one group of examples in this many shows how often new text needs a token that the rest does not
+PRIOR_TOKENS = 2000  # the weight of the estimate beside those held-out counts
+TRIED_SHARE = 0.05  # of the tokens are split, to measure what one split costs
+NATS_PER_SPLIT = 7.0  # where it cannot be measured. SmolLM2-135M-Instruct loses about this on English chats
+NEXT_TOKEN_TASKS = ("text", "speech", "vision")
+
+
+class TokenRanking:
+    def __init__(self, tokenizer: Any, model: Any) -> None:
+        self.vocabulary = Vocabulary(tokenizer)
+        self.rows: int = model.config.get_text_config(decoder=True).vocab_size  # of the embedding
+        self.count = max(self.rows, max(self.vocabulary.tokens) + 1)
+        self.required = self.vocabulary.required() | (token_settings(model) & self.vocabulary.tokens.keys())
+        self.order = self.vocabulary.order(self.required, sorted(self.vocabulary.tokens))
+        self.frequencies = np.zeros(self.count)
+        self._split_shares = np.zeros(len(self.order) + 1)
+
+    def rank(self, examples: Iterable[Example], log_probs: Sequence[Tensor]) -> None:
+        """By the mean of four estimates: counts in the data, the teacher's predictions at temperatures 1 and 2, which
+        know the language and the subject, and Zipf's law over the tokenizer's own order."""
+        counts = np.zeros((2, self.count))
+        for example in examples:
+            np.add.at(counts[int(example.group % HELD_OUT == 0)], example.tokens, 1)
+        prior = _shares((np.arange(self.count) + 100.0) ** -1.2)
+        for temperature in (1, 2) if log_probs else ():
+            mass = sum((rows / temperature).softmax(-1).sum(0).cpu() for rows in log_probs)
+            prior[: self.rows] += _shares(np.asarray(mass, np.float64))
+
+        def ranked(seen: np.ndarray) -> tuple[np.ndarray, list[int]]:
+            frequencies = _shares(prior + _shares(seen))
+            numbers = [number for number in np.argsort(-frequencies).tolist() if number in self.vocabulary.tokens]
+            return frequencies, self.vocabulary.order(self.required, numbers)
+
+        frequencies, order = ranked(counts[0])
+        needs = _shares((counts[1] + PRIOR_TOKENS * frequencies)[order])
+        self._split_shares = np.append(needs[::-1].cumsum()[::-1], 0.0)
+        self.frequencies, self.order = ranked(counts.sum(0))
+
+    def kept(self, size: int) -> list[int]:
+        return sorted(self.order[:size])
+
+    def split_share(self, size: int) -> float:
+        """The estimated share of tokens in new text that a vocabulary of this size must split."""
+        return float(self._split_shares[size])
+
+    def pieces(self, size: int, numbers: Iterable[int]) -> dict[int, list[int]]:
+        """The tokens that take the place of each of these in a vocabulary of this size, by their old ids."""
+        kept = self.kept(size)
+        model = self.vocabulary.cut(kept).model
+        return {n: [kept[piece.id] for piece in model.tokenize(self.vocabulary.tokens[n])] for n in numbers}
+
+    def nats_per_split(self, task: Task, model: Any, predictor: Predictor, examples: Sequence[Example]) -> float:
+        """What the model loses on these examples for each of their rarest tokens that arrives in pieces."""
+        places = {number: place for place, number in enumerate(self.order)}
+        used = [places[token] for example in examples for token in example.tokens.tolist() if token in places]
+        size = max(len(self.required), int(np.quantile(used, 1 - TRIED_SHARE)))
+        gone = {self.order[place] for place in used if place >= size}
+        if task.name not in NEXT_TOKEN_TASKS or not gone:
+            return NATS_PER_SPLIT
+        pieces = self.pieces(size, gone)
+        columns = torch.tensor([token for token in self.kept(size) if token < self.rows], device=model.device)
+
+        def loss(example: Example, columns: Tensor) -> float:
+            batch = task.collate([example], None).to(model.device)
+            logits = predictor.logits(model, batch.inputs, batch.positions)[:, columns]
+            targets = torch.searchsorted(columns, batch.targets)
+            return nn.functional.cross_entropy(logits, targets, reduction="sum").item()
+
+        lost, splits, everything = 0.0, 0, torch.arange(self.rows, device=model.device)
+        for example in examples:
+            parts = [pieces.get(token, [token]) for token in example.tokens.tolist()]
+            tokens = np.concatenate(parts).astype(example.tokens.dtype)
+            if len(example.tokens) < len(tokens) <= (task.recipe.data.max_length or 0):
+                split = replace(example, tokens=tokens, supervised=example.supervised.repeat(list(map(len, parts))))
+                lost += loss(split, columns) - loss(example, everything)
+                splits += sum(len(part) > 1 for part in parts)
+        return max(lost / splits, 0.0) if splits else NATS_PER_SPLIT
+
+
+def _shares(values: np.ndarray) -> np.ndarray:
+    return values / (values.sum() or 1)
