@@ -7,7 +7,7 @@ install: .venv/installed
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[ctranslate2,datasets,deepspeed,gguf,quantize,tensorboard,wandb,dev]'
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[ctranslate2,datasets,deepspeed,gguf,onnx,quantize,tensorboard,wandb,dev]'
 	touch $@
 
 demo: install

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
+from enum import IntEnum
 from typing import Any
 
 import torch
@@ -12,6 +13,15 @@ from stillhouse.data.example import Example
 FACTORS = ("weights", "class_weights", "ce_mask", "kd_mask")
 PER_TARGET = ("positions", "targets", "example_ids", "tasks", "teacher_positions", *FACTORS)
 PER_STATE = ("state_positions", "pooled", "teacher_state_positions")
+
+
+class Role(IntEnum):
+    """Of a text in an embedding model's batch. A scored pair's first text and a query are followed by their partner."""
+
+    OTHER = 0
+    SCORED = 1
+    QUERY = 2
+    PASSAGE = 3
 
 
 @dataclass
@@ -50,6 +60,10 @@ class Batch:
                 setattr(self, name, torch.ones(len(self.targets)))
         if self.tasks is None:
             self.tasks = torch.zeros(len(self.targets), dtype=torch.long)
+
+    def extra(self, name: str) -> Tensor:
+        """One of `extras` that has a row for each target."""
+        return self.extras[name][: len(self.targets)]
 
     def to(self, device: torch.device) -> "Batch":
         return Batch(**{one.name: moved(getattr(self, one.name), device) for one in fields(self)})

@@ -138,7 +138,7 @@ def test_a_template_that_is_not_saved_is_a_mismatch(monkeypatch, run, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"format": "onnx"}, "Choose merged, gguf, ctranslate2"),
+        ({"format": "tflite"}, "Choose merged, gguf, ctranslate2, onnx"),
         ({"quantize": "q8_0"}, "Choose bf16, fp16"),
         ({"format": "ctranslate2"}, "not for a text model. Choose merged or gguf"),
         ({"output": "kept"}, "exists already"),

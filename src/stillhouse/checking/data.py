@@ -11,6 +11,7 @@ from stillhouse.data.example import Example, group_of
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
 from stillhouse.tasks import Task
+from stillhouse.tasks.heads.classes import ClassTask
 from stillhouse.tasks.masked.task import Masked
 from stillhouse.tasks.speech.task import Speech
 
@@ -51,8 +52,9 @@ def _measure(task: Task, examples: Examples) -> np.ndarray:
     """One entry of MEASURES for each example. Only one example is in memory at a time."""
     tokenizer = task.tokenizer
     # Byte-level tokenizers know every text, and give the part to a token that has another use.
-    shared = tokenizer.unk_token_id in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id)
-    unknown = -1 if shared or tokenizer.unk_token_id is None else tokenizer.unk_token_id
+    unknown = getattr(tokenizer, "unk_token_id", None)
+    if unknown is None or unknown in (tokenizer.eos_token_id, tokenizer.bos_token_id, tokenizer.pad_token_id):
+        unknown = -1
 
     def measures(example: Example) -> tuple[int, ...]:
         content = example.tokens.tobytes() + json.dumps(_without_paths(example.details)).encode()
@@ -71,7 +73,7 @@ def _without_paths(value: Any) -> Any:
 
 
 def _metrics(task: Task, name: str, examples: Examples, measured: np.ndarray) -> dict[str, Any]:
-    lengths = examples.column("tokens")
+    lengths = examples.column("tokens" if task.tokenizer else "size")
     tokens, unknown = int(lengths.sum()), int(measured["unknown"].sum())
     rate = task.recipe.masked.rate if isinstance(task, Masked) else 1
     metrics = {
@@ -84,6 +86,8 @@ def _metrics(task: Task, name: str, examples: Examples, measured: np.ndarray) ->
     }
     if isinstance(task, Speech):
         metrics["audio_seconds"] = _spread(measured["samples"] / task.extractor.sampling_rate)
+    if isinstance(task, ClassTask):
+        metrics["classes"] = dict(task.count_classes(examples).most_common())
     if measured["frames"].any():
         metrics["images"] = _spread(measured["frames"])
     if unknown > MOST_UNKNOWN * tokens:

@@ -35,7 +35,8 @@ class Display:
             getattr(self, f"_{name}")(section)
 
     def _data(self, data: dict[str, Any]) -> None:
-        self._heading(f"Data ({data['modality']}, at most {data['max_length']:,} tokens an example)")
+        limit = f", at most {data['max_length']:,} tokens an example" if data["max_length"] else ""
+        self._heading(f"Data ({data['modality']}{limit})")
         splits = [("train", data["train"]), *data["validation"].items()]
         rows = [
             [name, *(f"{one[key]:,}" for key in ("examples", "tokens"))]
@@ -178,6 +179,10 @@ def _remarks(one: dict[str, Any], kin: str) -> Iterable[str]:
         yield f"{_duration(audio['total'])} of audio, in clips of {audio['min']:.1f} to {audio['max']:.1f} s"
     if images := one.get("images"):
         yield f"{images['total']:,} images or frames, at most {images['max']} in an example"
+    if classes := [f"{name} {count:,}" for name, count in one.get("classes", {}).items()]:
+        yield f"{len(classes):,} classes: " + ", ".join(
+            classes if len(classes) < 9 else [*classes[:4], "...", *classes[-4:]]
+        )
     if one["tasks"]:
         yield "by task, " + ", ".join(f"{task} {count:,}" for task, count in one["tasks"].items())
     if one["repeats"]:

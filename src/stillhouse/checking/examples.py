@@ -11,6 +11,7 @@ from stillhouse.data.example import Example
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.store import Examples
 from stillhouse.tasks import Task
+from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.masked.task import Masked
 
 
@@ -28,16 +29,18 @@ def describe_examples(task: Task, examples: Examples, sampler: Sampler, count: i
 
 
 def _describe(task: Task, example: Example) -> dict[str, Any]:
+    place = {"file": example.file, "line": example.line, "task": example.task}
+    if isinstance(task, HeadTask):
+        spans = [{"text": f"{task.shown(example)}\n", "trained": False}]
+        spans += [{"text": task.reference(example), "trained": True}] * ("label" in example.details)
+        return place | {"media": [], "tokens": example.size, "trained_tokens": example.size, "spans": spans}
     batch = task.collate([example], 0)
     tokens, trained = example.tokens, example.supervised
     if not np.array_equal(batch.targets, tokens[trained]):  # targets drawn for this epoch, each in its own position
         tokens = batch.inputs["input_ids"].flatten().index_put((batch.positions,), batch.targets).numpy()
         trained = np.isin(np.arange(len(tokens)), batch.positions)
     media = [example.details["audio"]] if "audio" in example.details else example.details.get("media", [])
-    return {
-        "file": example.file,
-        "line": example.line,
-        "task": example.task,
+    return place | {
         "media": [stored.get("path", "embedded in the row") for stored in media],
         "tokens": len(tokens),
         "trained_tokens": len(batch.targets),

@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 
 
 def describe_vocabularies(run: RunSpec, examples: Examples) -> dict[str, Any] | None:
-    """`kind` says how the teacher's predictions reach the student. None: there is no teacher."""
+    """`kind` says how the teacher's predictions reach the student. None: no teacher predicts tokens."""
     match, task = run.match, run.task
-    if match is None:
+    if match is None or task.head != "language":
         return None
     ours = task.tokenizer.get_vocab()
     if not len(match.student):

@@ -10,15 +10,17 @@ import typer
 
 from stillhouse.cli.app import AsJson, Keys, app
 
-QUANTIZE = "merged: bf16, fp16. gguf: f16, q8_0, q4_k_m and others. ctranslate2: float16, int8. Default: 32 bits."
+QUANTIZE = (
+    "merged: bf16, fp16. gguf: f16, q8_0, q4_k_m and others. ctranslate2: float16, int8. onnx: int8. Default: 32 bits."
+)
 
 
 @app.command()
 def export(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run, model or adapter folder, or a hub id.")],
     format: Annotated[
-        Literal["merged", "gguf", "ctranslate2"],
-        typer.Option(help="For transformers, for llama.cpp and Ollama, or for faster-whisper."),
+        Literal["merged", "gguf", "ctranslate2", "onnx"],
+        typer.Option(help="For transformers, for llama.cpp and Ollama, for faster-whisper, or for onnxruntime."),
     ],
     output: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
     overrides: Keys = None,
@@ -35,7 +37,23 @@ def export(
         metrics = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
     finally:
         signal.signal(signal.SIGTERM, before)
-    print(json.dumps(metrics) if as_json else "\n".join(_lines(metrics)))
+    print(json.dumps(metrics) if as_json else "\n".join((_scored_lines if format == "onnx" else _lines)(metrics)))
+
+
+def _scored_lines(metrics: dict[str, Any]) -> Iterator[str]:
+    yield f"On {metrics['samples']:,} {metrics['data']}, onnxruntime's outputs are within {metrics['difference']:.1e}."
+    stages = {
+        "transformers": metrics["trained"],
+        "ONNX": metrics,
+        f"ONNX {metrics['quantize']}": metrics.get("quantized"),
+    }
+    for name, stage in stages.items():
+        if stage:
+            score = f"{metrics['metric']} {stage['score']:.4f}  " if "score" in stage else ""
+            yield f"  {name:<14}{score}{stage['megabytes']:8,.1f} MB {stage['milliseconds']:8,.1f} ms a row"
+    if "baseline_score" in metrics:
+        yield f"  {'baseline':<14}{metrics['metric']} {metrics['baseline_score']:.4f}"
+    yield f"The export is in {metrics['output']}"
 
 
 def _lines(metrics: dict[str, Any]) -> Iterator[str]:

@@ -13,12 +13,13 @@ from stillhouse.errors import InputError
 from stillhouse.exporting.ctranslate import CTranslate2
 from stillhouse.exporting.gguf import Gguf
 from stillhouse.exporting.merged import Merged
+from stillhouse.exporting.onnx import Onnx
 from stillhouse.exporting.samples import Samples, run_of, samples_of
 from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.training.build import resolve_run
 
 VERSION = 1  # of export.json
-FORMATS: dict[str, type[Merged]] = {kind.name: kind for kind in (Merged, Gguf, CTranslate2)}
+FORMATS: dict[str, type[Merged]] = {kind.name: kind for kind in (Merged, Gguf, CTranslate2, Onnx)}
 
 
 def export(
@@ -30,7 +31,7 @@ def export(
     quantize: str | None = None,
     data: str | Path | None = None,
 ) -> dict[str, Any]:
-    """Writes a run, model or adapter as `merged`, `gguf` or `ctranslate2`, and returns the comparison's figures.
+    """Writes a run, model or adapter as `merged`, `gguf`, `ctranslate2` or `onnx`, and returns its metrics.
 
     `data` holds the inputs to compare on; the default is the run's own. A mismatch raises StillhouseError.
     """
@@ -47,8 +48,8 @@ def export(
             recipe = recipe.updated({"data.columns": recipe.data.columns or trained.data.columns})
         samples = samples_of(trained) if data is None else Samples(str(data), recipe.data.task or "", given=True)
         task = resolve_run(recipe).task
-        if kind.modality_name not in (None, task.name):
-            suited = [name for name, one in FORMATS.items() if one.modality_name in (None, task.name)]
+        if not kind.suits(task):
+            suited = [name for name, one in FORMATS.items() if one.suits(task)]
             raise InputError(f"--format: {format} is not for a {task.name} model. Choose {' or '.join(suited)}.")
         writer = kind(task, samples, quantize)
         with replacing(target) as aside:

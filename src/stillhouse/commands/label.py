@@ -29,7 +29,7 @@ from stillhouse.tasks.text.structured import JsonSchema
 log = logging.getLogger(__name__)
 
 READ = (
-    *(*RUNNING, *SERVED, "engine.device", "engine.precision"),
+    *(*RUNNING, *SERVED, "engine.device", "engine.precision", "model.head", "head.*"),
     *("data.language", "data.max_length", "speech.task", "speech.normalizer", "vision.tiling"),
 )
 # Keys that change no answer, or only by rounding. They may differ when the work resumes.

@@ -82,13 +82,13 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
     world.lead(lambda: held.enter_context(folder.claimed()))
     splits = held.enter_context(indexed(run, folder.trained_on()))
     digests = _digests(splits)
-    if not splits.validation and recipe.data.validation_share is None:
+    if not splits.validation and run.recipe.data.validation_share is None:
         run.task.derive({"data.validation_share": default_share(len(splits.train))})
     recipe = run.recipe
     _check_ranks_agree(world, _settings(run) | digests)
     world.lead(lambda: _open(folder, recipe, splits, digests))
     check_usable(splits, recipe.data.max_unusable, folder.path if folder.writes else None)
-    splits.hold_out(recipe.data.validation_share or 0)
+    run.task.hold_out(splits, recipe.data.validation_share or 0)
     if recipe.data.validation_share:
         run.task.review(splits)
     sampler = Sampler(splits.train, recipe.data, recipe.train)

@@ -22,7 +22,7 @@ from stillhouse.training.validation import validate
 
 # The keys that bear on a command that reads a model, or rows for it.
 LOADING = ("model.attention", "model.trust_remote_code")
-ROWS = ("data.*", "speech.*", "vision.*", "masked.*")
+ROWS = ("data.*", "model.head", "head.*", "speech.*", "vision.*", "masked.*")
 RUNNING = (*LOADING, "model.adapter", "model.quantize", "model.config.*", "train.batch_size")
 PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "train.micro_batch_*", "train.seed")
 EVAL = (*PREDICT, "text.*", "teacher.*", "loss.hidden*")

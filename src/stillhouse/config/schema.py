@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from stillhouse.config.engine import Engine
+from stillhouse.config.head import Head
 from stillhouse.config.masked import Masked
 from stillhouse.config.section import Names, Section, Text
 from stillhouse.config.server import Server, Url
@@ -22,6 +23,8 @@ ClassWeights = dict[Text, Annotated[float, Field(ge=0)]]
 class Model(Section):
     name: Text
     """A hub id, a model folder, an adapter folder, or the preset `rna-small`."""
+    head: Literal["auto", "language", "classify", "tag", "regress", "embed"] = "auto"
+    """What the model learns to give. `auto` follows from the checkpoint and the rows, and the run says which."""
     init: Literal["pretrained", "random"] = "pretrained"
     """Where the weights come from. `random` takes only the shape and the tokenizer."""
     config: dict[str, Any] = {}
@@ -269,6 +272,7 @@ class Recipe(Section):
     speech: Speech = Speech()
     vision: Vision = Vision()
     masked: Masked = Masked()
+    head: Head = Head()
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -208,7 +208,7 @@ class Indexer:
 
     def _checked(self, example: Example) -> Example | Problem:
         tokens, known = example.tokens, self.known_tokens
-        if tokens.min() >= 0 and tokens.max() < len(known) and known[tokens].all():
+        if tokens.min(initial=0) >= 0 and tokens.max(initial=0) < len(known) and known[tokens].all():
             return example
         unknown = tokens[(tokens < 0) | (tokens >= len(known)) | ~known[tokens.clip(0, len(known) - 1)]]
         return Problem(example.file, example.line, f"token id {unknown[0]} is not in every model's vocabulary")

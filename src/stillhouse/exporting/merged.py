@@ -18,6 +18,7 @@ from stillhouse.models.files import optional_file
 from stillhouse.models.head import HeadHook
 from stillhouse.reporting.card import carry_card
 from stillhouse.tasks import Task
+from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.training.build import resolve_run
 from stillhouse.training.metadata import METADATA_FILE
 
@@ -33,6 +34,10 @@ class Merged:
     quantizations: tuple[str, ...] = ("bf16", "fp16")
     modality_name: str | None = None  # None: any
     converts = False
+
+    @classmethod
+    def suits(cls, task: Task) -> bool:
+        return cls.modality_name in (None, task.name)
 
     def __init__(self, task: Task, samples: Samples, quantize: str | None) -> None:
         """Refuses what it can before weights load."""
@@ -114,7 +119,8 @@ def merge(model: Any) -> Any:
     for config in tied:
         config.tie_word_embeddings = False
     model = model.merge_and_unload()
-    if tied and torch.equal(model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+    head = model.get_output_embeddings()
+    if tied and head is not None and torch.equal(model.get_input_embeddings().weight, head.weight):
         for config in tied:
             config.tie_word_embeddings = True
         model.tie_weights()
@@ -149,6 +155,9 @@ def _built_in(task: Task) -> list[Example]:
 
 def _logits(model: Any, task: Task, examples: list[Example]) -> Tensor:
     """[rows, vocab] at supervised positions. A long example's logits are never all made."""
+    if isinstance(task, HeadTask):
+        batches = [task.collate([example], None) for example in examples]
+        return torch.cat([task.output(model.eval(), one.inputs).flatten(0, -2)[one.positions] for one in batches])
     hook, rows = HeadHook(model.eval()), list[Tensor]()
     for example in examples:
         batch = task.collate([example], None)

@@ -10,14 +10,16 @@ from tempfile import TemporaryDirectory
 import numpy as np
 
 from stillhouse.config.loading import load_recipe
-from stillhouse.config.schema import Recipe
+from stillhouse.config.schema import Data, Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.indexing import Indexer, Labels
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
+from stillhouse.data.splits import index_splits
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
 from stillhouse.tasks import Task
+from stillhouse.tasks.heads.base import HeadTask
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +39,7 @@ class Samples:
     spec: str | None
     task: str = ""
     given: bool = False  # by the user, not found in the run's recipe
+    trained_on: Data | None = None  # the run's data keys, if `spec` is its training data
     _read_before: bool = False
 
     def examples(self, task: Task) -> list[Example]:
@@ -53,14 +56,31 @@ class Samples:
                 self.spec = None
             return []
 
+    def to_score(self, task: HeadTask, most: int) -> tuple[list[Example], str]:
+        """Rows from all over the data, and what they are. Of training data, those that the run held out."""
+        own = task.recipe.data
+        data = self.trained_on or Data(validation=self.spec, columns=own.columns, ignore=own.ignore)
+        with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as folder:
+            splits = index_splits(data, Indexer(task, task.known_tokens(), data.columns, Path(folder)))
+            task.derive({"data.group_by": data.group_by})
+            task.hold_out(splits, data.validation_share or 0)
+            task.learn_labels(splits)
+            found = next(iter(splits.validation.values()), splits.train)
+            if (labelled := task.labelled(found)).any():
+                found = found.where(labelled)
+            rows = [found[int(number)] for number in np.linspace(0, len(found) - 1, min(most, len(found)))]
+        if self.trained_on:
+            return rows, "held-out rows" if splits.validation else "training rows"
+        return rows, "rows" if self.given else "validation rows"
+
     def _read(self, task: Task) -> list[Example]:
         if self.spec is None:
             raise InputError("This model is in no run's folder, so its data is not known.")
-        data, ids = task.recipe.data, task.student.config.get_text_config(decoder=True).vocab_size
+        data = task.recipe.data
         whole = task.open(self.spec, "--data" if self.given else "the run's data", "validation")
         source, self._read_before = _Beginning(whole, " again, as the export reads them" * self._read_before), True
         with TemporaryDirectory(prefix="stillhouse-", ignore_cleanup_errors=True) as folder:
-            indexer = Indexer(task, np.ones(ids, bool), data.columns, Path(folder))
+            indexer = Indexer(task, task.known_tokens(), data.columns, Path(folder))
             store = indexer.index(source, Labels(data, self.task))
             if not len(found := Examples.of([store])):
                 why = next((f": line {one.line}: {one.reason}" for one in store.problems()), "")
@@ -84,9 +104,10 @@ def samples_of(run: Recipe | None) -> Samples:
     found = [(spec, data.task or "") for spec in splits] + [
         (task.validation, name) for name, task in data.tasks.items()
     ]
+    trained_on = None if any(spec for spec, _ in found) else data
     found += [(spec, "") for spec in (data.train if isinstance(data.train, list) else [data.train])]
     found += [(task.train, name) for name, task in data.tasks.items()]
-    return next((Samples(spec, task) for spec, task in found if spec), Samples(None))
+    return next((Samples(spec, task, trained_on=trained_on) for spec, task in found if spec), Samples(None))
 
 
 @dataclass

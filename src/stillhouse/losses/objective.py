@@ -167,6 +167,8 @@ class Objective(ModelWrapper):
                 means[name] = round(count)
             elif count:
                 means[name] = total / count
+        if self._validates_plainly(training) and "accuracy" not in means:  # rows without labels: the teacher judges
+            means["loss"] = means.get("forward_kl", 0.0)
         if not self._validates_plainly(training):
             for name, term in self.named_terms().items():
                 if name in means and not isinstance(term, LogitTerm):  # those are in "loss" already

@@ -12,7 +12,7 @@ from stillhouse.batch import Batch
 from stillhouse.config.schema import Loss
 from stillhouse.errors import InputError
 from stillhouse.losses.top_k import TopK
-from stillhouse.models.head import Head
+from stillhouse.models.head import Head, widened
 from stillhouse.models.vocabulary import Match
 
 if TYPE_CHECKING:
@@ -37,6 +37,11 @@ class StudentOutput:
         """[rows, classes], all at once. For a vocabulary that is too much memory: write a `LogitTerm`."""
         assert self.head
         return self.head.finish(nn.functional.linear(self.hidden, self.head.weight, self.head.bias))
+
+    def teacher_logits(self) -> Tensor:
+        """[rows, the teacher's classes], all at once and in at least fp32."""
+        assert self.teacher and self.teacher.logits is not None and not isinstance(self.teacher.logits, TopK)
+        return widened(self.teacher.logits[:])
 
 
 @dataclass

@@ -31,6 +31,7 @@ class TokenMetrics(nn.Module):
         compared = self._against_teacher(chunk)
         values |= compared
         counts |= dict.fromkeys(compared, chunk.kd_mask)
+        counts |= {name: chunk.kd_mask * chunk.ce_mask for name in compared if name.startswith("teacher_")}
         if self.aligned:
             values["aligned"], counts["aligned"] = chunk.kd_mask, torch.ones_like(chunk.kd_mask)
 

@@ -4,7 +4,7 @@ import difflib
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib import import_module
@@ -167,8 +167,16 @@ def located(name: str, key: str) -> str:
     return name
 
 
-def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype | str) -> Any:
-    """The base model on the CPU. With dtype "auto" its weights stay mapped from their file, taking no memory yet."""
+def load_model(
+    source: ModelSource,
+    auto_class: Any,
+    dtype: torch.dtype | str,
+    may_lack: Callable[[Any, str], bool] = lambda model, parameter: False,
+) -> Any:
+    """The base model on the CPU. With dtype "auto" its weights stay mapped from their file, taking no memory yet.
+
+    `may_lack` is asked about each parameter that the checkpoint has no weights for.
+    """
     options = {"trust_remote_code": source.trust_remote_code}
     options |= {"attn_implementation": source.attention} if source.attention else {}  # type: ignore[dict-item]
     mapped = dtype == "auto" or source.quantize
@@ -188,7 +196,8 @@ def load_model(source: ModelSource, auto_class: Any, dtype: torch.dtype | str) -
             ignore_mismatched_sizes=True,
             **options,
         )
-    if absent := sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])]):
+    absent = sorted([*report["missing_keys"], *(entry[0] for entry in report["mismatched_keys"])])
+    if absent := [name for name in absent if not may_lack(model, name)]:
         remedy = "Set model.init=random to train that shape from scratch." if source.reshaped else "Check its files."
         raise InputError(
             f"{source.key}.name: {source.base} has no weights of the right shape for {len(absent)} parameters of a "

@@ -2,6 +2,7 @@
 
 import difflib
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
@@ -19,9 +20,14 @@ log = logging.getLogger(__name__)
 
 
 def make_trainable(
-    model: Any, source: ModelSource, lora: Lora | None, freeze: list[str], task_type: str | None
+    model: Any,
+    source: ModelSource,
+    lora: Lora | None,
+    freeze: list[str],
+    task_type: str | None,
+    whole: Sequence[str] = (),
 ) -> tuple[Any, Lora | None]:
-    """Also returns `lora` with what was derived, or read from the earlier adapter."""
+    """Also returns `lora` with what was derived, or read from the earlier adapter. Modules in `whole` train in full."""
     names = [name for name, _ in model.named_modules()]
     for part in freeze:
         if not any(_within(name, [part]) for name in names):
@@ -35,7 +41,7 @@ def make_trainable(
             log.warning("LoRA does not adapt this model's routed experts: they stay frozen.")
         bitsandbytes()
         with explained("lora.targets", f"an adapter onto {source.base}"):
-            lora, config = _config(model, lora, freeze, task_type)
+            lora, config = _config(model, lora, freeze, task_type, list(whole))
             model = get_peft_model(model, config)
         # PEFT rounds the new weights to the base's dtype, which differs by engine. By now they are fp32 again.
         for layer in model.modules():
@@ -70,7 +76,7 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     return model
 
 
-def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) -> tuple[Lora, Any]:
+def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None, whole: list[str]) -> tuple[Lora, Any]:
     head = model.get_output_embeddings()
     kinds = (nn.Linear, Conv1D) if lora.targets is None else (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d)
     # Mamba's fused kernels read these weights without calling their layers, and a router may return a tuple.
@@ -80,7 +86,7 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) ->
     usable = {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, kinds) and module is not head and not _within(name, freeze) and name not in unfit
+        if isinstance(module, kinds) and module is not head and not _within(name, freeze + whole) and name not in unfit
     }
     targets = sorted({name.rsplit(".", 1)[-1] for name in usable}) if lora.targets is None else lora.targets
     chosen = []
@@ -101,6 +107,7 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None) ->
         target_modules=chosen,
         fan_in_fan_out=any(isinstance(usable[name], Conv1D) for name in chosen),
         task_type=task_type,
+        modules_to_save=whole or None,
     )
 
 

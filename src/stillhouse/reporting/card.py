@@ -18,6 +18,8 @@ PIPELINES = {
     "speech": "automatic-speech-recognition",
     "vision": "image-text-to-text",
     "masked": "fill-mask",
+    "tag": "token-classification",
+    "embed": "sentence-similarity",
 }
 BY_US = " trained with stillhouse."
 LICENCE = ["## Licence", "", "The licences of the base model, of any teacher and of the data may apply.", ""]
@@ -49,8 +51,8 @@ def write_card(run: Run, folder: Path) -> None:
     adapter = (folder / "adapter_config.json").exists()
     trained_on = [name for key, names in sources.items() if key.endswith((".train", ".mix")) for name in names]
     header = {
-        "library_name": "peft" if adapter else "transformers",
-        "pipeline_tag": PIPELINES.get(run.findings.get("modality", "")),
+        "library_name": "peft" if adapter else "sentence-transformers" if model.head == "embed" else "transformers",
+        "pipeline_tag": _pipeline(run),
         "base_model": None if PurePath(model.name).is_absolute() or model.init == "random" else model.name,
         "datasets": [found[0] for name in trained_on if (found := re.match(r"[\w.-]+/[\w.-]+", name))],
         "tags": ["stillhouse", *["lora"] * adapter, *["distillation"] * bool(recipe.teacher)],
@@ -100,6 +102,11 @@ def _pruning(shrunk: dict[str, Any] | None) -> list[str]:
     if window := shrunk.get("window"):
         sentences.append(f"It hears {window} seconds of audio at a time.")
     return ["## Pruning", "", _plain(" ".join(sentences)), ""]
+
+
+def _pipeline(run: Run) -> str | None:
+    medium = run.findings.get("medium")
+    return PIPELINES.get(run.findings.get("modality", ""), medium and f"{medium}-classification")
 
 
 def carry_card(card: Path, folder: Path, format: str) -> None:

@@ -3,6 +3,7 @@
 `report.json` holds what the other files lack:
 
     modality, steps   the kind of model, and the updates planned
+    medium            what a model with a head reads: text, image or audio
     scores            the figures that come from generated answers; -1 where higher is better
     sets              each validation set's digest
     samples           for each set, a list of {file, line, task, input, reference, audio, images}, with media in

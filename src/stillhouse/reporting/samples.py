@@ -15,6 +15,7 @@ from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
 from stillhouse.models.head import HeadHook
 from stillhouse.tasks import Task
+from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.masked.task import Masked
 from stillhouse.tasks.speech.prompts import has_spaces
 from stillhouse.tasks.speech.task import Speech
@@ -119,10 +120,7 @@ class VisionView(View):
             return super().shown(example)
         pictures, images = pictures_of(example), []
         for number in np.unique(np.linspace(0, len(pictures) - 1, min(IMAGES, len(pictures))).round().astype(int)):
-            picture, file = pictures[number].convert("RGB"), io.BytesIO()
-            picture.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
-            picture.save(file, "JPEG", quality=75)
-            images.append(base64.b64encode(file.getvalue()).decode())
+            images.append(_thumbnail(pictures[number]))
         asked = self._text(example.tokens[: example.details["prompt"]], end=True)
         asked[0][0] = "\n".join(filter(str.strip, asked[0][0].splitlines()))  # the gaps that image tokens leave
         return {"images": images, "input": asked, "reference": _clipped(example.details["answer"])}
@@ -163,8 +161,24 @@ class MaskedView(View):
         return spans + [["…", ""]] * (inner.stop == SEQUENCE_TOKENS)
 
 
+class HeadView(View):
+    def shown(self, example: Example) -> dict[str, Any]:
+        task, shown = self.task, {"reference": _clipped(self.task.reference(example))}
+        if task.medium == "image":
+            return shown | {"images": [_thumbnail(task.preprocessor.picture(example))]}
+        if task.medium == "audio":
+            audio = _mp3(task.preprocessor.samples(example), task.preprocessor.processor.sampling_rate)
+            return shown | {"audio": base64.b64encode(audio).decode()}
+        return (
+            shown | {"input": _clipped(task.shown(example))} | ({"letters": True} if task.preprocessor.letters else {})
+        )
+
+    def outputs(self, model: Any, examples: Sequence[Example]) -> list[Spans]:
+        return [_clipped(text) for text in map(self.task.displayed, examples, self.task.generate(model, examples))]
+
+
 def view_of(task: Task) -> View:
-    views = {Text: TextView, Speech: SpeechView, VisionLanguage: VisionView, Masked: MaskedView}
+    views = {Text: TextView, Speech: SpeechView, VisionLanguage: VisionView, Masked: MaskedView, HeadTask: HeadView}
     return next((view for kind, view in views.items() if isinstance(task, kind)), View)(task)
 
 
@@ -183,6 +197,13 @@ def _clipped(text: str, end: bool = False) -> Spans:
     if len(text) > CHARACTERS:
         text = "…" + text[-CHARACTERS:] if end else text[:CHARACTERS] + "…"
     return [[text, ""]]
+
+
+def _thumbnail(picture: Any) -> str:
+    picture, file = picture.convert("RGB"), io.BytesIO()
+    picture.thumbnail((IMAGE_SIDE, IMAGE_SIDE))
+    picture.save(file, "JPEG", quality=75)
+    return base64.b64encode(file.getvalue()).decode()
 
 
 def _mp3(samples: np.ndarray, rate: int) -> bytes:

@@ -4,7 +4,7 @@ import platform
 import re
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from itertools import pairwise
 from pathlib import Path
 from statistics import median
@@ -27,6 +27,7 @@ def measure_speed(model: Any, answer: Callable[[Any], Any], examples: Sequence[A
     """
     firsts, gaps = [], []
     times: list[float] = []
+    head = model.get_output_embeddings()
 
     def note(*_: Any) -> None:
         if model.device.type != "cpu":
@@ -38,9 +39,9 @@ def measure_speed(model: Any, answer: Callable[[Any], Any], examples: Sequence[A
     for example in examples[:EXAMPLES]:
         times.clear()
         note()
-        with model.get_output_embeddings().register_forward_hook(note), suppress(_Enough):
+        with head.register_forward_hook(note) if head is not None else nullcontext(), suppress(_Enough):
             answer(example)
-            if len(times) == 1:  # ERNIE-RNA never calls its head
+            if len(times) == 1:  # a classifier has no such head, and ERNIE-RNA never calls its own
                 note()
         firsts.append(times[1] - times[0])
         gaps += [later - earlier for earlier, later in pairwise(times[1:])]

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cached_property
+from inspect import isabstract
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -28,6 +29,7 @@ from stillhouse.models.lora import with_adapter
 from stillhouse.models.matmul import speed_up
 from stillhouse.models.vocabulary import PRUNED_FROM, Match, match_vocabularies, with_first_pieces
 from stillhouse.tasks.frozen_encoder import FrozenEncoder
+from stillhouse.tasks.heads.choice import choose_head
 
 
 class Task(ABC):
@@ -36,7 +38,7 @@ class Task(ABC):
     known: ClassVar[list[type["Task"]]] = []
 
     name: ClassVar[str]
-    head: ClassVar[str] = "language"  # the kind of output that it trains; see `head_of`
+    head: ClassVar[str] = "language"  # the kind of output that it trains; see `model.head`
     auto_class: ClassVar[Any]
     peft_task: ClassVar[str | None] = None
     fields: ClassVar[tuple[str, ...]] = ()  # the fields that `data.columns` may name; empty: any
@@ -55,9 +57,11 @@ class Task(ABC):
     # and the frozen encoder's settings, and that batches have `lengths`.
     not_cacheable: ClassVar[str | None] = "this task does not say that an example's inputs are fixed"
     frozen_encoder: FrozenEncoder | None = None
+    head_modules: Sequence[str] = ()  # those of the loaded student that train in full under LoRA
 
     def __init_subclass__(cls) -> None:
-        cls.known.insert(0, cls)  # the latest wins, so a user's own can replace ours
+        if not isabstract(cls):
+            cls.known.insert(0, cls)  # the latest wins, so a user's own can replace ours
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         self.recipe, self.student, self.teacher = recipe, student, teacher
@@ -91,9 +95,6 @@ class Task(ABC):
         if source.adapter:
             model = with_adapter(model, source, trainable=False)
         return model.requires_grad_(False).eval()
-
-    def initialize(self, model: Any, splits: Splits, world: Any) -> None:  # noqa: B027
-        """May set the student's new weights from the data, before LoRA and the engine. Not called on a resume."""
 
     def hook(self, model: Any) -> Hook:
         """How the loss reaches the student's or the teacher's final states and head."""
@@ -149,6 +150,9 @@ class Task(ABC):
     def review(self, splits: Splits) -> None:  # noqa: B027
         """Sees all the sets together, once indexed and again if rows are held out. It may narrow the training set."""
 
+    def hold_out(self, splits: Splits, share: float) -> None:
+        splits.hold_out(share)
+
     @abstractmethod
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         """`epoch` is None in validation. Any randomness must follow from the seed, the epoch and the example."""
@@ -159,6 +163,10 @@ class Task(ABC):
     @abstractmethod
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
         """Each of the command's inputs, or each part of one, with its output."""
+
+    def weights_to_save(self, model: Any, weights: dict[str, Tensor]) -> dict[str, Tensor]:
+        """The student's weights as its users get them."""
+        return weights
 
     def save(self, folder: Path, notices: set[str]) -> None:
         """Saves the processor beside the model. `notices` are those of the data that it was trained on."""
@@ -192,11 +200,6 @@ def same_but_for_rounding(fast: Tensor, plain: Tensor, control: Tensor, precisio
     return bool(off <= (1e-4 * plain.norm() if precision == "fp32" else 0.25 * fault))
 
 
-def head_of(recipe: Recipe, student: ModelSource) -> str:
-    """The kind of output that the run trains."""
-    return "language"
-
-
 def task_class(source: ModelSource, head: str) -> type[Task]:
     kinds = [kind for kind in Task.known if kind.head == head]
     for kind in kinds:
@@ -209,7 +212,7 @@ def task_class(source: ModelSource, head: str) -> type[Task]:
 
 
 def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> Task:
-    kind = task_class(student, head_of(recipe, student))
+    kind = task_class(student, choose_head(recipe, student, teacher))
     if teacher and not kind.takes_teacher(teacher):
         theirs = task_class(teacher, "language")
         raise InputError(f"teacher.name: a {theirs.name} model cannot teach a {kind.name} model.")

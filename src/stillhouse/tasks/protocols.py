@@ -7,6 +7,7 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
+from stillhouse.data.store import Examples
 from stillhouse.models.head import Head
 
 
@@ -27,6 +28,20 @@ class DirectAnswers(Protocol):
 
     def answers(self, batch: Batch, hidden: Tensor, head: Head | None) -> list[Any]:
         """One for each of the batch's examples, from its supervised rows [rows, width]."""
+
+
+@runtime_checkable
+class FitsHead(Protocol):
+    """The head's last layer is set from the frozen model's features before the first step."""
+
+    def last_layer(self, model: Any) -> Any: ...
+
+    def examples_to_fit(self, train: Examples) -> list[Example]: ...
+
+    def fit_head(
+        self, examples: Sequence[Example], features: Tensor, taught: Tensor | None, head: Head
+    ) -> tuple[Tensor, Tensor] | None:
+        """The layer's weight and bias, or None to leave it. `taught` has the teacher's logits for those rows."""
 
 
 @runtime_checkable

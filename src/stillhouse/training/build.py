@@ -37,6 +37,7 @@ from stillhouse.teachers.base import Teacher, teacher_class
 from stillhouse.teachers.cached import with_cache
 from stillhouse.teachers.model import ModelTeacher
 from stillhouse.training.classes import check_classes
+from stillhouse.training.head_start import start_head
 from stillhouse.training.loader import BatchLoader
 from stillhouse.training.metadata import inherited_budget
 from stillhouse.training.trainer import Trainer, seed_torch
@@ -127,7 +128,7 @@ def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) 
 
     seed_torch(run.recipe.train.seed)  # the same new weights on every rank, with or without a teacher
     if task.training:
-        model = _trainable_student(task, engine_class, splits, world, resumes)
+        model = _trainable_student(task, engine_class)
     else:
         model = task.load_frozen(task.student, engine_class.load_dtype(run.recipe, trains=False))
     recipe, pairs = run.recipe, task.state_layers()
@@ -151,6 +152,8 @@ def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) 
         trainer.features = _features(trainer, frozen) if frozen else None
     loader.without_media = trainer.features is not None
     cache.announce()
+    if task.training and not resumes:
+        start_head(trainer)
     return trainer
 
 
@@ -165,17 +168,16 @@ def build_teacher(run: RunSpec, world: World, cache: Cache) -> Teacher | None:
     return with_cache(ModelTeacher(task, world), cache)
 
 
-def _trainable_student(task: Task, engine_class: type[Engine], splits: Splits, world: World, resumes: bool) -> Any:
+def _trainable_student(task: Task, engine_class: type[Engine]) -> Any:
     recipe, source = task.recipe, task.student
     model = task.load(source, engine_class.load_dtype(recipe, trains=not (recipe.lora or source.adapter)))
-    if not resumes:
-        task.initialize(model, splits, world)
     if recipe.train.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")
         # The reentrant kind gives no gradients where a block's input needs none, as under LoRA.
         model.activation_checkpointing_enable({"use_reentrant": False})
-    model, lora = make_trainable(model, source, recipe.lora, recipe.model.freeze or [], task.peft_task)
+    freeze = recipe.model.freeze or []
+    model, lora = make_trainable(model, source, recipe.lora, freeze, task.peft_task, task.head_modules)
     task.derive({"lora": lora})
     return model
 

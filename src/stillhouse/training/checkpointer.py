@@ -141,7 +141,7 @@ class Checkpointer:
         def write() -> None:
             with replacing(self.folder.model) as aside:
                 adapter = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
-                model.save_pretrained(aside, state_dict=weights, **adapter)
+                model.save_pretrained(aside, state_dict=trainer.task.weights_to_save(model, weights), **adapter)
                 if not adapter:
                     _save_config(model.config, weights, aside)
                 trainer.task.save(aside, trainer.splits.notices(training=True))

@@ -34,6 +34,7 @@ from stillhouse.reporting.samples import choose, view_of
 from stillhouse.reporting.speed import hardware, measure_speed
 from stillhouse.run.files import replacing
 from stillhouse.tasks import Task
+from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.protocols import Scoring
 from stillhouse.terminal import progress
 from stillhouse.training.build import RunSpec
@@ -50,7 +51,8 @@ NAMES = {"after": "trained model", "before": "model before training", "teacher":
 def plain_facts(run: RunSpec, splits: Splits, steps: int) -> dict[str, Any]:
     """Those that are known before the first step."""
     digests = {name: digest(_content(examples)) for name, examples in splits.validation.items()}
-    return {"modality": run.task.name, "steps": steps, "scores": run.task.scores, "sets": digests}
+    facts = {"modality": run.task.name, "steps": steps, "scores": run.task.scores, "sets": digests}
+    return facts | ({"medium": run.task.medium} if isinstance(run.task, HeadTask) else {})
 
 
 @dataclass
@@ -72,6 +74,8 @@ class Finder:
         samples = {name: list(map(view.sample, examples)) for name, examples in self.chosen.items()}
         models, notes = {}, []
         sources = {"after": find_model(saved, "model"), "before": self.run.task.student}
+        if isinstance(self.run.task, HeadTask) and not self.run.task.keeps_head:
+            del sources["before"]  # it has no head yet
         for role, source in (sources | {"teacher": self.run.task.teacher}).items():
             if source is None:
                 continue
@@ -102,24 +106,28 @@ class Finder:
         return found
 
     def _of_student(self, source: ModelSource, role: str) -> dict[str, Any]:
-        task = copy.copy(self.run.task)
-        task.student = source
+        if isinstance(self.run.task, HeadTask):
+            task: Task = self.run.task.for_model(source)
+        else:
+            task = copy.copy(self.run.task)
+            task.student = source
         with self._loaded(task, source, role) as (model, found):
             return found | self._try(task, model, self.chosen)
 
     def _try_teacher(self, source: ModelSource) -> dict[str, Any]:
         match = self.run.match
+        if isinstance(self.run.task, HeadTask):  # its examples hold the inputs, which any model reads in its own way
+            return self._try_as_student(self.run.task.for_model(source), lambda example: example)
         if match is None or not len(match.teacher):  # it has no head, and so no output
             with self._loaded(self.run.task, source, "teacher") as (_, found):
                 return found
         # The same modality with the teacher in the student's place: its own tokenizer, processor and stop tokens.
         recipe = self.recipe.updated({"teacher": None, "model.config": {}, "loss.balance": 0.0})
         task = type(self.run.task)(recipe, source, None)
+        return self._try_as_student(task, lambda example: self.run.task.as_teachers(example, match))
 
-        def translated(example: Example) -> Example:
-            return self.run.task.as_teachers(example, match)
-
-        with self._loaded(task, source, "teacher") as (model, found):
+    def _try_as_student(self, task: Task, translated: Callable[[Example], Example]) -> dict[str, Any]:
+        with self._loaded(task, task.student, "teacher") as (model, found):
             found |= self._try(task, model, {name: list(map(translated, rows)) for name, rows in self.chosen.items()})
             if task.scores:
                 splits = self.splits.validation.items()
@@ -199,6 +207,7 @@ class Finder:
         """Of all that a model's findings depend on."""
         recipe = self.recipe
         settings = recipe.model_dump(mode="json", include={"text", "speech", "vision", "masked"})
+        settings |= recipe.model_dump(mode="json", include={"head"}, exclude_defaults=True)
         settings |= {"scores": {name: task.score for name, task in recipe.data.tasks.items()}}
         settings |= {"samples": recipe.track.samples, "encoding": self.run.task.fingerprint()}
         model = [weights_digest(source), source.config.to_json_string(), source.attention, step]

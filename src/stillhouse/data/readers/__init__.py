@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stillhouse.data.readers import columnar, delimited, fasta, json_rows, plain_text, workbook
+from stillhouse.data.readers import columnar, conll, delimited, fasta, json_rows, plain_text, workbook
 from stillhouse.data.records import Reader
 from stillhouse.decoding import unpacked_suffix
 
@@ -17,6 +17,7 @@ READERS: dict[str, Reader] = {
     ".txt": plain_text.read,
     ".md": plain_text.read,
     **dict.fromkeys(workbook.SUFFIXES, workbook.read),
+    **dict.fromkeys(conll.SUFFIXES, conll.read),
     **dict.fromkeys(fasta.SUFFIXES, fasta.read),
 }
 

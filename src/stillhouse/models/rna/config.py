@@ -39,7 +39,7 @@ class RnaConfig(PreTrainedConfig):
         super().__post_init__(**options)
         # The Auto classes always have a configuration before they look for its model, so the model registers only
         # now. When this module loads, transformers may be half way through importing what the model needs.
-        import_module("stillhouse.models.rna.model")
+        import_module("stillhouse.models.rna.heads")
 
     @property
     def head_dim(self) -> int:

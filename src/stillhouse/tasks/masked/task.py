@@ -42,7 +42,7 @@ class Masked(Task):
     auto_class = AutoModelForMaskedLM
     not_cacheable = "masks are drawn anew each epoch"
     fields = ("sequence", "text", "id", *REGIONS, "cds_start", "cds_end", "task", "difficulty")
-    own_keys = ("masked.*",)
+    own_keys = ("masked.*", "data.mode")
     kept_keys = (
         "data.max_length",
         "data.overlong",
@@ -54,6 +54,8 @@ class Masked(Task):
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
+        if recipe.data.mode == "sft":
+            raise InputError("data.mode=sft does not apply to a masked model. Remove it.")
         self.tokenizer = student.processor(AutoTokenizer)
         self.alphabet = Alphabet(self.tokenizer, "model")
         self.in_codons = teacher is not None and isinstance(teacher.config, mrna2vec.CodonConfig)
@@ -100,13 +102,13 @@ class Masked(Task):
     def _room(self) -> int:
         """Resolves `data.max_length`, and returns how many tokens that leaves between the two ends."""
         overhead = self.alphabet.overhead
-        limits = {self.student.base: _limit(self.student.config, self.tokenizer)}
+        limits = {self.student.base: position_limit(self.student.config, self.tokenizer)}
         if self.teacher and self.in_codons:
             # Three separators cost it three tokens and the student three, not nine.
             separators = 6 if self.recipe.masked.windows == "codons" else 0
             limits[self.teacher.base] = 3 * (mrna2vec.MAX_TOKENS - 2) + overhead - separators
         elif self.teacher:
-            limits[self.teacher.base] = _limit(self.teacher.config, self.teacher_tokenizer)
+            limits[self.teacher.base] = position_limit(self.teacher.config, self.teacher_tokenizer)
         name, limit = min(limits.items(), key=lambda entry: entry[1])
         length = self.recipe.data.max_length or min(limit, 2048)
         if not self.training and limit < length <= limits[self.student.base]:
@@ -223,7 +225,8 @@ class Masked(Task):
         return zip(inputs, Predictor(model, self.encoder, self.open).outputs(inputs), strict=True)
 
 
-def _limit(config: Any, tokenizer: Any) -> int:
+def position_limit(config: Any, tokenizer: Any) -> int:
+    """The most tokens that the model takes."""
     positions = getattr(config, "max_position_embeddings", None) or 2**31
     if isinstance(config, RnaConfig):
         return positions

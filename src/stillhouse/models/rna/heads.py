@@ -1,0 +1,68 @@
+"""The RNA model as a classifier, a regressor or a tagger, for transformers' Auto classes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
+from transformers.utils import ModelOutput, can_return_tuple
+
+from stillhouse.models.rna.config import RnaConfig
+from stillhouse.models.rna.model import RnaModel, RnaPreTrainedModel
+
+
+@dataclass
+class RnaClassifierOutput(ModelOutput):
+    loss: Tensor | None = None
+    logits: Tensor | None = None
+    hidden_states: tuple[Tensor, ...] | None = None
+    attentions: tuple[Tensor, ...] | None = None
+    aux_loss: Tensor | None = None
+
+
+class RnaWithHead(RnaPreTrainedModel):
+    pools: bool
+
+    def __init__(self, config: RnaConfig) -> None:
+        super().__init__(config)
+        self.model = RnaModel(config)
+        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.post_init()
+
+    @can_return_tuple
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        inputs_embeds: Tensor | None = None,
+        labels: Tensor | None = None,
+        output_hidden_states: bool | None = None,
+        output_attentions: bool | None = None,
+        output_router_logits: bool | None = None,
+    ) -> RnaClassifierOutput:
+        output: Any = self.model(
+            input_ids, attention_mask, None, inputs_embeds, output_hidden_states, output_attentions, return_dict=True
+        )
+        states, loss = output.last_hidden_state, None
+        if self.pools:  # the mean: masked pretraining gives the first token nothing to do
+            real = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask
+            real = real.to(states.dtype)[..., None]
+            states = (states * real).sum(1) / real.sum(1).clamp(min=1)
+        logits = self.classifier(states)
+        if labels is not None:
+            loss = self.loss_function(logits=logits, labels=labels, pooled_logits=logits, config=self.config)
+            if output.aux_loss is not None and self.training:
+                loss = loss + self.config.router_aux_loss_coef * output.aux_loss
+        return RnaClassifierOutput(loss, logits, output.hidden_states, output.attentions, output.aux_loss)
+
+
+class RnaForSequenceClassification(RnaWithHead):
+    pools = True
+
+
+class RnaForTokenClassification(RnaWithHead):
+    pools = False
+
+
+AutoModelForSequenceClassification.register(RnaConfig, RnaForSequenceClassification, exist_ok=True)
+AutoModelForTokenClassification.register(RnaConfig, RnaForTokenClassification, exist_ok=True)

@@ -1,0 +1,1 @@
+"""Classifiers, regressors, taggers and embedding models: the tasks that `model.head` chooses."""

@@ -1,0 +1,16 @@
+"""The epochs, batch size and learning rate of a head's run, from the number of rows and the model's width."""
+
+from typing import Any
+
+
+def training_defaults(rows: int, width: int, random: bool, lora: bool) -> dict[str, Any]:
+    """A few rows need more epochs to make enough updates: 9 at 400 rows, 3 at 10,000 and 1 from 200,000."""
+    epochs = min(20, max(1, round(3 * (10_000 / rows) ** (1 / 3))))
+    # The usual rates, 1e-4 for MiniLM, 4e-5 for BERT-base and 3e-5 for BERT-large, fall with the width.
+    lr = 1e-3 if random else 5e-4 if lora else min(2e-4, 1e-4 * (384 / width) ** 1.25)
+    return {
+        "train.epochs": float(2 * epochs if random else epochs),
+        "train.batch_size": 16 if rows < 2000 else 32 if rows < 200_000 else 64,
+        "optim.lr": float(f"{lr:.1g}"),
+        "optim.warmup": 0.1,
+    }
