@@ -40,7 +40,7 @@ class BatchLoader:
         light = self.without_media and encoder and encoder.bulky  # alone, an example would give the head too few rows
         default = CPU_TOKENS if self.world.device.type == "cpu" and not light else GPU_TOKENS
         slack = default // 4  # padding that costs less than another micro-batch would
-        if train.micro_batch_size:  # a pack's mask grows with the square of its length, so packs keep a limit
+        if train.micro_batch_size:  # some older families score a whole pack under one mask, so packs keep a limit
             default = GPU_TOKENS if self.task.packs else sum(sizes) * len(sizes)
         budget = train.micro_batch_tokens or default
         ranks: list[list[list[int]]] = [[] for _ in range(self.world.size)]

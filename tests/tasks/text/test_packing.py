@@ -3,10 +3,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from stillhouse.data.example import Example
 from stillhouse.tasks.text import attention as back_end
-from stillhouse.tasks.text.attention import NAME
+from stillhouse.tasks.text.attention import EAGER, NAME, attend_by_document
+from stillhouse.tasks.text.mixers import mix_by_document
 from stillhouse.tasks.text.packing import packed, padded
 from stillhouse.tasks.text.task import Text
 from tests import tiny
@@ -57,12 +60,14 @@ def loss_and_gradients(model, batch):
 
 def plain_varlen(query, key, value, offsets, _, __, ___, scale, window_size, enable_gqa):
     """What torch documents for `varlen_attn`."""
-    assert window_size == (-1, 0) and offsets.dtype == torch.int32
+    assert window_size[1] == 0 and offsets.dtype == torch.int32
     parts = zip(*(one.transpose(0, 1).split(offsets.diff().tolist(), 1) for one in (query, key, value)), strict=True)
-    attend = torch.nn.functional.scaled_dot_product_attention
-    return torch.cat([attend(*one, is_causal=True, scale=scale, enable_gqa=enable_gqa) for one in parts], 1).transpose(
-        0, 1
-    )
+    outputs = []
+    for one in parts:
+        length = one[0].shape[1]
+        mask = torch.ones(length, length).tril().triu(-length if window_size[0] < 0 else -window_size[0]).bool()
+        outputs.append(torch.nn.functional.scaled_dot_product_attention(*one, mask, scale=scale, enable_gqa=enable_gqa))
+    return torch.cat(outputs, 1).transpose(0, 1)
 
 
 @pytest.mark.parametrize("varlen", [False, True])
@@ -76,6 +81,61 @@ def test_a_shared_opening_is_computed_once_with_the_same_loss_and_gradient(kind,
         monkeypatch.setattr(back_end, "varlen_attn", plain_varlen)
     assert batch.inputs["input_ids"].shape[1] == packed(chats()).inputs["input_ids"].shape[1] - (5 + 5 + 3)
     torch.testing.assert_close(loss_and_gradients(model, batch), expected)
+
+
+EXPERTS = {"num_local_experts": 2, "num_experts_per_tok": 1, "head_dim": 8}
+LINEAR = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")}
+FAMILIES = {
+    "mistral": {"sliding_window": 4},
+    "gemma2": {"sliding_window": 4, "head_dim": 8, "attn_logit_softcapping": 0.5},
+    "gpt_oss": {"sliding_window": 4, **EXPERTS},
+    "llama4_text": {"attention_chunk_size": 4, "intermediate_size_mlp": 16, **EXPERTS},
+    "doge": {},  # it computes with its mask
+    "lfm2": {"full_attn_idxs": [1]},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, **LINEAR},
+}
+
+
+@pytest.mark.parametrize(("kind", "varlen"), [*((kind, False) for kind in FAMILIES), ("mistral", True)])
+def test_windows_soft_caps_and_recurrences_give_the_plain_loss_and_gradient(kind, varlen, monkeypatch):
+    model, documents = tiny.causal_lm(kind, **FAMILIES[kind]), [document(n, n) for n in (5, 19, 7, 11)]
+    expected = loss_and_gradients(model, padded(documents, 2))
+    monkeypatch.setattr(back_end, "BLOCK", 6)
+    if varlen:
+        monkeypatch.setattr(back_end, "_flash_dtype", lambda *_: torch.float32)
+        monkeypatch.setattr(back_end, "varlen_attn", plain_varlen)
+    attend_by_document(model)
+    mix_by_document(model)
+    assert model.config._attn_implementation in (NAME, EAGER)
+    torch.testing.assert_close(loss_and_gradients(model, padded(documents, 2)), expected)
+    model.train().activation_checkpointing_enable({"use_reentrant": False})
+    torch.testing.assert_close(loss_and_gradients(model, packed(documents)), expected)
+
+
+class Largest(TorchDispatchMode):
+    """Notes the size of the largest tensor that is made."""
+
+    size = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        made = operation(*arguments, **options or {})
+        self.size = max([self.size, *(one.numel() for one in tree_leaves(made) if type(one) is torch.Tensor)])
+        return made
+
+
+@pytest.mark.parametrize(("kind", "documents"), [("llama", 8), ("mistral", 1), ("mistral", 8), ("gemma2", 1)])
+def test_memory_grows_linearly_with_a_micro_batchs_tokens(kind, documents, monkeypatch):
+    monkeypatch.setattr(back_end, "BLOCK", 128)
+    model = tiny.causal_lm(kind, **FAMILIES.get(kind, {}))
+    attend_by_document(model)
+
+    def memory(tokens):
+        kept, batch = [], packed([document(tokens // documents + 1, 0)] * documents)
+        with Largest() as largest, torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
+            model.base_model(**batch.inputs).last_hidden_state.sum().backward()
+        return np.array([largest.size, sum(one.numel() for one in kept)])
+
+    assert (memory(2048) <= 4.4 * memory(512)).all()
 
 
 @st.composite
@@ -120,7 +180,7 @@ def test_variable_length_flash_attention_gives_the_padded_loss_and_gradient():
 
 @pytest.mark.parametrize(
     ("kind", "changes", "shares"),
-    [("llama", {}, True), ("mistral", {"sliding_window": 4}, False), ("lfm2", {"full_attn_idxs": [1]}, False)],
+    [("llama", {}, True), ("mistral", {"sliding_window": 4}, False), ("lfm2", FAMILIES["lfm2"], False)],
 )
 def test_openings_are_shared_only_where_that_changes_nothing(recipe, tmp_path, monkeypatch, kind, changes, shares):
     recipe["model.name"], seen, collate = tiny.save(tmp_path / kind, tiny.causal_lm(kind, **changes)), [], Text.collate
@@ -144,9 +204,9 @@ def test_gpu_back_ends_keep_documents_apart(attention):
     torch.testing.assert_close(losses(model, packed([document(9, 1), second])), alone, atol=0.03, rtol=0)
 
 
-@pytest.mark.parametrize(("kind", "leaks"), [("bloom", True), ("llama", False), ("qwen3", False), ("gemma2", False)])
+@pytest.mark.parametrize(("kind", "leaks"), [("bloom", True), ("llama", False), ("lfm2", False), ("gemma2", False)])
 def test_a_model_that_leaks_is_padded_instead(recipe, tmp_path, caplog, kind, leaks):
-    recipe["model.name"] = tiny.save(tmp_path / kind, tiny.causal_lm(kind))
+    recipe["model.name"] = tiny.save(tmp_path / kind, tiny.causal_lm(kind, **FAMILIES.get(kind, {})))
     tiny.run(recipe, tmp_path / "together")
     assert ("padded instead" in caplog.text) == leaks
     tiny.run(recipe, tmp_path / "alone", train__micro_batch_size=1)

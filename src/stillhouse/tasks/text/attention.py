@@ -1,31 +1,44 @@
-"""Attention that does no work across packed documents.
+"""Attention that does no work across packed documents or beyond a window, in memory that grows linearly.
 
-Under one mask, sdpa's cost grows with the square of the whole pack. This back end calls variable-length flash
-attention on CUDA in 16 bits, and sdpa once per document on a CPU.
+On CUDA in 16 bits, this back end calls variable-length flash attention. Otherwise it calls sdpa, or the family's own
+eager attention, once per document; where that needs a mask, once per block of a document's queries.
 
 The pack's positions tell its layout. A document whose positions start at p > 0 has its first p tokens in common with
 the pack's first document, and they stand there only.
 """
 
+import inspect
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate, pairwise
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch.nn.attention.varlen import varlen_attn
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-from transformers.masking_utils import sdpa_mask
+from transformers.masking_utils import eager_mask, sdpa_mask
 
-NAME = "stillhouse_sdpa"
+from stillhouse.tasks.text.masks import LazyMask, lazy_mask
+
+NAME, EAGER = "stillhouse_sdpa", "stillhouse_eager"
 WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
+BY_NAME = ("minimax_m3",)  # under a back end of another name, these leave their sparse pattern out of the mask
+BLOCK = 1024  # queries under one mask
+GPU_MASK = 4096  # up to this many positions, one call under the whole mask costs a GPU less than many calls
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Any]]
 
 
 def attend_by_document(model: Any) -> None:
-    if model.config._attn_implementation == "sdpa" and model.is_backend_compatible():
-        model.set_attn_implementation(NAME)
+    """Families with soft caps or sinks cannot use sdpa, so they keep their own formula."""
+    name, family = model.config._attn_implementation, inspect.getmodule(type(model))
+    takes_back_ends = hasattr(family, "ALL_ATTENTION_FUNCTIONS") and hasattr(family, "eager_attention_forward")
+    if name in ("sdpa", "eager") and takes_back_ends and not model.config.model_type.startswith(BY_NAME):
+        model.set_attn_implementation(NAME if name == "sdpa" else EAGER)
 
 
 def sees_whole(config: Any, length: int) -> bool:
@@ -43,7 +56,7 @@ class Pack:
 
 
 @lru_cache(maxsize=1)  # by identity: every layer gets the same tensor, and reading it makes a GPU wait
-def _pack(positions: Tensor) -> Pack:
+def pack_of(positions: Tensor) -> Pack:
     values = positions[0].tolist()
     bounds = [0, *(n for n in range(1, len(values)) if values[n] != values[n - 1] + 1), len(values)]
     shared = [0, *(values[start] for start in bounds[1:-1])]
@@ -62,42 +75,79 @@ def _pack(positions: Tensor) -> Pack:
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None, **options: Any
-) -> tuple[Tensor, None]:
+    attend: Callable[..., tuple[Tensor, Any]],
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    **options: Any,
+) -> tuple[Tensor, Any]:
     """Takes [batch, heads, positions, width], and returns [batch, positions, heads, width]."""
-    positions, length = options.get("position_ids"), query.shape[2]
-    packed = positions is not None and positions.shape == (1, length) and len(query) == 1 and key.shape[2] == length
-    if attention_mask is None or not packed or options.get("use_cache") or options.get("position_bias") is not None:
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    pack = _pack(positions)
-    causal = attention_mask.dtype == torch.bool and getattr(module, "is_causal", False) and len(pack.lengths) > 1
-    if not (causal and sees_whole(module.config, max(pack.lengths))):  # each document gets its corner of the mask
-        if not query.is_cpu:
-            return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-        corners = [attention_mask[..., start:end, start:end] for start, end in pairwise(pack.bounds)]
-        return _by_document(module, (query, key, value), corners, [mask.shape[-1] for mask in corners], options), None
+    kernel, mask, length = partial(attend, module, **options), attention_mask, query.shape[2]
+    if not isinstance(mask, LazyMask) or "whole" in vars(mask):  # the model may have changed one that it has built
+        return kernel(query, key, value, mask)
+    if key.shape[2] != length or options.get("position_bias") is not None or not mask.is_causal:
+        return kernel(query, key, value, mask.block(slice(0, length), slice(0, mask.shape[3])))
 
-    rows = [one[0].transpose(0, 1) for one in (query, key, value)]  # [positions, heads, width]
+    positions = options.get("position_ids")
+    is_pack = positions is not None and positions.shape == (1, length) and len(query) == 1 and not mask.is_padded
+    pack = pack_of(positions) if is_pack else None
+    if pack and attend is sdpa_attention_forward:
+        output = _without_mask(kernel, (query, key, value), pack, mask.window, options)
+        if output is not None:
+            return output, None
+    bounds = pack.bounds if pack and (query.is_cpu or length > GPU_MASK) else [0, length]
+    return _under_mask(kernel, (query, key, value), mask, bounds), None
+
+
+def _without_mask(kernel: Kernel, tensors: Any, pack: Pack, window: int | None, options: Any) -> Tensor | None:
+    """None where a mask is needed, or is faster."""
+    query, _, value = tensors
+    longest, dtype = max(pack.lengths), _flash_dtype(query, value, options)
+    hides = window is not None and longest > window
+    if hides and not (dtype and options.get("sliding_window") == window):
+        return None
+    if not (dtype or query.is_cpu or pack.whole is not None or pack.bounds[-1] > GPU_MASK):
+        return None
+    rows = [one[0].transpose(0, 1) for one in tensors]  # [positions, heads, width]
     rows = rows if pack.whole is None else [one.index_select(0, pack.whole) for one in rows]
-    if dtype := _flash_dtype(query, value, options):
-        (q, k, v), longest = (one.to(dtype).contiguous() for one in rows), max(pack.lengths)
+    if dtype:
+        q, k, v = (one.to(dtype).contiguous() for one in rows)
         how: dict[str, Any] = {
             "scale": options.get("scaling"),
-            "window_size": (-1, 0),
+            "window_size": (window - 1 if window and hides else -1, 0),
             "enable_gqa": k.shape[1] != q.shape[1],
         }
         output = cast(Tensor, varlen_attn(q, k, v, pack.offsets, pack.offsets, longest, longest, **how))[None]
-    elif query.is_cpu or pack.whole is not None:
-        heads = [one.transpose(0, 1)[None] for one in rows]
-        output = _by_document(module, heads, [None] * len(pack.lengths), pack.lengths, options)
-    else:  # on a GPU, one call under the mask costs less than many
-        return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
-    return output if pack.own is None else output.index_select(1, pack.own), None
+    else:
+        documents = zip(*(one.transpose(0, 1)[None].split(pack.lengths, 2) for one in rows), strict=True)
+        output = torch.cat([kernel(q, k, v, None)[0] for q, k, v in documents], 1)
+    return output if pack.own is None else output.index_select(1, pack.own)
 
 
-def _by_document(module: nn.Module, tensors: Any, masks: list[Any], lengths: list[int], options: Any) -> Tensor:
-    documents = zip(*(one.split(lengths, 2) for one in tensors), masks, strict=True)
-    return torch.cat([sdpa_attention_forward(module, *document, **options)[0] for document in documents], 1)
+def _under_mask(kernel: Kernel, tensors: Any, mask: LazyMask, bounds: list[int]) -> Tensor:
+    """A long document's blocks are computed again in the backward pass, so that no mask or score is kept for it."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor, queries: slice, keys: slice) -> Tensor:
+        return kernel(query, key, value, mask.block(queries, keys))[0]
+
+    size = BLOCK if tensors[0].is_cpu or bounds[-1] > GPU_MASK else GPU_MASK
+    lengths, outputs = [end - start for start, end in pairwise(bounds)], []
+    for start, query, key, value in zip(bounds, *(one.split(lengths, 2) for one in tensors), strict=False):
+        is_long = query.shape[2] > size and torch.is_grad_enabled()
+        run = partial(checkpoint, attend, use_reentrant=False) if is_long else attend
+        for number, block in enumerate(query.split(size, 2)):
+            first, end = number * size, number * size + block.shape[2]
+            seen = max(0, first + 1 - mask.window) if mask.window else 0
+            places = slice(start + first, start + end), slice(start + seen, start + end)
+            outputs.append(run(block, key[:, :, seen:end], value[:, :, seen:end], *places))
+    return torch.cat(outputs, 1)
+
+
+def _own_eager(module: nn.Module, *tensors: Any, **options: Any) -> tuple[Tensor, Any]:
+    family: Any = inspect.getmodule(type(module).forward)
+    return family.eager_attention_forward(module, *tensors, **options)
 
 
 def _flash_dtype(query: Tensor, value: Tensor, options: dict[str, Any]) -> torch.dtype | None:
@@ -111,5 +161,7 @@ def _flash_dtype(query: Tensor, value: Tensor, options: dict[str, Any]) -> torch
     return dtype if dtype.itemsize == 2 and fits and able else None
 
 
-AttentionInterface.register(NAME, _attention)
-AttentionMaskInterface.register(NAME, sdpa_mask)
+AttentionInterface.register(NAME, partial(_attention, sdpa_attention_forward))
+AttentionInterface.register(EAGER, partial(_attention, _own_eager))
+AttentionMaskInterface.register(NAME, partial(lazy_mask, sdpa_mask))
+AttentionMaskInterface.register(EAGER, partial(lazy_mask, eager_mask))

@@ -28,6 +28,7 @@ from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.tasks.text.formats import Chat
 from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
+from stillhouse.tasks.text.mixers import mix_by_document
 from stillhouse.tasks.text.packing import packed, padded
 from stillhouse.tasks.text.rejoining import Rejoiner, rejoiner_for
 from stillhouse.tasks.text.scoring import Answer, last_reply, reply_start, score_replies
@@ -104,6 +105,11 @@ class Text(Task):
         model = super().load(source, dtype)
         if source.attention is None:
             attend_by_document(model)
+        if mix_by_document(model):
+            self.shares = False
+        # Llama 4 scales its queries by their place in the row, not in the document, from `floor_scale` on.
+        if getattr(model.config, "attn_temperature_tuning", False):
+            self.packs &= (self.recipe.train.micro_batch_tokens or 0) < model.config.floor_scale
         self.shares &= model.config._attn_implementation == NAME and sees_whole(model.config, self.encoder.max_length)
         if source is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self.stops(model, chat=True)
@@ -137,7 +143,7 @@ class Text(Task):
         return batch
 
     def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
-        """Some models (BLOOM, recurrent ones) let a packed document see the one before it. Those are padded."""
+        """Some models (BLOOM, Mamba) let a packed document see the one before it. Those are padded."""
         tokens = np.resize(example.tokens, min(6, self.encoder.max_length))
         short = replace(example, tokens=tokens, supervised=np.arange(len(tokens)) > 0)
         other = replace(short, tokens=np.full_like(tokens, tokens[tokens != tokens[0]][:1].sum()))
