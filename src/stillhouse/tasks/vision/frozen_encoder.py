@@ -4,6 +4,7 @@ Many models have a connector between the tower and the language model, which LoR
 connector's input, and the connector runs in every pass.
 """
 
+import inspect
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,8 +37,8 @@ class VisionTower(FrozenEncoder):
     def module(self, model: Any) -> nn.Module:
         """All that is neither the language model nor the connector."""
         body = _body(model)
-        others = (body.get_decoder(), _connector(body))
-        return nn.ModuleDict({name: child for name, child in body.named_children() if child not in others})
+        others = {body.get_decoder(), _connector(body)}
+        return nn.ModuleDict({name: one for name, one in body.named_children() if others.isdisjoint(one.modules())})
 
     def settings(self, source: ModelSource) -> Any:
         config = source.config.to_dict()
@@ -81,10 +82,12 @@ def take_features(model: Any) -> None:
 
 def connected(model: Any, features: Sequence[Tensors]) -> dict[str, Any]:
     """What `get_image_features` would have given: for some models one tensor, for most a list."""
-    connector, states = _connector(_body(model)), [one["states"] for one in features]
-    if connector and len({one.shape[1:] for one in states}) == 1:
-        states = [torch.cat(states)]
-    tokens = [connector(one) if connector else one for one in states]
+    connector = _connector(_body(model))
+    also = list(inspect.signature(connector.forward).parameters)[1:] if connector else []  # Mistral 3's takes the sizes
+    given = [[one[name] for name in ("states", *also) if name in one] for one in features]
+    if connector and len({one["states"].shape[1:] for one in features}) == 1:
+        given = [list(map(torch.cat, zip(*given, strict=True)))]
+    tokens = [connector(*arguments) if connector else arguments[0] for arguments in given]
     output = torch.cat(tokens) if "stacked" in features[0] else [one.flatten(0, -2) for one in tokens]
     return {"image": BaseModelOutputWithPooling(pooler_output=output)}
 

@@ -1,6 +1,6 @@
 """A model's own processor under the pixel budget: the tokens that stand for a picture, and its pixel inputs.
 
-A video goes to the model as its frames. So transformers' video processors, which need torchvision, are left out.
+A video goes to the model as its frames.
 """
 
 import re
@@ -8,14 +8,11 @@ import threading
 from collections.abc import Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import torch
-import transformers
 from PIL import Image
 from torch import Tensor
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
 
 from stillhouse.data.records import UnusableRow
 from stillhouse.errors import InputError, first_line
@@ -25,6 +22,7 @@ from stillhouse.tasks.text.formats import Message
 from stillhouse.tasks.text.template import Template
 from stillhouse.tasks.vision.boxes import ABSOLUTE_MODELS
 from stillhouse.tasks.vision.frames import Size
+from stillhouse.tasks.vision.stills import processor_class
 
 TILING_SWITCHES = ("do_image_splitting", "crop_to_patches", "do_pan_and_scan")
 PROBE: Size = (32, 32)
@@ -40,7 +38,7 @@ def mark(size: Size) -> str:
 class Processor:
     def __init__(self, source: ModelSource, pixels: int, tiling: bool) -> None:
         self.source = source
-        self.own = source.processor(_processor_class(source.config))
+        self.own = source.processor(processor_class(source.config))
         if not all(getattr(self.own, name, None) for name in ("tokenizer", "image_processor", "image_token")):
             raise self.refusal("has no processor with a tokenizer, an image processor and an image token")
         self.tokenizer, self.image_token = self.own.tokenizer, str(self.own.image_token)
@@ -51,10 +49,13 @@ class Processor:
         """On the processor itself, so that the saved one has the budget under plain transformers too."""
         images = self.own.image_processor
         switches = [name for name in TILING_SWITCHES if hasattr(images, name)]
-        if tiling and not switches:
+        if tiling and not switches and not hasattr(images, "max_patches"):
             raise InputError(f"vision.tiling: {self.source.base} has no tiling to turn on. Raise vision.max_pixels.")
         for name in switches:
             setattr(images, name, tiling)
+        if hasattr(images, "max_patches"):  # Llama 4 has no switch, and InternVL's processor overrules its own
+            many = images.max_patches if images.max_patches > 1 else type(images).max_patches
+            images.max_patches = many if tiling else 1
         if "do_image_splitting" in switches and hasattr(images, "max_image_size"):
             images.do_resize = False  # SmolVLM would first enlarge every picture to 2,048 pixels a side
         elif hasattr(images, "merge_size") and images.size.longest_edge:  # for Qwen these two "edges" are areas
@@ -151,19 +152,3 @@ def _parts(content: str) -> list[dict[str, str]]:
     for number, text in enumerate(_MARKED.split(content)[::3]):
         parts += [{"type": "image"}] * (number > 0) + [{"type": "text", "text": text}] * bool(text)
     return parts or [{"type": "text", "text": ""}]
-
-
-def _processor_class(config: Any) -> Any:
-    def from_pretrained(name: str, **options: Any) -> Any:
-        if type(config) not in PROCESSOR_MAPPING:
-            return transformers.AutoProcessor.from_pretrained(name, **options)
-        own = PROCESSOR_MAPPING[type(config)]
-        if "video_processor" not in own.get_attributes():
-            return own.from_pretrained(name, **options)
-        # SmolVLM2's cannot be built without its video parts. For images it is Idefics3's.
-        base = transformers.Idefics3Processor if config.model_type == "smolvlm" else own
-        attributes = [attribute for attribute in base.get_attributes() if attribute != "video_processor"]
-        stills = type(own.__name__, (base,), {"get_attributes": classmethod(lambda _: attributes)})
-        return stills.from_pretrained(name, **options)  # type: ignore[attr-defined]
-
-    return SimpleNamespace(from_pretrained=from_pretrained)
