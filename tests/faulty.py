@@ -18,7 +18,7 @@ import yaml
 
 from stillhouse.cli import main
 from stillhouse.engines import Engine
-from stillhouse.training.trainer import Trainer
+from stillhouse.training import validation
 
 resource = pytest.importorskip("resource")
 needs_fork = pytest.mark.skipif(
@@ -120,4 +120,4 @@ def _watch(root, before):
     wrap(safetensors.torch, "serialize_file", "native", lambda _, path: path)
     wrap(tokenizers.Tokenizer, "save", "native", lambda _, path: path)
     wrap(Engine, "update", "compute", lambda *_: root / "update")
-    wrap(Trainer, "measure", "compute", lambda *_: root / "validation")
+    wrap(validation, "_measure", "compute", lambda *_: root / "validation")

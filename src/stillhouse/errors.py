@@ -62,7 +62,7 @@ def disk_remedy(error: BaseException) -> str | None:
     """None unless a disk is full, or a folder is closed to us."""
     if system_code(error) in FULL or "No usable temporary directory" in str(error):
         return "Free some space"
-    return "Fix the rights" if system_code(error) in FORBIDDEN else None
+    return "Fix the permissions" if system_code(error) in FORBIDDEN else None
 
 
 @contextmanager

@@ -1,17 +1,37 @@
 """Notices and progress, all on standard error."""
 
 import logging
+import sys
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from stillhouse.credentials import scrubber
 
-console = Console(stderr=True, highlight=False, markup=False, emoji=False, soft_wrap=True)
+
+class _Stderr:
+    """A terminal or a pipe that has closed must not stop a run before its checkpoint."""
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "rich_proxied_file":  # rich would write to that, and not here
+            raise AttributeError(name)
+        return getattr(sys.stderr, name)
+
+    def write(self, text: str) -> None:
+        with suppress(OSError):
+            getattr(sys.stderr, "rich_proxied_file", sys.stderr).write(text)
+
+    def flush(self) -> None:
+        with suppress(OSError):
+            getattr(sys.stderr, "rich_proxied_file", sys.stderr).flush()
+
+
+console = Console(file=cast(IO[str], _Stderr()), highlight=False, markup=False, emoji=False, soft_wrap=True)
 log = logging.getLogger("stillhouse")
 
 LINE_EVERY = 30  # seconds between progress lines, where there is no terminal to draw a bar on
@@ -34,12 +54,13 @@ def show_notices() -> None:
 @contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields a function that takes the count done and a remark."""
-    columns = (TextColumn(label), BarColumn(20), MofNCompleteColumn(), TextColumn("{task.description}"))
+    name, remark = (TextColumn(field, markup=False) for field in ("{task.fields[label]}", "{task.description}"))
+    columns = (name, BarColumn(20), MofNCompleteColumn(), remark)
     drawn = console.is_terminal and log.isEnabledFor(logging.INFO)
     shown = time.monotonic()
     first: tuple[int, float] | None = None  # the pace is taken from the first report on: set-up comes before that
     with Progress(*columns, console=console, transient=True, disable=not drawn, redirect_stdout=False) as bar:
-        task = bar.add_task("", total=total, completed=done)
+        task = bar.add_task("", total=total, completed=done, label=label)
 
         def advance(count: int, remark: str) -> None:
             nonlocal shown, first

@@ -2,12 +2,16 @@
 
 import errno
 import hashlib
+import json
+import re
 import socket
 import time
+from collections import Counter
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import yaml
 from huggingface_hub import constants, file_download, set_client_factory
 from huggingface_hub.utils import _http
 
@@ -16,7 +20,7 @@ from stillhouse import InputError
 from tests import tiny
 
 http = getattr(_http, "httpx2", None) or _http.httpx
-NAME, COMMIT = "nobody/aggregated", "a" * 40
+NAME, COMMIT, LATER = "nobody/aggregated", "a" * 40, "b" * 40
 
 
 def refusal(status, code=None):
@@ -34,15 +38,20 @@ def raising(kind, only=""):
 @pytest.fixture
 def hub(student, tmp_path, monkeypatch):
     """It serves the tiny student, unless `fault` answers first. `waits` are the client's pauses between retries."""
-    hub = SimpleNamespace(fault=lambda _: None, waits=[])
+    hub = SimpleNamespace(fault=lambda _: None, waits=[], branches={"main": COMMIT}, commits={COMMIT: student})
 
     def serve(request):
         if answer := hub.fault(request):
             return answer
-        headers, file = {"X-Repo-Commit": COMMIT}, Path(student, request.url.path.rpartition("/")[2])
+        asked = re.search(r"/(resolve|revision|tree)/([^/]+)", request.url.path)
+        revision = asked[2] if asked else "main"
+        if (commit := hub.branches.get(revision, revision)) not in hub.commits:
+            return refusal(404, "RevisionNotFound")(request)
+        folder = Path(hub.commits[commit])
+        headers, file = {"X-Repo-Commit": commit}, folder / request.url.path.rpartition("/")[2]
         if request.url.path.startswith(f"/api/models/{NAME}") and "/tree/" not in request.url.path:
-            files = [{"rfilename": path.name} for path in Path(student).iterdir()]
-            return http.Response(200, json={"id": NAME, "sha": COMMIT, "siblings": files})
+            files = [{"rfilename": path.name} for path in folder.iterdir()]
+            return http.Response(200, json={"id": NAME, "sha": commit, "siblings": files})
         if not file.is_file():
             return http.Response(404, headers=headers | {"X-Error-Code": "EntryNotFound"})
         headers["ETag"] = hashlib.sha1(file.read_bytes()).hexdigest()
@@ -131,3 +140,63 @@ def test_a_name_that_only_sounds_gated(recipe, tmp_path):
     (tmp_path / "aggregated").mkdir()
     with pytest.raises(InputError, match="files are whole"):
         tiny.run(recipe, tmp_path / "run", model__name=str(tmp_path / "aggregated"))
+
+
+def move_on(hub, tmp_path):
+    """`main` gets other weights and another chat template."""
+    words = tiny.tokenizer(tiny.CHATML.replace("\n", " "))
+    hub.commits[LATER] = tiny.save(tmp_path / "later", tiny.causal_lm(seed=5), words)
+    hub.branches = {"main": LATER, "v1": COMMIT}
+
+
+@pytest.mark.parametrize("keys", [{"model.name": NAME, "lora.rank": 2}, {"teacher.name": NAME}])
+def test_a_run_keeps_to_the_commit_that_it_began_with(hub, recipe, validation, tmp_path, monkeypatch, keys):
+    recipe |= keys | {"optim": {"lr": 1e-2, "schedule": "constant", "warmup": 0}, "data.validation": validation}
+    tiny.run(recipe, tmp_path / "unbroken", train__epochs=2)
+    tiny.run(recipe, tmp_path / "run")
+    section = next(iter(keys)).split(".")[0]
+    assert yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_bytes())[section]["revision"] == COMMIT
+
+    move_on(hub, tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another-machine"))
+    result = tiny.run(recipe, tmp_path / "run", train__epochs=2)
+    tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
+    loss = stillhouse.evaluate(result.model, validation, {"text.generate": False})["loss"]
+    assert loss == pytest.approx(result.after["validation"]["loss"], rel=1e-5)
+    if "lora.rank" in keys:  # where PEFT looks for it too
+        assert json.loads((result.model / "adapter_config.json").read_bytes())["revision"] == COMMIT
+    with pytest.raises(InputError, match=f"revision was {COMMIT}, and is now {LATER}"):
+        tiny.run(recipe | {f"{section}.revision": "main"}, tmp_path / "run")
+
+
+def test_a_revision_picks_every_file_and_two_may_meet_in_one_run(hub, recipe, student, validation, tmp_path):
+    move_on(hub, tmp_path)
+    plain = {"text.generate": False, "teacher.name": hub.commits[LATER]}
+    from_hub = stillhouse.evaluate(NAME, validation, plain | {"model.revision": "v1", "teacher.name": NAME})
+    assert from_hub == stillhouse.evaluate(student, validation, plain) and from_hub["forward_kl"] > 0
+    with pytest.raises(InputError, match="no such revision"):
+        stillhouse.evaluate(NAME, validation, {"model.revision": "v2"})
+
+
+def test_a_run_that_recorded_no_revision_resumes(hub, recipe, tmp_path):
+    file = tiny.run(recipe, tmp_path / "run", model__name=NAME).output / "recipe.yaml"
+    file.write_text(file.read_text().replace(f"revision: {COMMIT}", ""))
+    assert stillhouse.train(file, {"train.epochs": 2}).steps == 6
+
+
+def test_each_request_may_fail_twice_in_passing(hub, student, validation):
+    seen = Counter()
+
+    def twice(request):
+        seen[request.method, request.url.path] += 1
+        return refusal(503 if len(seen) % 2 else 502)(request) if seen[request.method, request.url.path] <= 2 else None
+
+    hub.fault, keys = twice, {"text.generate": False}
+    assert stillhouse.evaluate(NAME, validation, keys) == stillhouse.evaluate(student, validation, keys)
+    assert ("GET", f"/{NAME}/resolve/{COMMIT}/model.safetensors") in seen and set(hub.waits) == {1, 2}
+
+
+def test_a_chat_template_that_cannot_be_had_is_not_taken_for_none(hub, validation):
+    hub.fault = lambda request: refusal(503)(request) if request.url.path.endswith(".jinja") else None
+    with pytest.raises(InputError, match=r"(?s)tokenizer.*cannot be reached"):
+        stillhouse.evaluate(NAME, validation)

@@ -24,7 +24,7 @@ ACTIONS = ("open", "native", "mkdir", *(("rename", "fsync") if faulty.THOROUGH e
 ALIKE = (
     r"open (run|cache/index|cache/states/v1/\*)$|mkdir cache|lock$|(examples|problems|cut|recipe|_config|template)\."
 )
-REMEDY = r"Free some space|Fix the rights|Choose another|[Cc]hange cache\.dir"
+REMEDY = r"Free some space|Fix the permissions|Choose another|[Cc]hange cache\.dir"
 
 
 def failures(words, root, counts=lambda path: True):

@@ -14,7 +14,7 @@ from stillhouse import InputError, Interrupted, StillhouseError
 from stillhouse.engines import Engine
 from stillhouse.run import checkpoint
 from stillhouse.run.folder import RunFolder
-from stillhouse.training.trainer import Trainer
+from stillhouse.training import validation as validating
 from tests import tiny
 
 KILLER = """
@@ -73,7 +73,10 @@ def test_a_killed_run_resumes_bit_for_bit(long_recipe, tmp_path):
     [
         (signal.SIGINT, Engine, "update", 5, 5, {}),
         (signal.SIGTERM, Engine, "update", 3, 3, {"lora.rank": 2, "lora.dropout": 0.2}),  # just before a validation
-        (signal.SIGTERM, Trainer, "measure", 1, 0, {}),
+        (signal.SIGTERM, validating, "_measure", 1, 0, {}),
+        (signal.SIGHUP, Engine, "update", 2, 2, {}),
+        (signal.SIGUSR1, Engine, "update", 1, 1, {}),
+        (signal.SIGUSR2, Engine, "update", 1, 1, {}),
         (signal.SIGTERM, Engine, "update", 4, 4, {"engine.precision": "fp16"}),
     ],
 )

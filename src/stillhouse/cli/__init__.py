@@ -4,6 +4,7 @@ import logging
 import os
 import re
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from stillhouse.cli.app import app, leads
@@ -24,7 +25,8 @@ def main() -> None:
             app(words, prog_name="stillhouse")
     except Interrupted as stop:
         if leads():
-            print(stop, file=sys.stderr)
+            with suppress(OSError):  # the terminal may be what closed
+                print(stop, file=sys.stderr)
         sys.exit(128 + stop.signal)
     except StillhouseError as error:
         where = "" if leads() else f" on rank {os.environ['RANK']}"  # it may be the only one that has this error

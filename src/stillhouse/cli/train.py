@@ -41,8 +41,7 @@ def cache(words: Words = None) -> None:
     from stillhouse.terminal import show_notices
 
     show_notices()
-    named = any("output_dir" in word for word in words or [])
-    recipe = recipe_from_words([*(words or []), *([] if named else ["output=unused"])])
+    recipe = recipe_from_words(words or [], output="unused")
 
     from stillhouse.commands.cache import cache
 

@@ -77,6 +77,7 @@ def evaluate(
 
 def _show(metrics: dict[str, Any], as_json: bool) -> None:
     from stillhouse.config.loading import flatten
+    from stillhouse.run.metrics import unit_of
 
     if as_json:
         print(json.dumps(metrics))
@@ -86,8 +87,8 @@ def _show(metrics: dict[str, Any], as_json: bool) -> None:
             if isinstance(item, dict):  # a sample, or one of the worst clips
                 fields = [f"{field}: {text}".replace("\n", "\n    ") for field, text in item.items()]
                 print(f"{name}:", *fields, sep="\n  ")
-            else:
-                print(f"{name}: {item:.4f}" if isinstance(item, float) else f"{name}: {item}")
+            elif name != "accuracy_per":
+                print(f"{name}: {item:.4f}{unit_of(name, metrics)}" if isinstance(item, float) else f"{name}: {item}")
 
 
 @app.command()

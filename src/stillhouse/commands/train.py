@@ -31,6 +31,7 @@ from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
+MANY_EPOCHS = 500
 LOCAL = (
     *("model.name", "model.adapter", "teacher.name", "data.validation", "engine.timeout", "engine.ranks"),
     *("cache.dir", "cache.max_gb"),  # not `cache.enabled`, which decides the collectives that a rank joins
@@ -77,7 +78,7 @@ def resolved(recipe: RecipeLike, overrides: Overrides) -> Recipe:
 def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) -> tuple[RunSpec, Splits, Sampler]:
     engine_for(recipe, world, training=True)  # a missing DeepSpeed is found before the data is read
     world.lead(lambda: check_trackers(recipe))
-    run = resolve_run(recipe, training=True)
+    run = resolve_run(recipe.updated(world.lead(lambda: folder.revisions(recipe))), training=True)
     _check_best_by(run)
     world.lead(lambda: held.enter_context(folder.claimed()))
     splits = held.enter_context(indexed(run, folder.trained_on()))
@@ -110,6 +111,11 @@ def load_models(
     _warn_of_memory(trainer)
     if recipe.optim.warmup > sampler.steps:
         log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", sampler.steps)
+    if recipe.train.max_steps and (epochs := sampler.epochs_at(sampler.steps)) > MANY_EPOCHS:
+        log.warning(
+            f"{sampler.steps:,} steps are {epochs:,.0f} epochs of this data. If that is not meant, use train.epochs "
+            "in place of train.max_steps, --total_num_steps or a DeepSpeed file's total_num_steps."
+        )
     log.info(
         f"{len(splits.train):,} examples, {sampler.steps:,} steps of {recipe.train.batch_size}, on "
         f"{world.size} x {world.device.type} in {recipe.engine.precision}{_engine_note(recipe, world)}"

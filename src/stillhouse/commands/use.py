@@ -21,9 +21,9 @@ from stillhouse.training.metadata import saved_settings
 from stillhouse.training.validation import validate
 
 # The keys that bear on a command that reads a model, or rows for it.
-LOADING = ("model.attention", "model.trust_remote_code")
+LOADING = ("model.revision", "model.attention", "model.trust_remote_code")
 ROWS = ("data.*", "model.head", "head.*", "speech.*", "vision.*", "masked.*")
-RUNNING = (*LOADING, "model.adapter", "model.quantize", "model.config.*", "train.batch_size")
+RUNNING = (*LOADING, "model.adapter*", "model.quantize", "model.config.*", "train.batch_size")
 PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "train.micro_batch_*", "train.seed")
 EVAL = (*PREDICT, "text.*", "teacher.*", "loss.hidden*")
 SERVED = (
@@ -42,7 +42,7 @@ def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> 
             run = resolve_run(recipe)
             if "generate" not in recipe.text.model_fields_set:  # only now: `text` keys are refused for other models
                 run.task.derive({"text.generate": True})
-            with indexed(run) as splits:
+            with indexed(run, validation_key="DATA") as splits:
                 check_usable(splits, recipe.data.max_unusable, None)
                 metrics = validate(assemble(run, world, splits), next(iter(splits.validation))) or {}
                 facts = [store.facts for store in splits.stores.values()]
@@ -85,7 +85,8 @@ def recipe_for(
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
     else:
         name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
-        kept = saved_settings(name, [key for kind in Task.known for key in kind.kept_keys])
+        revision = load_recipe({"model.name": name}, overrides).model.revision
+        kept = saved_settings(name, [key for kind in Task.known for key in kind.kept_keys], revision)
     given = flatten(load_recipe({"model.name": name}, overrides).model_dump(exclude_unset=True))
     for key in (key for key, value in given.items() if value is not None and (key, value) != ("model.name", name)):
         if key.endswith((".train", ".validation", ".mix")) or key.startswith("data.validation."):

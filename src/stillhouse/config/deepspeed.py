@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 
 ZERO = "zero_optimization."
 MICRO, PASSES = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
-PER_DEVICE = 8  # examples in a pass, where only the number of passes is given
+PER_DEVICE = 8  # examples in a micro-batch, where only their number is given
 # DeepSpeed's keys that are ours under another name.
 SAME = {
     "train_batch_size": "train.batch_size",
@@ -115,6 +115,11 @@ def merge_deepspeed(recipe: Recipe, passes: int | None = None) -> Recipe:
     if ours.get("engine.precision") in ("fp16", "bf16") and theirs.get(f"{ours['engine.precision']}.enabled") is False:
         half = ours["engine.precision"]
         raise InputError(f"{place}: {half}.enabled is false, but engine.precision is {half}. Remove one.")
+    if "train.max_steps" in found and "train.max_steps" not in ours:
+        log.warning(
+            f"{place}: with {origins['train.max_steps']}, the run has {found['train.max_steps']} steps, whatever the "
+            'number of epochs says. To train by epochs, write "auto" there.'
+        )
     # What the file means by leaving a key out. The recipe's own keys win over these.
     implied: dict[str, Any] = {}
     if "scheduler.type" in theirs and "scheduler.params.warmup_num_steps" not in written:
@@ -189,7 +194,7 @@ def batch_keys(size: int | None, micro: int | None, passes: int | None, ranks: i
 
 
 def halves_weights(recipe: Recipe) -> bool:
-    """From stage 2 on, DeepSpeed holds 16-bit weights beside its fp32 masters. Below, products are autocast."""
+    """From stage 2 on, DeepSpeed holds 16-bit weights beside its fp32 masters. Below, matmuls are autocast."""
     return recipe.engine.precision != "fp32" and recipe.engine.stage >= 2
 
 
@@ -202,7 +207,7 @@ def deepspeed_config(recipe: Recipe) -> dict[str, Any]:
         sizes = {"max_reuse_distance": 0, "param_persistence_threshold": 0, "prefetch_bucket_size": 2**24}
         defaults |= {f"{ZERO}stage3_{name}": size for name, size in sizes.items()}
         defaults[f"{ZERO}sub_group_size"] = 2**26
-    # The feed cuts the passes and says which is the last, so DeepSpeed's batch sizes are never read.
+    # The loader cuts the micro-batches and says which is the last, so DeepSpeed's batch sizes are never read.
     fixed: dict[str, Any] = {MICRO: 1, PASSES: 1, f"{ZERO}stage": engine.stage}
     fixed["gradient_clipping"] = recipe.optim.clip if engine.stage else 0.0
     fixed[f"{ZERO}leaf_module.classes"] = []  # blocks take their place

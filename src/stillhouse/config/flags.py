@@ -8,6 +8,7 @@ from typing import Any
 
 from stillhouse.config.deepspeed import MICRO, PASSES, batch_keys, merge_deepspeed, read_config
 from stillhouse.config.engine import launcher_number
+from stillhouse.config.foreign import advice
 from stillhouse.config.loading import load_training_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
@@ -41,13 +42,15 @@ UNSET_BY_MINUS_ONE = ("total_num_steps", "save_steps", "local_rank", "global_ran
 TRUTH = {"true": True, "false": False, "1": True, "0": False}
 
 
-def recipe_from_words(words: list[str]) -> Recipe:
-    """Flags override the file, as `key=value` does."""
+def recipe_from_words(words: list[str], output: str | None = None) -> Recipe:
+    """Flags override the file, as `key=value` does. `output` is for a command that makes no run."""
     flags, rest = _split(words)
     for name, variable in (("local_rank", "LOCAL_RANK"), ("global_rank", "RANK")):
         if name in flags:
             _set_rank(name, variable, flags[name])
     keys = {KEYS[name][0]: value for name, value in flags.items() if name in KEYS}
+    if output:
+        keys.setdefault("output", output)
     if flags.get("deepspeed") or "ds_steps_per_print" in flags:
         keys["engine.name"] = "deepspeed"
     has_file = bool(rest) and ("=" not in rest[0] or Path(rest[0]).is_file())
@@ -56,14 +59,13 @@ def recipe_from_words(words: list[str]) -> Recipe:
     if twice := [name for name in flags if name in KEYS and KEYS[name][0] in overridden]:
         raise InputError(f"--{twice[0]} is another spelling of {KEYS[twice[0]][0]}, which is given too. Remove one.")
     recipe = load_training_recipe(file, [*(_override(key, value) for key, value in keys.items()), *overrides])
-    had_steps = recipe.train.max_steps
+    if recipe.train.max_steps and "epochs" in flags:
+        log.warning("The run has %d steps, whatever the number of epochs says.", recipe.train.max_steps)
     config = read_config(recipe.engine.deepspeed_config)
     if any(config.get(name) not in ("auto", None) for name in ("train_batch_size", MICRO, PASSES)):
         recipe = merge_deepspeed(recipe, flags.get(PASSES))  # which solves for the batch, with the file's part of it
     else:
         recipe = merge_deepspeed(load_training_recipe(recipe, _batch(recipe, flags, "train.batch_size" in overridden)))
-    if recipe.train.max_steps and ("epochs" in flags or ("epochs" in recipe.train.model_fields_set and not had_steps)):
-        log.warning("The run has %d steps, whatever the number of epochs says.", recipe.train.max_steps)
     if (every := flags.get("ds_steps_per_print")) is not None:
         config = dict(read_config(recipe.engine.deepspeed_config))
         if config.setdefault("steps_per_print", every) != every:
@@ -87,7 +89,7 @@ def _split(words: list[str]) -> tuple[dict[str, Any], list[str]]:
         if name not in TYPES:
             near = difflib.get_close_matches(name, list(TYPES), n=1, cutoff=0.7)
             remedy = f"Did you mean --{near[0]}?" if near else "Write settings as key=value, such as optim.lr=1e-4."
-            raise InputError(f"Unknown option --{name}. {remedy}")
+            raise InputError(f"Unknown option --{name}. {advice(name) or remedy}")
         if name == "deepspeed" and (text if equals else following).endswith(".json"):  # as transformers' Trainer has it
             name = "deepspeed_config"
         if not equals:

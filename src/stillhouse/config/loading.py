@@ -2,6 +2,8 @@
 
 import copy
 import difflib
+import logging
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,9 +14,12 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from stillhouse.config import syntax
+from stillhouse.config.foreign import advice
 from stillhouse.config.schema import Recipe
 from stillhouse.credentials import SECRET_NAME, scrubber
 from stillhouse.errors import InputError
+
+log = logging.getLogger(__name__)
 
 RecipeLike = Recipe | Mapping[str, Any] | str | Path | None
 Overrides = Mapping[str, Any] | Sequence[str]
@@ -30,6 +35,7 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
         recipe, places = _read(Path(recipe))
     for key, value in (recipe or {}).items():
         _assign(tree, str(key), value)
+    _forget_replaced_models(tree, flat_overrides(overrides))
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
         _assign(tree, key, value)
         places = {name: place for name, place in places.items() if not f"{name}.".startswith(f"{key}.")}
@@ -66,6 +72,31 @@ def load_training_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -
     if not validates and (loaded.train.patience or loaded.train.best_by != "loss"):
         raise InputError("train.patience and train.best_by need validation. Set data.validation, or remove them.")
     return loaded
+
+
+def is_trained_here(name: str) -> bool:
+    """Whether it is a run, or a model that stillhouse saved."""
+    return any(os.path.exists(os.path.expanduser(f"{name}/{file}")) for file in ("run.json", "stillhouse.json"))  # noqa: PTH110, PTH111
+
+
+def _forget_replaced_models(tree: dict[str, Any], overrides: dict[str, Any]) -> None:
+    """What a recipe says of one model does not pass to another that an override names."""
+    for key, revision in (
+        ("model.name", "revision"),
+        ("model.adapter", "adapter_revision"),
+        ("teacher.name", "revision"),
+    ):
+        part, name = key.split(".")
+        section = tree.get(part)
+        if key not in overrides or not isinstance(section, dict) or section.get(name) in (None, str(overrides[key])):
+            continue
+        section.pop(revision, None)
+        if key == "model.name" and section.get("init") == "random" and "model.init" not in overrides:
+            if is_trained_here(str(overrides[key])):
+                log.info("Starting from the weights of %s, in spite of the recipe's model.init=random.", overrides[key])
+                section["init"], section["config"] = "pretrained", {}
+            else:
+                log.warning("The recipe sets model.init=random, so %s gives only its shape.", overrides[key])
 
 
 def _check_own_folder(file: Path, output: str) -> None:
@@ -186,6 +217,8 @@ def _explain(detail: Mapping[str, Any]) -> str:
             key = next(iter(flatten(detail["input"], f"{key}.")), key)
         known = [name for name, _ in keys()]
         same_ending = [name for name in known if name.split(".")[-1] == key.split(".")[-1]]
+        if not same_ending and (remedy := advice(key.split(".")[-1])):
+            return f"Unknown key {key}. {remedy}"
         nearest = difflib.get_close_matches(key, same_ending or known, n=1, cutoff=0)
         return f"Unknown key {key}. Did you mean {nearest[0]}?"
     if detail["type"] == "missing":

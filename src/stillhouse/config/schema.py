@@ -25,12 +25,16 @@ class Model(Section):
     """A hub id, a model folder, an adapter folder, or the preset `rna-small`."""
     head: Literal["auto", "language", "classify", "tag", "regress", "embed"] = "auto"
     """What the model learns to give. `auto` follows from the checkpoint and the rows, and the run says which."""
+    revision: Text | None = None
+    """For a hub id: a branch, tag or commit. Default: `main`. The run records the commit, and resumes with it."""
     init: Literal["pretrained", "random"] = "pretrained"
     """Where the weights come from. `random` takes only the shape and the tokenizer."""
     config: dict[str, Any] = {}
     """Changes to the model's configuration, such as `num_hidden_layers`."""
     adapter: Text | None = None
     """A LoRA adapter to go on from."""
+    adapter_revision: Text | None = None
+    """As `revision`, for an adapter on the hub."""
     freeze: Names | None = None
     """Modules that get neither training nor LoRA, such as `embed_tokens`."""
     attention: Text | None = None
@@ -46,6 +50,8 @@ class Model(Section):
 class Teacher(Section):
     name: Text
     """A hub id, a model or adapter folder, or mRNA2vec's `.pt` file. Without a teacher there is no distillation."""
+    revision: Text | None = None
+    """As `model.revision`."""
     attention: Text | None = None
     """As `model.attention`."""
     quantize: Literal[4, 8] | None = None

@@ -102,13 +102,14 @@ def with_absolute_data(recipe: Recipe) -> Recipe:
     return recipe.updated(absolute(specs))
 
 
-def index_splits(data: Data, indexer: Indexer) -> Splits:
+def index_splits(data: Data, indexer: Indexer, validation_key: str = "data.validation") -> Splits:
+    """`validation_key` is what messages call that data: a command may take it as an argument."""
     specs = data.train if isinstance(data.train, list) else [data.train]
     train = {"data.train" if len(specs) == 1 else f"data.train.{n}": (spec, "") for n, spec in enumerate(specs, 1)}
     train["data.mix"] = (data.mix, "mix")
     train |= {f"data.tasks.{name}.train": (task.train, name) for name, task in data.tasks.items()}
     named = _named(data.validation)
-    keys = {name: "data.validation" if len(named) == 1 else f"data.validation.{name}" for name in named}
+    keys = {name: validation_key if len(named) == 1 else f"{validation_key}.{name}" for name in named}
     validation = {keys[name]: (spec, data.task or "") for name, spec in named.items()}
     of_tasks = {f"data.tasks.{name}.validation": (task.validation, name) for name, task in data.tasks.items()}
     sources = {  # all are opened before any is read, so a mistyped path costs no time

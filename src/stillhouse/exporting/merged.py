@@ -16,6 +16,7 @@ from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.samples import TEXTS, Samples
 from stillhouse.models.files import optional_file
 from stillhouse.models.head import HeadHook
+from stillhouse.models.hub import revision_of
 from stillhouse.reporting.card import carry_card
 from stillhouse.tasks import Task
 from stillhouse.tasks.heads.base import HeadTask
@@ -55,7 +56,7 @@ class Merged:
         _save(merge(model), self.task, stage)
         del model
         # As a user's program would load it: by its own files, with its own processor.
-        self.task = resolve_run(self.task.recipe.updated({"model.name": str(stage)})).task
+        self.task = resolve_run(self.task.recipe.updated({"model.name": str(stage), "model.revision": None})).task
         metrics = self.finish(stage, folder, self._compare(stage))
         if self.converts:
             shutil.rmtree(stage)
@@ -139,7 +140,7 @@ def _save(model: Any, task: Task, folder: Path) -> None:
     model.save_pretrained(folder)
     task.save(folder, set())
     if task.name == "speech" and optional_file(source, "generation_config.json"):  # with the language it learnt
-        GenerationConfig.from_pretrained(source).save_pretrained(folder)
+        GenerationConfig.from_pretrained(source, revision=revision_of(source)).save_pretrained(folder)
     if notes := optional_file(source, METADATA_FILE):
         shutil.copyfile(notes, folder / METADATA_FILE)
 

@@ -15,12 +15,11 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
-from transformers.utils import cached_file
 
 from stillhouse.config.schema import Model, Recipe, Teacher
 from stillhouse.errors import InputError, StillhouseError, causes, disk_remedy, first_line, lacks_memory
-from stillhouse.models.files import weight_files
-from stillhouse.models.hub import hub_remedy, reach
+from stillhouse.models.files import model_file, optional_file, weight_files
+from stillhouse.models.hub import hub_remedy, pinned, revision_of
 from stillhouse.models.mapped import stored_dtype, widen_buffers
 from stillhouse.models.quantized import quantize
 from stillhouse.models.rna import mrna2vec
@@ -53,13 +52,12 @@ class ModelSource:
         """The tokenizer or processor. An adapter's own wins: it may have another chat template than its base."""
         if self.base in PRESETS:
             return PRESETS[self.base][1](self.config)
-        own = self.adapter and any(
-            cached_file(self.adapter, name, _raise_exceptions_for_missing_entries=False)
-            for name in ("tokenizer_config.json", "processor_config.json")
-        )
-        name = self.adapter if own else self.base
+        files = ("tokenizer_config.json", "processor_config.json")
+        name = self.adapter if self.adapter and any(optional_file(self.adapter, file) for file in files) else self.base
         with explained(f"{self.key}.name", f"the tokenizer of {name}"):
-            processor = auto_class.from_pretrained(name, trust_remote_code=self.trust_remote_code)
+            processor = auto_class.from_pretrained(
+                name, revision=revision_of(name), trust_remote_code=self.trust_remote_code
+            )
         tokenizer = getattr(processor, "tokenizer", processor)
         if hasattr(tokenizer, "all_special_ids") and len(tokenizer) <= len(tokenizer.all_special_ids):
             raise InputError(f"{self.key}.name: {name} has no tokenizer. Save the model's tokenizer beside it.")
@@ -108,13 +106,16 @@ def find_model(settings: Model | Teacher, key: str) -> ModelSource:
         return ModelSource(key, name, None, config, True, bool(student.config), settings.attention, False)
     if name.endswith(mrna2vec.SUFFIXES) and Path(name).is_file():
         return ModelSource(key, name, None, mrna2vec.codon_config(name), False, False, settings.attention, False)
-    adapter = located(student.adapter, "model.adapter") if student.adapter else None
+    name = at_revision(name, settings.revision, f"{key}.name")
+    adapter = student.adapter and located(student.adapter, "model.adapter")
+    adapter = adapter and at_revision(adapter, student.adapter_revision, "model.adapter")
     if adapter and _adapter_config(adapter, "model.adapter") is None:
         raise InputError(f"model.adapter: {adapter} has no adapter_config.json. Name a LoRA run's `model` folder.")
     if (own := _adapter_config(name, f"{key}.name")) is not None:
         if adapter or student.init == "random":
             raise InputError(f"model.name: {name} is an adapter. With model.adapter or model.init, name its base.")
-        adapter, name = name, located(own.get("base_model_name_or_path") or "", f"the base model of {name}")
+        adapter, where = name, f"the base model of {name}"
+        name = at_revision(located(own.get("base_model_name_or_path") or "", where), own.get("revision"), where)
     with explained(f"{key}.name", name):
         config = _config(name, key, settings.trust_remote_code)
     if not settings.trust_remote_code:
@@ -132,6 +133,24 @@ def find_model(settings: Model | Teacher, key: str) -> ModelSource:
     return ModelSource(
         key, name, adapter, config, random, reshaped, attention, settings.trust_remote_code, settings.quantize
     )
+
+
+def at_revision(name: str, revision: str | None, key: str) -> str:
+    if revision and Path(name).exists():
+        log.warning("%s: %s is a folder, so the revision %s has no effect.", key, name, revision)
+    with explained(key, name):
+        return pinned(name, revision)
+
+
+def revisions(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> dict[str, str | None]:
+    """The commits of the hub ids that the recipe names, by their keys."""
+    if recipe.model.adapter:
+        found = {"model.revision": revision_of(student.base), "model.adapter_revision": revision_of(student.adapter)}
+    else:
+        found = {"model.revision": revision_of(student.adapter or student.base)}
+    if recipe.teacher and teacher:
+        found["teacher.revision"] = revision_of(teacher.adapter or teacher.base)
+    return found
 
 
 def check_quantizing(recipe: Recipe, student: ModelSource) -> None:
@@ -188,6 +207,7 @@ def load_model(
         _refuse_pickles(source)
         model, report = auto_class.from_pretrained(
             source.base,
+            revision=revision_of(source.base),
             config=source.config,
             dtype=stored_dtype(source.base) if mapped else dtype,
             use_safetensors=True,
@@ -221,7 +241,7 @@ def weights_digest(source: ModelSource) -> str:
             found = weight_files(name, marker)  # a second copy, such as Mistral's `consolidated`, may come or go
             files += [path for path in found if "model" in path.name] or found
     if source.adapter and not source.random:  # its scale is not among its weights
-        files.append(Path(cached_file(source.adapter, "adapter_config.json")))
+        files.append(model_file(source.adapter, "adapter_config.json"))
     digest = hashlib.blake2b(f"{source.quantize} bits".encode() if source.quantize else b"", digest_size=16)
     for path in files:
         with path.open("rb") as file:
@@ -237,8 +257,8 @@ def _refuse_pickles(source: ModelSource) -> None:
     named = getattr(source.config, "transformers_weights", None) or "model.safetensors.index.json"
     files = [named]
     if named.endswith(".safetensors.index.json"):
-        index = cached_file(source.base, named, _raise_exceptions_for_missing_entries=False)
-        files = list(json.loads(Path(index).read_bytes())["weight_map"].values()) if index else []
+        index = optional_file(source.base, named)
+        files = list(json.loads(index.read_bytes())["weight_map"].values()) if index else []
     if pickled := [file for file in files if not file.endswith(".safetensors")]:
         raise InputError(
             f"{source.key}.name: {source.base} has its weights in {pickled[0]}. Only safetensors weights are loaded, "
@@ -269,13 +289,14 @@ def _mend_generation_config(model: Any, source: ModelSource) -> None:
 
 def _config(name: str, key: str, trust_remote_code: bool) -> Any:
     """ERNIE-RNA and its kin are known to transformers only once `multimolecule` is imported."""
+    revision = revision_of(name)
     try:
-        return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+        return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
     except ValueError:
-        kind = PreTrainedConfig.get_config_dict(name)[0].get("model_type")
+        kind = PreTrainedConfig.get_config_dict(name, revision=revision)[0].get("model_type")
         if kind and kind not in CONFIG_MAPPING and find_spec("multimolecule"):
             import_module("multimolecule")
-            return AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
+            return AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=trust_remote_code)
         if kind == "ernierna" or name.startswith("multimolecule/"):
             raise InputError(
                 f"{key}.name: {name} needs the package multimolecule, which stillhouse does not install because it is "
@@ -286,9 +307,8 @@ def _config(name: str, key: str, trust_remote_code: bool) -> Any:
 
 def _adapter_config(name: str, key: str) -> dict[str, Any] | None:
     with explained(key, name):
-        reach(name)
-        file = cached_file(name, "adapter_config.json", _raise_exceptions_for_missing_entries=False)
-        return json.loads(Path(file).read_bytes()) if file else None
+        file = optional_file(name, "adapter_config.json")
+        return json.loads(file.read_bytes()) if file else None
 
 
 def _reshaped(config: Any, changes: dict[str, Any]) -> Any:

@@ -9,10 +9,11 @@ from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_mod
 from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers.pytorch_utils import Conv1D
-from transformers.utils import cached_file
 
 from stillhouse.config.schema import Lora
 from stillhouse.errors import InputError
+from stillhouse.models.files import model_file
+from stillhouse.models.hub import revision_of
 from stillhouse.models.loading import ModelSource, explained
 from stillhouse.models.quantized import bitsandbytes
 
@@ -48,7 +49,8 @@ def make_trainable(
             if isinstance(layer, LoraLayer):
                 layer.reset_lora_parameters("default", True)
     if isinstance(model, PeftModel):
-        model.peft_config["default"].base_model_name_or_path = source.base
+        config = model.peft_config["default"]
+        config.base_model_name_or_path, config.revision = str(source.base), revision_of(source.base)
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if _within(name, freeze):
             parameter.requires_grad_(False)
@@ -61,11 +63,11 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     key = "model.adapter" if trainable else f"{source.key}.name"
     bitsandbytes()
     with explained(key, f"the adapter {source.adapter} onto {source.base}"):
-        cached_file(source.adapter, "adapter_model.safetensors")  # PEFT would fall back to a pickle
-        if not isinstance(PeftConfig.from_pretrained(source.adapter), LoraConfig):
+        folder = str(model_file(source.adapter or "", "adapter_model.safetensors").parent)  # never a pickle
+        if not isinstance(PeftConfig.from_pretrained(folder), LoraConfig):
             raise ValueError("it is not a LoRA adapter")
-        model = PeftModel.from_pretrained(model, source.adapter, is_trainable=trainable, torch_device="cpu")
-        stored = load_peft_weights(source.adapter, device="cpu").keys()
+        model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
+        stored = load_peft_weights(folder, device="cpu").keys()
     # PEFT only warns when tensors are missing, and says nothing of those that it did not use.
     wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     if odd := sorted(name for name in stored ^ wanted if "lora_" in name):

@@ -8,6 +8,7 @@ from safetensors import safe_open
 from transformers.utils.hub import get_checkpoint_shard_files
 
 from stillhouse.models.files import optional_file, weight_files
+from stillhouse.models.hub import revision_of
 
 HALVES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
@@ -18,7 +19,7 @@ def stored_dtype(name: str) -> torch.dtype:
     if not Path(name).is_dir():  # a hub model's weights may not be here yet
         index = optional_file(name, "model.safetensors.index.json")
         if index:
-            get_checkpoint_shard_files(name, str(index))
+            get_checkpoint_shard_files(name, str(index), revision=revision_of(name))
         else:
             optional_file(name, "model.safetensors")
     for path in weight_files(name):

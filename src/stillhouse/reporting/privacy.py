@@ -15,8 +15,8 @@ def scrubbed(content: Any) -> Any:
 
     def walk(value: Any) -> Any:
         if isinstance(value, dict):
-            return {key: walk(item) for key, item in value.items()}
-        if isinstance(value, list):
+            return {walk(key): walk(item) for key, item in value.items()}
+        if isinstance(value, list | tuple):
             return list(map(walk, value))
         return scrub(value) if isinstance(value, str) else value
 

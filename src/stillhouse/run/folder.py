@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, whether it holds this run, and the files that describe the run."""
 
 import json
+import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from stillhouse.config.loading import dump_recipe, flatten, load_recipe
 from stillhouse.config.schema import Recipe
+from stillhouse.credentials import scrubber
 from stillhouse.data.records import Problem
 from stillhouse.errors import InputError
 from stillhouse.run import VERSION
@@ -35,6 +37,11 @@ FREE = (
     *("train.log_every", "train.save_every", "train.keep", "train.eval_every", "train.patience"),
 )
 LATE = ("lora.", "loss.balance")  # resolved from the loaded model
+REVISIONS = {
+    "model.revision": "model.name",
+    "model.adapter_revision": "model.adapter",
+    "teacher.revision": "teacher.name",
+}
 LENGTH = ("train.epochs", "train.max_steps")
 
 
@@ -83,6 +90,14 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):  # `check_same_run` says so
             return []
 
+    def revisions(self, recipe: Recipe) -> dict[str, str]:
+        """The commits that the run began with, for the hub models that the recipe names without one."""
+        if not (steps_in(self.checkpoints) and (self.path / "recipe.yaml").exists()):
+            return {}
+        old, new = _flat(load_recipe(self.path / "recipe.yaml")), _flat(recipe)
+        same = [key for key, name in REVISIONS.items() if old.get(name) == new.get(name)]
+        return {key: old[key] for key in same if old.get(key) and not new.get(key)}
+
     def check_same_run(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str] | None) -> None:
         """`digests` are of the encoded data, by recipe key. Data counts by its content, so its files may move.
 
@@ -97,9 +112,10 @@ class RunFolder:
             raise InputError(f"{self.path / 'run.json'} is damaged ({error}). Restore it, or change output.") from None
         if version > VERSION:
             raise InputError(f"output: {self.path} was written by a later stillhouse. Upgrade to resume it.")
-        old, new = (flatten(one.model_dump(mode="json")) for one in (load_recipe(self.path / "recipe.yaml"), recipe))
+        old, new = _flat(load_recipe(self.path / "recipe.yaml")), _flat(recipe)
         changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
         changed = [key for key in changed if weights is not None or not key.startswith(LATE)]
+        changed = [key for key in changed if key not in REVISIONS or old.get(key)]  # the first release recorded none
         paths = [key for key in changed if key in digests | before or key in ("data.train", "data.validation")]
         differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
         if not differences:
@@ -110,9 +126,16 @@ class RunFolder:
             differences += [f"{key} has other weights than when the run began" for key in other]
         if differences:
             raise InputError(
-                f"output: {self.path} holds a different run:\n  " + "\n  ".join(differences) + "\n"
-                "Choose another output. To resume that run, train with its recipe.yaml."
+                f"output: {self.path} holds a different run:\n  " + "\n  ".join(differences) + "\n" + self._ways_on()
             )
+
+    def _ways_on(self) -> str:
+        run, new = shlex.quote(str(self.path)), shlex.quote(f"{self.path}-2")
+        ways = [f"To start a new run, add output={new}, or delete {run}."]
+        if self.model.exists():
+            ways.append(f"To train its model further with these settings, add model.name={run} output={new}.")
+        ways.append(f"To resume it as it was, with its own files: stillhouse train {run}/recipe.yaml")
+        return "\n".join(ways)
 
     def check_model_is_kept(self, model_step: int | None, steps: int) -> None:
         """Refuses a run of `steps` steps that would put a less trained model in place of the saved one."""
@@ -138,7 +161,8 @@ class RunFolder:
         self._write("recipe.yaml", [dump_recipe(recipe)])
 
     def list_problems(self, name: str, problems: Iterable[Problem]) -> None:
-        rows = ({"file": problem.file, "line": problem.line, "reason": problem.reason} for problem in problems)
+        scrub = scrubber()  # a reason may quote its row
+        rows = ({"file": problem.file, "line": problem.line, "reason": scrub(problem.reason)} for problem in problems)
         self._write(name, (json.dumps(row) + "\n" for row in rows))
 
     def mark(self) -> None:
@@ -150,3 +174,7 @@ class RunFolder:
         if self.writes:
             with replacing(self.path / name) as aside, aside.open("w", encoding="utf-8") as file:
                 file.writelines(parts)
+
+
+def _flat(recipe: Recipe) -> dict[str, Any]:
+    return flatten(recipe.model_dump(mode="json"))

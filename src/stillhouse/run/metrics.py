@@ -43,6 +43,11 @@ def finite(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
+def unit_of(name: str, metrics: dict[str, Any]) -> str:
+    """What a display puts after a validation metric's value. `accuracy` is per token or per row, by the task."""
+    return f" (per {metrics['accuracy_per']})" if name == "accuracy" and "accuracy_per" in metrics else ""
+
+
 def free_memory() -> float:
     """The bytes that this process can still take before the system, or its container's limit, kills it."""
     free = psutil.virtual_memory().available + psutil.swap_memory().free

@@ -1,4 +1,4 @@
-"""Turns Ctrl-C and SIGTERM into a request, which the loop grants between two updates."""
+"""Turns Ctrl-C, a closed terminal or a scheduler's signal into a request, which the loop grants between updates."""
 
 import signal
 import threading
@@ -23,7 +23,11 @@ def stop_requests() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         request.signal = request.signal or number
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    # These only where they would kill the process: `nohup` ignores SIGHUP, and a program may have its own use for one.
+    notices = [getattr(signal, name) for name in ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU") if hasattr(signal, name)]
+    numbers = [signal.SIGINT, signal.SIGTERM, *(one for one in notices if signal.getsignal(one) == signal.SIG_DFL)]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
     before = {number: signal.signal(number, note) for number in numbers}
     try:
         yield request

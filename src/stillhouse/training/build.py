@@ -16,6 +16,7 @@ from stillhouse.batch import Batch
 from stillhouse.caching.cache import Cache, home
 from stillhouse.caching.features import Features, encoder_digest, why_not_frozen
 from stillhouse.caching.store import Store
+from stillhouse.config.loading import is_trained_here
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
 from stillhouse.data.indexing import Indexer
@@ -28,7 +29,7 @@ from stillhouse.losses.divergences import make_divergence
 from stillhouse.losses.fused import fused
 from stillhouse.losses.objective import Objective
 from stillhouse.losses.terms import term_named
-from stillhouse.models.loading import ModelSource, check_quantizing, find_model
+from stillhouse.models.loading import ModelSource, check_quantizing, find_model, revisions
 from stillhouse.models.lora import make_trainable
 from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
@@ -82,10 +83,12 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
     settings = kind.collated_for(recipe) if kind else recipe.teacher
     teacher = find_model(settings, "teacher") if settings else None
     check_quantizing(recipe, student)
-    derived = inherited_budget(recipe, student)
+    derived = inherited_budget(recipe, student) | revisions(recipe, student, teacher)
     derived["engine.precision"] = choose_precision(recipe.engine.precision, choose_device(recipe.engine.device))
     if student.random:  # as a preset is
         derived["model.init"] = "random"
+    if student.random and is_trained_here(student.base):
+        log.warning(f"model.init is random, so the trained weights of {student.base} are not used, only its shape.")
     task = task_for(recipe.updated(derived), student, teacher)
     run = RunSpec(task, kind, task.known_tokens())
     if teacher:
@@ -105,13 +108,13 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
 
 
 @contextmanager
-def indexed(run: RunSpec, resumed: Collection[str] = ()) -> Iterator[Splits]:
+def indexed(run: RunSpec, resumed: Collection[str] = (), validation_key: str = "data.validation") -> Iterator[Splits]:
     cache = run.recipe.cache
     temporary = partial(TemporaryDirectory, prefix="stillhouse-", ignore_cleanup_errors=True)
     with nullcontext(home(cache)) if cache.enabled else temporary() as place:
         folder = Path(place) / "index"
         indexer = Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder, resumed)
-        splits = index_splits(run.recipe.data, indexer)
+        splits = index_splits(run.recipe.data, indexer, validation_key)
         run.task.review(splits)
         with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
             run.store = store if cache.enabled else None

@@ -12,6 +12,7 @@ from stillhouse.batch import Batch, moved
 from stillhouse.data.sampler import Sampler
 from stillhouse.errors import Interrupted, StillhouseError
 from stillhouse.losses.objective import Sums, add_up
+from stillhouse.reporting.privacy import scrubbed
 from stillhouse.run.signals import StopRequest, stop_requests
 from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
@@ -133,7 +134,7 @@ def _validate(trainer: Trainer, sampler: Sampler, checkpointer: Checkpointer, re
     for name in trainer.splits.validation:
         if (metrics := validate(trainer, name, lambda: _agreed(trainer, request) > 0)) is None:
             return
-        scores[name] = metrics
+        scores[name] = scrubbed(metrics)  # its samples are the user's rows
     for name, metrics in scores.items():
         checkpointer.record("validation", {"set": name, **metrics})
         log.info("Step %d, %s: %s", state.step, name, describe(metrics))

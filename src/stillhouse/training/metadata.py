@@ -10,16 +10,16 @@ from stillhouse.config.loading import flatten, load_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
-from stillhouse.models.hub import reach
+from stillhouse.models.hub import pinned
 from stillhouse.models.loading import ModelSource, explained
 
 METADATA_FILE, METADATA_VERSION = "stillhouse.json", 1
 BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps")
 
 
-def saved_settings(name: str, patterns: Iterable[str]) -> dict[str, Any]:
+def saved_settings(name: str, patterns: Iterable[str], revision: str | None = None) -> dict[str, Any]:
     """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
-    return _matching(_metadata(name)["settings"], patterns)
+    return _matching(_metadata(name, revision)["settings"], patterns)
 
 
 def how_shrunk(source: ModelSource) -> dict[str, Any]:
@@ -31,10 +31,9 @@ def how_shrunk(source: ModelSource) -> dict[str, Any]:
     return shrunk | {"step": metadata["step"]} if shrunk and "step" in metadata else shrunk
 
 
-def _metadata(name: str) -> dict[str, Any]:
+def _metadata(name: str, revision: str | None = None) -> dict[str, Any]:
     with explained("model.name", name):
-        reach(name)
-        file = optional_file(name, METADATA_FILE)
+        file = optional_file(pinned(name, revision), METADATA_FILE)
         metadata: dict[str, Any] = json.loads(file.read_bytes()) if file else {"version": 0, "settings": {}}
     if metadata["version"] > METADATA_VERSION:
         raise InputError(f"{name} was saved by a later stillhouse. Upgrade to use it.")
@@ -43,7 +42,7 @@ def _metadata(name: str) -> dict[str, Any]:
 
 def inherited_budget(recipe: Recipe, source: ModelSource) -> dict[str, Any]:
     """A run that goes on from one of ours shows it images in the same way, where its recipe does not say otherwise."""
-    earlier = load_recipe({"model.name": source.base} | _earlier(source, BUDGET)).vision
+    earlier = load_recipe({"model.name": str(source.base)} | _earlier(source, BUDGET)).vision
     names = earlier.model_fields_set - recipe.vision.model_fields_set
     return {f"vision.{name}": getattr(earlier, name) for name in names}
 

@@ -10,6 +10,7 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.errors import StillhouseError
 from stillhouse.losses.objective import Sums, add_up
+from stillhouse.run.metrics import unit_of
 from stillhouse.tasks.protocols import Baselines, CountsBytes, DirectAnswers, Scoring
 from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
@@ -46,11 +47,15 @@ def validate(
             f"The loss on '{name}' is {metrics['loss'] if metrics['tokens'] else 'over no tokens'}, so nothing can be "
             "judged by it. If training made it so, lower optim.lr; in fp16, try engine.precision=bf16 or fp32."
         )
+    if "accuracy" in metrics:
+        metrics["accuracy_per"] = "token"
     if answers and isinstance(task, Scoring):
         scored = [examples[number] for number in sorted(answers)], [answers[number] for number in sorted(answers)]
         scores = task.score(*scored)
         for data_task, values in scores.pop("tasks", {}).items():
             metrics.setdefault("tasks", {}).setdefault(data_task, {}).update(values)
+        if "accuracy" in scores:  # a task whose own accuracy is per token says so among its scores
+            metrics["accuracy_per"] = "row"
         metrics |= scores
         if on_answers:
             on_answers(*scored)
@@ -91,4 +96,5 @@ def _measure(trainer: Trainer, examples: list[Example]) -> tuple[Sums, dict[int,
 
 
 def describe(metrics: dict[str, Any]) -> str:
-    return ", ".join(f"{name} {value:.4f}" for name, value in metrics.items() if isinstance(value, float))
+    numbers = {name: value for name, value in metrics.items() if isinstance(value, float)}
+    return ", ".join(f"{name} {value:.4f}{unit_of(name, metrics)}" for name, value in numbers.items())

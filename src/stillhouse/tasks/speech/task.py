@@ -30,6 +30,7 @@ from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
+from stillhouse.models.hub import revision_of
 from stillhouse.models.loading import ModelSource, explained
 from stillhouse.models.vocabulary import Match
 from stillhouse.tasks.base import Task
@@ -286,8 +287,9 @@ def _processors(source: ModelSource) -> tuple[Any, Any, Prompts]:
     names = ("preprocessor_config.json", "processor_config.json")
     own = source.adapter and any(optional_file(source.adapter, name) for name in names)
     with explained(f"{source.key}.name", f"the feature extractor of {source.base}"):
+        name = source.adapter if own else source.base
         extractor = AutoFeatureExtractor.from_pretrained(
-            source.adapter if own else source.base, trust_remote_code=source.trust_remote_code
+            name, revision=revision_of(name), trust_remote_code=source.trust_remote_code
         )
     extractor.dither = 0.0  # noise from torch's global generator, which is not seeded while batches are collated
     takes = config.num_mel_bins, config.max_source_positions * STRIDE
@@ -305,4 +307,4 @@ def _generation(source: ModelSource) -> Any:
         names = [
             name for name in (source.adapter, source.base) if name and optional_file(name, "generation_config.json")
         ]
-        return GenerationConfig.from_pretrained(names[0]) if names else None
+        return GenerationConfig.from_pretrained(names[0], revision=revision_of(names[0])) if names else None
