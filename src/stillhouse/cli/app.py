@@ -14,7 +14,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A hub id, or a model, adapter or run folder.")]
-SECTIONS = "model|teacher|lora|data|loss|train|optim|engine|cache|track|server|text|speech|vision|masked"
+SECTIONS = "model|teachers?|lora|data|loss|train|optim|engine|cache|track|server|text|speech|vision|masked"
 KEY = re.compile(rf"({SECTIONS})\.[\w.-]+=")
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [key=value ...]")]
 Keys = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]

@@ -33,7 +33,7 @@ log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 500
 LOCAL = (
-    *("model.name", "model.adapter", "teacher.name", "data.validation", "engine.timeout", "engine.ranks"),
+    *("model.name", "model.adapter", "teacher.name", "teachers", "data.validation", "engine.timeout", "engine.ranks"),
     *("cache.dir", "cache.max_gb"),  # not `cache.enabled`, which decides the collectives that a rank joins
 )
 
@@ -103,7 +103,7 @@ def load_models(
     trainer = assemble(run, world, splits, resumes=world.lead(lambda: bool(steps_in(folder.checkpoints))))
     held.callback(trainer.engine.close)
     recipe, digests = run.recipe, _digests(splits)  # nothing is derived after this
-    sources = filter(None, (run.task.student, run.task.teacher))
+    sources = filter(None, (run.task.student, run.task.teacher, *(trainer.teacher.sources if trainer.teacher else ())))
     weights = {f"{source.key}.name": weights_digest(source) for source in sources}
     _check_ranks_agree(world, weights)
     world.lead(lambda: folder.check_same_run(recipe, digests, weights))
@@ -143,7 +143,7 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
     """So that `recipe.yaml` works from any directory."""
     output = Path(recipe.output or "").expanduser().resolve()
     names = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
-    names |= {"teacher.name": recipe.teacher.name} if recipe.teacher else {}
+    names |= {f"{key}.name": teacher.name for key, teacher in recipe.all_teachers.items()}
     models = {key: located(name, key) for key, name in names.items() if name}
     for name in models.values():
         if Path(name) in (output, output / "model"):
@@ -152,7 +152,7 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
 
 
 def _check_best_by(run: RunSpec) -> None:
-    metrics = ["loss", "accuracy", *(["forward_kl"] if run.has_teacher else []), *run.task.scores]
+    metrics = ["loss", "accuracy", *(["forward_kl"] if run.has_teacher or run.rows_may_teach else []), *run.task.scores]
     metrics += ["hidden"] if run.recipe.loss.hidden else []
     if run.recipe.train.best_by not in metrics:
         raise InputError(f"train.best_by: this run's validation gives {', '.join(metrics)}. Choose one of those.")

@@ -25,7 +25,7 @@ LOADING = ("model.revision", "model.attention", "model.trust_remote_code")
 ROWS = ("data.*", "model.head", "head.*", "speech.*", "vision.*", "masked.*")
 RUNNING = (*LOADING, "model.adapter*", "model.quantize", "model.config.*", "train.batch_size")
 PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "train.micro_batch_*", "train.seed")
-EVAL = (*PREDICT, "text.*", "teacher.*", "loss.hidden*")
+EVAL = (*PREDICT, "text.*", "teacher.*", "teachers", "loss.hidden*")
 SERVED = (
     *("model.url", "server.*", "data.columns.*", "data.task", "data.tasks.*.prompt", "data.max_unusable"),
     *("vision.max_pixels", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),

@@ -224,7 +224,7 @@ def _explain(detail: Mapping[str, Any]) -> str:
     if detail["type"] == "missing":
         return f"{key} is required. Add it to the recipe, or pass {key}=..."
     if detail["type"] == "model_type":
-        starred = re.sub(r"^(data\.(tasks|curriculum))\.[^.]+", r"\1.*", key)
+        starred = re.sub(r"^(data\.(tasks|curriculum)|teachers)\.[^.]+", r"\1.*", key)
         example = next((key + name[len(starred) :] for name, _ in keys() if name.startswith(f"{starred}.")), key)
         return f"{key} is a section, not a value. Set a key in it, such as {example}."
     if detail["type"] == "value_error":

@@ -60,6 +60,15 @@ class Teacher(Section):
     """As `model.trust_remote_code`."""
     url: Url | None = None
     """For `eval` and `distill`: as `model.url`."""
+    prompt: Text | None = None
+    """An instruction that the teacher reads before each row, and the student does not. In `train`, for text models."""
+
+
+class WeightedTeacher(Teacher):
+    weight: float = Field(default=1.0, gt=0)
+    """Its share of the mixture, against the row's other teachers. Without a token head, the default `loss.hidden`."""
+    tasks: Names = []
+    """The `data.tasks` that it teaches. Default: all rows."""
 
 
 class Lora(Section):
@@ -171,7 +180,7 @@ class Loss(Section):
     ce: float = Field(default=1.0, ge=0)
     """The weight of cross-entropy with the data's tokens."""
     distill: float | None = Field(default=None, ge=0)
-    """The weight of the divergence from the teacher. Default: 1 with a teacher."""
+    """The weight of the divergence from the teacher. Default: 1 with a teacher, or with rows that have `logprobs`."""
     divergence: Text = "forward_kl"
     """`forward_kl`, `reverse_kl`, `jsd`, `skew_kl`, `skew_reverse_kl`, `tvd` or `taid`."""
     temperature: float = Field(default=1.0, gt=0)
@@ -265,6 +274,7 @@ class Recipe(Section):
     """The run's folder."""
     model: Model
     teacher: Teacher | None = None
+    teachers: list[WeightedTeacher] = []
     lora: Lora | None = None
     data: Data = Data()
     loss: Loss = Loss()
@@ -280,16 +290,45 @@ class Recipe(Section):
     masked: Masked = Masked()
     head: Head = Head()
 
+    @field_validator("teachers", mode="before")
+    @classmethod
+    def _numbered(cls, value: Any) -> Any:
+        """For `teachers.0.name=...` on the command line."""
+        is_numbered = isinstance(value, dict) and all(str(key).isdigit() for key in value)
+        return [value[key] for key in sorted(value, key=int)] if is_numbered else value
+
+    @property
+    def all_teachers(self) -> dict[str, Teacher]:
+        """By the key of each one's section."""
+        listed: dict[str, Teacher] = {f"teachers.{number}": one for number, one in enumerate(self.teachers)}
+        return {"teacher": self.teacher} if self.teacher else listed
+
+    @model_validator(mode="after")
+    def _check_teachers(self) -> Self:
+        if self.teacher and self.teachers:
+            raise ValueError("teacher and teachers are both set; move the one into the list")
+        for number, one in enumerate(self.teachers):
+            if one.url or one.prompt:
+                raise ValueError(
+                    f"teachers.{number}.{'url' if one.url else 'prompt'} is only for a single teacher; write this "
+                    "one's answers with `stillhouse label`, and add them to data.train"
+                )
+            if unknown := [name for name in one.tasks if name not in self.data.tasks]:
+                raise ValueError(f"teachers.{number}.tasks has '{unknown[0]}'; add that to data.tasks")
+        if self.teachers and self.loss.top_k:
+            raise ValueError("loss.top_k cannot mix several teachers; remove it")
+        return self
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         loss, plain = self.loss, Loss()
-        distills = self.teacher is not None and loss.distill != 0
+        distills = loss.distill != 0  # without a teacher, only the rows can say whether there is anything to distil
         if self.server.model_dump(exclude_defaults=True) and not (
             self.model.url or (self.teacher and self.teacher.url)
         ):
             raise ValueError("the server keys need a served model; set model.url")
-        if self.teacher is None:
-            for key in ("distill", "hidden", "divergence", "temperature", "top_k", "on_policy"):
+        if not self.all_teachers:
+            for key in ("hidden", "temperature", "on_policy"):
                 if getattr(loss, key) not in (0, getattr(plain, key)):
                     raise ValueError(f"loss.{key} needs a teacher; set teacher.name")
         elif not distills and not loss.hidden and not loss.terms:

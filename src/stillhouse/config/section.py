@@ -35,6 +35,8 @@ def _with(node: Any, path: list[str], value: Any) -> Any:
     if not path:
         return value
     name, *rest = path
+    if isinstance(node, list):
+        return [_with(item, rest, value) if str(number) == name else item for number, item in enumerate(node)]
     if isinstance(node, dict):
         return node | {name: _with(node.get(name), rest, value)}
     return node.model_copy(update={name: _with(getattr(node, name), rest, value)})

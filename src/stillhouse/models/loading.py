@@ -79,7 +79,7 @@ def explained(key: str, what: str) -> Iterator[None]:
         elif hub:
             remedy = hub
         elif "trust_remote_code" in text:
-            remedy = f"If you trust its code, set {key.split('.')[0]}.trust_remote_code=true."
+            remedy = f"If you trust its code, set {key.rsplit('.', 1)[0]}.trust_remote_code=true."
         elif "named model.safetensors" in text:
             remedy = "Only safetensors weights are loaded, as pickled ones can run code. Convert them first."
             if not Path(what).exists():  # transformers says the same when it gets no answer
@@ -158,8 +158,8 @@ def check_quantizing(recipe: Recipe, student: ModelSource) -> None:
     engine = recipe.engine
     if student.quantize and student.trains and not (recipe.lora or student.adapter):
         raise InputError("model.quantize: quantised weights cannot train. Set lora.rank=16, or remove the key.")
-    for key, settings in (("model", recipe.model), ("teacher", recipe.teacher)):
-        if settings and settings.quantize and (engine.kind == "fsdp" or engine.stage == 3):
+    for key, settings in (("model", recipe.model), *recipe.all_teachers.items()):
+        if settings.quantize and (engine.kind == "fsdp" or engine.stage == 3):
             raise InputError(
                 f"{key}.quantize: FSDP and ZeRO stage 3 cannot shard quantised weights. Use engine.name=ddp or "
                 "engine.zero_stage=2, or remove the key."
@@ -171,7 +171,7 @@ def located(name: str, key: str) -> str:
     path = Path(name).expanduser()
     if name in PRESETS:
         return name
-    if key == "teacher.name" and path.suffix in mrna2vec.SUFFIXES and not path.is_dir():
+    if key.startswith("teacher") and path.suffix in mrna2vec.SUFFIXES and not path.is_dir():
         if not path.is_file():
             raise InputError(f"{key}: there is no file {name}. Check the path of mRNA2vec's checkpoint.")
         return str(path.absolute())

@@ -35,8 +35,8 @@ def write_card(run: Run, folder: Path) -> None:
     facts = {"Base": run.base + " (its shape only: the weights began at random)" * (model.init == "random")}
     if model.adapter:
         facts["Earlier adapter"] = short_name(model.adapter)
-    if recipe.teacher:
-        facts["Teacher"] = short_name(recipe.teacher.name)
+    if teachers := run.teachers:
+        facts["Teacher"] = teachers
         if recipe.loss.distill:
             facts["Divergence"] = f"{recipe.loss.divergence}, at temperature {recipe.loss.temperature:g}"
     sources = {key: _listed(value) for key, value in run.settings.items() if DATA.fullmatch(key) and value}
@@ -55,7 +55,7 @@ def write_card(run: Run, folder: Path) -> None:
         "pipeline_tag": _pipeline(run),
         "base_model": None if PurePath(model.name).is_absolute() or model.init == "random" else model.name,
         "datasets": [found[0] for name in trained_on if (found := re.match(r"[\w.-]+/[\w.-]+", name))],
-        "tags": ["stillhouse", *["lora"] * adapter, *["distillation"] * bool(recipe.teacher)],
+        "tags": ["stillhouse", *["lora"] * adapter, *["distillation"] * bool(teachers)],
     }
     lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False) + "---", ""]
     lines += [f"# {_plain(run.name)}", "", f"{'A LoRA adapter' if adapter else 'A model'}{BY_US}", ""]

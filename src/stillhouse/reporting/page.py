@@ -64,8 +64,8 @@ def write_page(runs: Sequence[Run], target: Path) -> None:
 
 def summary(run: Run) -> str:
     recipe = run.recipe
-    if recipe.teacher:
-        text = f"{run.base} distilled from {short_name(recipe.teacher.name)}"
+    if run.teachers:
+        text = f"{run.base} distilled from {run.teachers}"
         text += f" by {recipe.loss.divergence if recipe.loss.distill else 'hidden states'}"
     else:
         text = f"{run.base} {'pretrained from random weights' if recipe.model.init == 'random' else 'fine-tuned'}"

@@ -58,6 +58,12 @@ class Run:
     def settings(self) -> dict[str, Any]:
         return flatten(self.recipe.model_dump(mode="json"))
 
+    @property
+    def teachers(self) -> str:
+        """In words. Empty for a run without distillation."""
+        names = " and ".join(short_name(one.name) for one in self.recipe.all_teachers.values())
+        return names or ("the log-probabilities in its rows" if self.recipe.loss.distill else "")
+
     def model(self, role: str) -> dict[str, Any]:
         """What was measured on a model, unless the run has saved other weights since."""
         found = self.findings.get("models", {}).get(role, {})

@@ -98,7 +98,7 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
     for role in ("teacher", "before", "after"):
         for run in runs:
             model, splits = run.recipe.model, str(run.findings.get("sets", run.path))
-            student = "Student" if run.recipe.teacher else "Model"
+            student = "Student" if run.teachers else "Model"
             if role == "teacher" and run.recipe.teacher:
                 entry = Entry(run, role, "Teacher", short_name(run.recipe.teacher.name))
                 found.setdefault((role, run.weights.get("teacher.name"), splits), entry)

@@ -14,6 +14,7 @@ from stillhouse.config import schema
 from stillhouse.engines import Engine, World
 from stillhouse.losses.chunked import Logits
 from stillhouse.losses.top_k import TopK
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match
 from stillhouse.tasks import Task
 
@@ -32,6 +33,7 @@ class Teacher(ABC):
 
     match: Match  # which of its columns are which of the student's; see `identity_match`
     state_widths: Sequence[int] = ()
+    sources: Sequence[ModelSource] = ()  # its models besides `task.teacher`, whose weights a resumed run compares
     encoder_digest: str | None = None  # of its frozen encoder, if it can `share` the student's
 
     def __init_subclass__(cls) -> None:

@@ -135,7 +135,7 @@ class CachedTeacher(Teacher):
         source = self.teacher.source
         self.teacher.load()
         if files_digest(source, home(self.task.recipe.cache)) != self.files:
-            raise InputError(f"teacher.name: {source.base} changed during the run. Put it back, and run again.")
+            raise InputError(f"{source.key}.name: {source.base} changed during the run. Put it back, and run again.")
         self.state_widths, self.encoder_digest = self.teacher.state_widths, self.teacher.encoder_digest
 
     def _compute(self, batch: Batch, numbers: list[int], training: bool) -> dict[int, Entry]:

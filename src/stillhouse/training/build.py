@@ -37,6 +37,7 @@ from stillhouse.tasks import Task, task_for
 from stillhouse.teachers.base import Teacher, teacher_class
 from stillhouse.teachers.cached import with_cache
 from stillhouse.teachers.model import ModelTeacher
+from stillhouse.teachers.stored import StoredTeacher
 from stillhouse.training.classes import check_classes
 from stillhouse.training.head_start import start_head
 from stillhouse.training.loader import BatchLoader
@@ -55,6 +56,7 @@ class RunSpec:
     task: Task
     teacher_class: type[Teacher] | None  # None for a plain model, and without a teacher
     known_tokens: np.ndarray
+    rows_may_teach: bool = False  # there is no teacher, and the rows may hold one's `logprobs`
     store: Store | None = None  # the cache's, while `indexed` holds it
 
     @property
@@ -100,8 +102,9 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
 
     if task.recipe.optim.lr is None:
         task.derive({"optim.lr": _default_lr(recipe, student)})
-    if task.recipe.loss.distill is None:
-        task.derive({"loss.distill": 1.0 if run.has_teacher else 0.0})
+    run.rows_may_teach = not run.has_teacher and "logprobs" in task.fields and recipe.loss.distill != 0
+    if not run.rows_may_teach:
+        _settle_distillation(run)
     if task.recipe.loss.balance is None:
         task.derive({"loss.balance": _own_balance(student)})
     return run
@@ -116,6 +119,9 @@ def indexed(run: RunSpec, resumed: Collection[str] = (), validation_key: str = "
         indexer = Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder, resumed)
         splits = index_splits(run.recipe.data, indexer, validation_key)
         run.task.review(splits)
+        if run.rows_may_teach:
+            run.teacher_class = StoredTeacher if StoredTeacher.is_in(splits, run.recipe) else None
+            _settle_distillation(run)
         with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
             run.store = store if cache.enabled else None
             yield splits
@@ -169,6 +175,19 @@ def build_teacher(run: RunSpec, world: World, cache: Cache) -> Teacher | None:
     if not len(run.match.teacher) and not task.training and task.head == "language":
         raise InputError(f"teacher.name: {task.teacher.base} has no token head to compare with. Remove it.")
     return with_cache(ModelTeacher(task, world), cache)
+
+
+def _settle_distillation(run: RunSpec) -> None:
+    loss = run.recipe.loss
+    if not run.has_teacher:
+        asked = {"distill": loss.distill, "divergence": loss.divergence != "forward_kl", "top_k": loss.top_k}
+        rows = ", or train on rows from `label --logprobs`" * run.rows_may_teach
+        if key := next((key for key, is_set in asked.items() if is_set), None):
+            raise InputError(f"loss.{key} needs a teacher. Set teacher.name{rows}.")
+        if not (loss.ce or any(loss.terms.values())):
+            raise InputError(f"loss.ce: every loss weight is 0. Raise it, or set teacher.name{rows}.")
+    if loss.distill is None:
+        run.task.derive({"loss.distill": 1.0 if run.has_teacher else 0.0})
 
 
 def _trainable_student(task: Task, engine_class: type[Engine]) -> Any:

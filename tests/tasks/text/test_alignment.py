@@ -10,7 +10,7 @@ from stillhouse import InputError
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.records import Record
 from stillhouse.models.spelling import spellings
-from stillhouse.tasks.text.alignment import spans
+from stillhouse.tasks.text.spans import spans
 from stillhouse.training.build import resolve_run
 from tests import tiny
 from tests.ranks import assert_engines_agree, assert_same_metrics

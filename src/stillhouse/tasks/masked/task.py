@@ -89,6 +89,10 @@ class Masked(Task):
         if self.in_codons:
             if not self.alphabet.rna:
                 raise InputError("teacher.name: mRNA2vec can only teach a model that reads RNA base by base.")
+            if self.recipe.teachers:  # the others have the token heads
+                weight = next(one.weight for one in self.recipe.teachers if one.name.endswith(mrna2vec.SUFFIXES))
+                self.derive({"loss.hidden": loss.hidden or weight})
+                return
             silenced = "hidden" in loss.model_fields_set and not loss.hidden
             if loss.distill or silenced or loss.divergence != "forward_kl" or loss.temperature != 1:
                 raise InputError(

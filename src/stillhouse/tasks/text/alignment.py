@@ -1,6 +1,7 @@
 """Distillation between tokenizers, after GOLD (Patiño et al. 2025): both models' tokens are grouped into the shortest
 spans that cover the same bytes. Where a span begins, both have read the same text, and their predictions are compared.
 
+It also serves `teacher.prompt`, after which the teacher reads the same reply at other positions.
 An example's details get "teacher": the teacher's `tokens` for the same row under its own template, where its last
 `reply` starts, and `partners`: for each of the student's targets, the teacher's token that begins at the same byte.
 """
@@ -8,7 +9,6 @@ An example's details get "teacher": the teacher's `tokens` for the same row unde
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import accumulate
-from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -20,32 +20,19 @@ from stillhouse.models.spelling import match_spellings, spellings
 from stillhouse.models.vocabulary import Match
 from stillhouse.tasks.text.encoding import TextEncoder
 from stillhouse.tasks.text.formats import Chat
+from stillhouse.tasks.text.questions import put_first
+from stillhouse.tasks.text.spans import spans
 
 NONE = 0  # as a partner: nothing predicts a first token
-# What may come before the text for one model only: white space, and the rest of a character that a block has cut.
-LEAD = b" \t\r\n" + bytes(range(0x80, 0xC0))
-
-
-def spans(ours: Sequence[bytes], theirs: Sequence[bytes]) -> list[tuple[int, int]]:
-    """The pairs of tokens that begin at the same byte, for as long as the texts agree. An end token has no bytes."""
-    texts = [b"".join(tokens) for tokens in (ours, theirs)]
-    leads = [len(text) - len(text.lstrip(LEAD)) for text in texts]
-    common = len(commonprefix([texts[0][: leads[0]][::-1], texts[1][: leads[1]][::-1]]))  # noqa: RUF071
-    leads = [lead - common for lead in leads]
-    agreed = len(commonprefix([texts[0][leads[0] :], texts[1][leads[1] :]]))  # noqa: RUF071
-    starts = []
-    for tokens, lead, text in zip((ours, theirs), leads, texts, strict=True):
-        offsets = zip(accumulate(map(len, tokens), initial=-lead), tokens, strict=False)
-        ending = len(text) - lead
-        starts.append({at: n for n, (at, token) in enumerate(offsets) if token or (at, n + 1) == (ending, len(tokens))})
-    whole = all(len(text) - lead == agreed for text, lead in zip(texts, leads, strict=True))
-    return [(n, starts[1][at]) for at, n in starts[0].items() if 0 <= at < agreed + whole and at in starts[1]]
 
 
 class Aligner:
-    def __init__(self, student: TextEncoder, teacher: TextEncoder) -> None:
-        self.student, self.teacher = student, teacher
+    def __init__(self, student: TextEncoder, teacher: TextEncoder, prompt: str | None = None) -> None:
+        self.student, self.teacher, self.prompt = student, teacher, prompt
         self.ours, self.theirs = spellings(student.tokenizer, "model"), spellings(teacher.tokenizer, "teacher")
+
+    def fingerprint(self) -> list[Any]:
+        return [self.teacher.fingerprint(), *filter(None, [self.prompt])]
 
     def match(self, widths: Sequence[int]) -> Match:
         sides = (self.student, self.teacher)
@@ -54,6 +41,9 @@ class Aligner:
 
     def chat(self, example: Example, chat: Chat) -> Example:
         """Where the teacher's template makes several transcripts of a chat, the one that teaches most is taken."""
+        if self.prompt:
+            chat = replace(chat, messages=[dict(message) for message in chat.messages])
+            put_first(chat.messages, self.prompt)
         options = []
         for rendered in self.teacher.template.tokenized(chat):
             tokens, supervised = rendered.tokens, self.teacher.targets(rendered)
@@ -72,8 +62,13 @@ class Aligner:
         return max(options, key=lambda option: np.count_nonzero(option.details["teacher"]["partners"]))
 
     def document(self, example: Example) -> Example:
-        tokens = self.teacher.start + self._written(example.tokens.tolist(), self.teacher.tokenizer.eos_token)
-        return self._paired(example, tokens, [(slice(0, None), slice(0, None))])
+        words = self.teacher.tokenizer
+        prompt = words(f"{self.prompt}\n\n", add_special_tokens=False)["input_ids"] if self.prompt else []
+        opening = self.teacher.start + prompt
+        tokens = opening + self._written(example.tokens.tolist(), words.eos_token)
+        paired = self._paired(example, tokens, [(slice(0, None), slice(len(opening) if prompt else 0, None))])
+        paired.details["teacher"]["reply"] = 0
+        return paired
 
     def sample(self, example: Example) -> Example:
         """The student has written the last reply anew."""

@@ -19,11 +19,12 @@ from stillhouse.data.workers import cores
 from stillhouse.errors import InputError
 from stillhouse.tasks.text.chat import ChatTemplate
 from stillhouse.tasks.text.formats import Chat, as_text, read_chat, read_ids
+from stillhouse.tasks.text.logprobs import TopTokens, is_stored
 from stillhouse.tasks.text.template import plain_template
 from stillhouse.tasks.text.tokenizing import MAX_CHAT_SIZE, Tokenized
 
 REVISION = 3  # raise it when the same records would give other examples
-FIELDS = frozenset((*CHAT, *TOKENS))
+FIELDS = frozenset((*CHAT, *TOKENS, "logprobs"))
 MAX_PIECES = 8  # of a document, tokenized side by side. Each takes about 100 MB meanwhile
 PLAIN_TEMPLATE = "The model has no chat template, so a plain one is used."
 
@@ -47,6 +48,10 @@ class TextEncoder:
         template.words.max_size = max(MAX_CHAT_SIZE, 20 * self.max_length)
         return template
 
+    @cached_property
+    def top_tokens(self) -> TopTokens:
+        return TopTokens(self.tokenizer, self.template.end_token, self.tally.notices)
+
     def reads(self, name: str) -> bool:
         return name in FIELDS
 
@@ -69,7 +74,7 @@ class TextEncoder:
         prompts = {name: task.prompt for name, task in self.data.tasks.items()}
         special = [str(tokenizer.special_tokens_map), self.start]
         settings = [self.max_length, self.data.overlong, self.data.mode, prompts]
-        settings += [self.aligner.teacher.fingerprint()] if self.aligner else []
+        settings += self.aligner.fingerprint() if self.aligner else []
         return [REVISION, vocabulary, special, tokenizer.chat_template, *settings]
 
     def notices(self) -> list[str]:
@@ -179,7 +184,11 @@ class TextEncoder:
         rows = [(one.tokens, self.targets(one)) for one in self.template.tokenized(chat)]
         if self.data.mode == "pretrain":  # the last one holds every turn
             rows = rows[-1:]
-        return self._limited(rows, record, group, labels, chat)
+        items = self._limited(rows, record, group, labels, chat)
+        examples = [item for item in items if isinstance(item, Example)]
+        if is_stored(stored := record.fields.get("logprobs")) and self.data.mode != "pretrain":
+            examples[-1].details |= self.top_tokens.details(examples[-1], stored)
+        return items
 
     def _limited(
         self,

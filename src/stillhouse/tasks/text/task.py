@@ -40,12 +40,12 @@ class Text(Task):
     name = "text"
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
-    own_keys = ("text.*", "data.mode", "loss.on_policy*")
+    own_keys = ("text.*", "data.mode", "loss.on_policy*", "teacher.prompt")
     kept_keys = ("data.tasks.*.prompt",)
     packs = True
     tested = ("packs", "shares")
     not_cacheable = None
-    fields = (*CHAT, "input_ids", "task", "difficulty")
+    fields = (*CHAT, "input_ids", "logprobs", "task", "difficulty")
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
@@ -57,25 +57,30 @@ class Text(Task):
         if recipe.data.task and recipe.data.task not in recipe.data.tasks:
             raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")
         self.aligner: Aligner | None = None
-        if teacher and not related(self.tokenizer, self.teacher_tokenizer):
-            self._align(teacher)
+        self._is_foreign = teacher is not None and not related(self.tokenizer, self.teacher_tokenizer)
+        prompt = recipe.teacher and recipe.teacher.prompt
+        if teacher and (self._is_foreign or prompt):
+            self._align(teacher, prompt or None)
         # Whether a prompt's opening is computed once for a whole pack.
         self.shares = not self.aligner
         self._has_chats = False
         self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
 
-    def _align(self, teacher: ModelSource) -> None:
+    def _align(self, teacher: ModelSource, prompt: str | None) -> None:
         loss = self.recipe.loss
         if loss.hidden:
-            raise InputError("loss.hidden: the two tokenizers differ, so their positions do. Remove the key.")
+            differ = "tokenizers" if self._is_foreign else "models' prompts"
+            raise InputError(f"loss.hidden: the two {differ} differ, so their positions do. Remove the key.")
         theirs = TextEncoder(self.teacher_tokenizer, self.recipe.data, positions(teacher.config))
-        self.aligner = self.encoder.aligner = Aligner(self.encoder, theirs)
+        self.aligner = self.encoder.aligner = Aligner(self.encoder, theirs, prompt)
+        if not self._is_foreign:
+            return
         log.info("The teacher has another tokenizer, so the models are compared where their tokens begin together.")
         if not loss.ce:
             log.warning("With loss.ce=0, nothing trains the tokens that begin inside one of the teacher's.")
 
     def match(self, teacher: ModelSource) -> Match:
-        if not self.aligner:
+        if not (self.aligner and self._is_foreign):
             return super().match(teacher)
         return self.aligner.match([one.config.get_text_config().vocab_size for one in (self.student, teacher)])
 
@@ -86,7 +91,7 @@ class Text(Task):
 
     @cached_property
     def rejoiner(self) -> Rejoiner | None:
-        return rejoiner_for(self.teacher_tokenizer, self.teacher_match, self.recipe.loss)
+        return None if self.aligner else rejoiner_for(self.teacher_tokenizer, self.teacher_match, self.recipe.loss)
 
     @property
     def scores(self) -> dict[str, int]:  # type: ignore[override]
