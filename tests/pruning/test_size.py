@@ -15,7 +15,9 @@ from transformers import (
 )
 
 import stillhouse
+from stillhouse.config.loading import load_recipe
 from stillhouse.pruning.allocation import Option, allocate, combinations
+from stillhouse.pruning.examples import drawn
 from stillhouse.pruning.least_squares import FLOOR, RIDGE, LeastSquares
 from stillhouse.pruning.request import parameters_for
 from tests import tiny, tiny_rna
@@ -241,3 +243,21 @@ def test_whisper_is_pruned_in_both_parts_with_a_shorter_window(tmp_path):
     assert heard.input_features.shape[-1] == 100
     assert len(AutoModelForSpeechSeq2Seq.from_pretrained(out).generate(**heard, language="en")) == 1
     assert json.loads((out / "stillhouse.json").read_bytes())["shrunk"]["window"] == 1
+
+
+def test_qwen3_vl_keeps_feeding_its_early_vision_layers_to_the_language_part(tmp_path):
+    teacher = tiny_vision.save(tmp_path / "teacher", *tiny_vision.qwen3())
+    row = {"image": tiny_vision.noise(tmp_path / "a.png"), "question": "What?", "answer": "a car"}
+    data = tiny.write_rows(tmp_path / "rows.jsonl", [row])
+    found = stillhouse.shrink(teacher, output=tmp_path / "out", size=0.85, data=data, tokens=40)
+    student = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    assert student.num_parameters() == found["parameters"] <= 0.85 * found["teacher_parameters"]
+    assert student.config.vision_config.deepstack_visual_indexes == [0]
+
+
+def test_several_files_give_equal_shares_of_the_tokens(tmp_path, student):
+    files = [tiny.write_rows(tmp_path / f"{count}.jsonl", tiny.sums(count, count)) for count in (20, 200)]
+    recipes = [load_recipe({"model.name": student, "data.train": file}) for file in files]
+    fitted = drawn(recipes, 2, 1000, None)[1].fitted
+    shares = [sum(len(row.tokens) for row in fitted if row.file == file) for file in files]
+    assert shares == pytest.approx([500, 500], abs=60)

@@ -120,12 +120,14 @@ def _complete(rows: Examples, task: Task, teacher: Any, request: Request, measur
         own = written(task, teacher, count)
         rows.measured += own[:probes]
         rows.fitted += own[probes:]
-        rows.counted += own
+        rows.counted = rows.counted or [own]
 
 
 def _purpose(rows: Examples, files: list[str]) -> dict[str, Any]:
     """What a cut vocabulary was chosen for, to be said on the model card."""
-    languages = sorted({row.details["language"] for row in rows.counted if "language" in row.details})
+    languages = sorted(
+        {row.details["language"] for examples in rows.counted for row in examples if "language" in row.details}
+    )
     return {"vocabulary_for": {"data": [_short_name(file) for file in files], "languages": languages}}
 
 

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stillhouse.data.example import Example
+from stillhouse.pruning.examples import length, rows_per_example
 from stillhouse.pruning.predictions import Predictor, fitted
 from stillhouse.pruning.stack import Stack, states_of
 from stillhouse.pruning.stream import EncoderOutputs, Inputs, Stream
@@ -14,11 +16,16 @@ from stillhouse.pruning.tokens import TokenRanking
 from stillhouse.pruning.trial import Trial
 from stillhouse.tasks import Task
 
+NEXT_TOKEN_TASKS = ("text", "speech", "vision")
+STACKED_TOKENS = 1024
+
 
 class Calibration:
     def __init__(self, task: Task, teacher: Any, measured: Sequence[Example], fitted_on: Sequence[Example]) -> None:
         self.task, self.teacher, self.measured, self.fitted_on = task, teacher, measured, fitted_on
-        self.batches = [task.collate([example], None).to(teacher.device) for example in measured]
+        size = rows_per_example(task)
+        groups = [measured[start : start + size] for start in range(0, len(measured), size)]
+        self.batches = [task.collate(examples, None).to(teacher.device) for examples in groups]
         self.predictor = Predictor(task, teacher, self.batches[0])
         self.surveys: dict[str | None, Survey] = {}
         self._trials: dict[str | None, Trial] = {}
@@ -33,14 +40,20 @@ class Calibration:
             self._reference = self._trials[part].reference
         return self._trials[part]
 
+    def end_trials(self) -> None:
+        self._trials = {}
+
     def reference(self) -> list[Tensor]:
         """The teacher's predictions on the measured examples."""
         if not self._reference:
             self._reference = [self.predictor(self.teacher, batch) for batch in self.batches]
         return self._reference
 
-    def nats_per_split(self, ranking: TokenRanking) -> float:
-        return ranking.nats_per_split(self.task, self.teacher, self.predictor, self.measured)
+    def damage_per_split(self, ranking: TokenRanking) -> float:
+        """Times the share of tokens that a smaller vocabulary splits, it is that vocabulary's damage."""
+        if self.task.name in NEXT_TOKEN_TASKS:
+            return ranking.nats_per_split(self.task, self.teacher, self.predictor, self.measured)
+        return ranking.damage_per_split(self.teacher, self.predictor, self.measured, self.batches)
 
     def stream(self, part: str | None, positions: int) -> Stream:
         """The teacher's, over as many examples as give that many positions in this part."""
@@ -56,9 +69,27 @@ class Calibration:
                     continue
                 positions -= states_of(output).shape[:-1].numel()
             else:
-                positions -= len(example.tokens)
+                positions -= length(self.task, example)
             inputs.append(self._inputs[number])
+        if self.task.name not in NEXT_TOKEN_TASKS and all("attention_mask" in one for one in inputs):
+            inputs = _stacked(inputs)
         return Stream(stack, inputs, self._encoded)
 
     def student_stream(self, student: Any, teachers: Stream) -> Stream:
         return Stream(Stack(student, teachers.stack.part), [fitted(inputs, student) for inputs in teachers.inputs])
+
+
+def _stacked(batches: list[Inputs]) -> list[Inputs]:
+    """Short texts of equal length go through a layer together. Padding is left out: it must not be fitted to."""
+    if any(getattr(value, "shape", None) != one["attention_mask"].shape for one in batches for value in one.values()):
+        return batches
+    by_length: dict[int, list[Inputs]] = {}
+    for inputs in batches:
+        for row, real in enumerate(inputs["attention_mask"].bool()):
+            by_length.setdefault(int(real.sum()), []).append({name: one[row, real] for name, one in inputs.items()})
+    stacked = []
+    for tokens, rows in by_length.items():
+        size = max(1, STACKED_TOKENS // tokens)
+        for start in range(0, len(rows), size):
+            stacked.append({name: torch.stack([row[name] for row in rows[start : start + size]]) for name in rows[0]})
+    return stacked

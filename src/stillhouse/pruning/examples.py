@@ -32,7 +32,17 @@ COUNTED_TOKENS = 5_000_000  # are read to count the vocabulary
 class Examples:
     measured: list[Example] = field(default_factory=list)  # damage is measured on these
     fitted: list[Example] = field(default_factory=list)  # the refit sees these
-    counted: list[Example] = field(default_factory=list)  # the vocabulary is counted in these
+    counted: list[list[Example]] = field(default_factory=list)  # by file; the vocabulary is counted in these
+
+
+def length(task: Task, example: Example) -> int:
+    """Its positions in the model's main stack."""
+    return len(example.tokens) if task.head == "language" else example.size
+
+
+def rows_per_example(task: Task) -> int:
+    """A short text with one label says little, so several count as one of `--examples`."""
+    return 8 if task.head != "language" and task.tokenizer else 1
 
 
 def drawn(recipes: Sequence[Recipe], measured: int, tokens: int, longest_clip: int | None) -> tuple[Task, Examples]:
@@ -42,17 +52,18 @@ def drawn(recipes: Sequence[Recipe], measured: int, tokens: int, longest_clip: i
     the model's settings to it.
     """
     tasks, sets = zip(*map(_shuffled_rows, recipes), strict=True)
-    task, counted = tasks[0], [row for rows in sets for row in rows]
+    task, counted = tasks[0], list(sets)
+    measured *= rows_per_example(task)
     if not tokens:
         return task, Examples(list(islice(_interleaved(map(iter, sets)), measured)), [], counted)
     usable = [[row for row in rows if not longest_clip or row.details["samples"] <= longest_clip] for rows in sets]
     if not any(usable):
         raise InputError("--window is shorter than every clip in --data. Lengthen it, or name shorter clips.")
-    if too_long := len(counted) - sum(map(len, usable)):
+    if too_long := sum(map(len, sets)) - sum(map(len, usable)):
         log.warning("%d clips are longer than --window, so they are not fitted on.", too_long)
     distinct = _interleaved(_distinct(rows, shortens=task.name == "text") for rows in usable)
     probes = list(islice(distinct, measured))
-    others = _up_to(tokens, distinct)
+    others = _up_to(tokens, distinct, task)
     # With few rows, none can be spared: the damage is then measured on rows that were fitted on.
     return task, Examples(probes, others if len(others) >= 4 * measured else others + probes, counted)
 
@@ -66,7 +77,7 @@ def _shuffled_rows(recipe: Recipe) -> tuple[Task, list[Example]]:
             reason = str(error).replace("data.train", "--data", 1)
             raise InputError(f"{reason}\nshrink reads rows as train does; `label` completes bare inputs.") from None
         numbers = np.random.default_rng(recipe.train.seed).permutation(len(splits.train))
-        return run.task, _up_to(COUNTED_TOKENS, (splits.train[number] for number in numbers.tolist()))
+        return run.task, _up_to(COUNTED_TOKENS, (splits.train[number] for number in numbers.tolist()), run.task)
 
 
 def _interleaved(sets: Iterable[Iterator[Example]]) -> Iterator[Example]:
@@ -100,11 +111,11 @@ def _distinct(rows: Sequence[Example], shortens: bool) -> Iterator[Example]:
         yield row
 
 
-def _up_to(tokens: int, rows: Iterator[Example]) -> list[Example]:
+def _up_to(tokens: int, rows: Iterator[Example], task: Task) -> list[Example]:
     taken: list[Example] = []
     while tokens > 0 and (row := next(rows, None)):
         taken.append(row)
-        tokens -= len(row.tokens)
+        tokens -= length(task, row)
     return taken
 
 

@@ -49,7 +49,9 @@ class LeastSquares:
         The units form `sets` equal runs, and each run keeps equally many.
         """
         matrix, right = self._normal_equations()
-        inverse = torch.cholesky_inverse(torch.linalg.cholesky(matrix))
+        matrix = torch.linalg.cholesky(matrix)  # each is 0.5 GB at a width of 8,192, so none is kept for long
+        inverse = torch.cholesky_inverse(matrix)
+        del matrix
         # The bias is never pruned, so its row and column are of no more use.
         weights, inverse = (inverse @ right)[: self.width].float(), inverse[: self.width, : self.width].float()
         units = torch.arange(self.width // span, device=weights.device).view(sets, -1)
@@ -69,8 +71,8 @@ class LeastSquares:
     def _normal_equations(self) -> tuple[Tensor, Tensor]:
         """H + L and A'Y + L W0, in float64. MPS has none, so there they go to the CPU."""
         device = "cpu" if self.old.is_mps else self.old.device
-        gram, moment, old = (one.to(device).double() for one in (self.gram, self.moment, self.old))
-        gram = gram.triu() + gram.triu(1).T
+        symmetric = self.gram.triu().add_(self.gram.triu(1).T)
+        gram, moment, old = (one.to(device).double() for one in (symmetric, self.moment, self.old))
         diagonal = gram.diagonal()
         ridge = RIDGE * diagonal + FLOOR * diagonal[: self.width].mean().clamp(min=1e-30)
         diagonal += ridge

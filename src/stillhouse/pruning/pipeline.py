@@ -96,7 +96,9 @@ class Pruner:
             self._prune_without_refit()
         if calibration := self.calibration:
             predictions = (calibration.predictor(self.student, batch) for batch in calibration.batches)
-            self.facts["forward_kl"] = calibration.predictor.damage(calibration.reference(), predictions)
+            self.facts[calibration.predictor.metric] = calibration.predictor.damage(
+                calibration.reference(), predictions
+            )
         tokens = None
         if self.ranking and vocabulary and vocabulary < len(self.ranking.order):
             tokens = self.ranking.kept(vocabulary)
@@ -122,7 +124,8 @@ class Pruner:
         if reason := Vocabulary.refusal(tokenizer):
             if wanted:
                 raise InputError(f"--vocabulary cannot be used with this model: {reason}. Remove it.")
-            log.info("Left whole: the vocabulary, as %s.", reason)
+            if tokenizer is not None:
+                log.info("Left whole: the vocabulary, as %s.", reason)
             return None
         ranking = TokenRanking(tokenizer, self.teacher)
         fewest, most = len(ranking.required), len(ranking.order)
@@ -131,7 +134,8 @@ class Pruner:
                 f"--vocabulary is {wanted:,}. The model has {most:,} tokens, of which {fewest:,} are needed to encode "
                 f"any text. Choose from {fewest} to {most}."
             )
-        ranking.rank(self.examples.counted, self.calibration.reference() if self.calibration else [])
+        predictions = self.calibration.reference() if self.calibration and self.task.head == "language" else []
+        ranking.rank(self.examples.counted, predictions)
         return ranking
 
     def _plan(self, parameters: int) -> int | None:
@@ -187,6 +191,8 @@ class Pruner:
 
     def _prune_with_refit(self) -> None:
         """Once something is pruned, all that follows it is refitted too."""
+        assert self.calibration
+        self.calibration.end_trials()
         is_damaged = count_parameters(self.student) < count_parameters(self.teacher)
         for part in parts_of(self.teacher.config):
             if part not in self.cuts and not is_damaged:
@@ -213,6 +219,8 @@ class Pruner:
             done = count(1)
             every_writer = bool(self.request.window)  # attention sees other positions then
             kept = refit(teachers, students, cut.layers, sizes, every_writer, lambda: advance(next(done), ""))
+
+        del teachers, students
 
         def predict() -> Tensor:
             return calibration.predictor(self.student, calibration.batches[0])

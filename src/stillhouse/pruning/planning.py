@@ -23,6 +23,9 @@ VOCABULARY = (None, "vocabulary")
 MOST_SIZES = 48  # of one axis
 DEEPEST = 0.75  # the largest share of an axis that a trial cut takes
 SURVEY_TOKENS = 8192
+# The share of a trial cut's damage that the refit leaves: it has more examples, and each layer repairs the earlier
+# ones. Nothing repairs a smaller vocabulary, so without this that would be cut too far.
+UNREPAIRED = 0.55
 LAYER_EXAMPLES = 4  # every layer is tried, so on few examples
 NAMES = {"layers": "layers", "ffn_width": "feed-forward width", "heads": "attention heads", "experts": "experts"}
 
@@ -49,7 +52,8 @@ class Planner:
         """The way to save that many parameters with the least damage."""
         self._allocate(needed)  # an impossible size is refused before the long part
         if self.ranking and len(self.vocabulary) > 1:
-            cost = self.calibration.nats_per_split(self.ranking)
+            cost = self.calibration.damage_per_split(self.ranking)
+            log.debug("Damage per split token: %.2f", cost)
             for option in self.vocabulary:
                 option.damage = cost * self.ranking.split_share(option.size)
         for part in self.axes:
@@ -140,13 +144,14 @@ class Planner:
             return
         sizes = [(axis, option.size) for axis, options in tried.items() for option in options if axis != "experts"]
         found = self.calibration.surveys[part] = survey(self.calibration.stream(part, SURVEY_TOKENS), sizes)
-        for axis, options in tried.items():
+        for axis, options in reversed(tried.items()):  # the largest copy comes last, when the others are gone
             try:
-                measured = [replace(one, damage=_damage(trial, found, axis, one.size)) for one in options]
+                damages = [_damage(trial, found, axis, one.size, checks=one is options[-1]) for one in options]
             except Unprunable as error:
                 del axes[axis]
                 self.leave_whole(_name(trial.stack, axis), error.reason)
                 continue
+            measured = [replace(one, damage=UNREPAIRED * damage) for one, damage in zip(options, damages, strict=True)]
             curve = damage_curve(measured)
             for option in axes[axis]:
                 option.damage = curve(option.saved.sum())
@@ -169,14 +174,16 @@ class Planner:
                 self.leave_whole(f"rest of the {_name(trial.stack, 'layers')}", reason)
                 break
             layer, damage = step
-            measured.append(replace(_dropping([*measured[-1].dropped, layer], whole), damage=max(damage, 0.0)))
+            measured.append(
+                replace(_dropping([*measured[-1].dropped, layer], whole), damage=UNREPAIRED * max(damage, 0.0))
+            )
         log.debug("Layers of %s: %s", trial.stack.shape.describe(), [(one.dropped, one.damage) for one in measured])
         if is_fixed:
             del measured[:-1]
 
 
-def _damage(trial: Trial, found: Survey, axis: str, size: int) -> float:
-    """Also checks that the smaller configuration builds the model that is measured."""
+def _damage(trial: Trial, found: Survey, axis: str, size: int, checks: bool) -> float:
+    """With `checks`, also tests that the smaller configuration builds the model that is measured."""
     stack = trial.stack
     if axis == "experts":
         student = keep_experts(stack, size, found.experts(stack, size))
@@ -184,9 +191,10 @@ def _damage(trial: Trial, found: Survey, axis: str, size: int) -> float:
         return trial.damage(trial.of(student))
     cut = found.cuts.pop((axis, size))
     predictions = list(trial.of(cut.model))
-    keep = keep_heads if axis == "heads" else keep_neurons
-    student = keep(Stack(cut.model, stack.part), size, cut.kept)
-    trial.predictor.require_same(predictions[0], lambda: next(trial.of(student)))
+    if checks:
+        keep = keep_heads if axis == "heads" else keep_neurons
+        student = keep(Stack(cut.model, stack.part), size, cut.kept)
+        trial.predictor.require_same(predictions[0], lambda: next(trial.of(student)))
     return trial.damage(iter(predictions))
 
 

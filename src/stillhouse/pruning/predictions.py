@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from stillhouse.batch import Batch
 from stillhouse.errors import first_line, lacks_memory
-from stillhouse.models.head import HeadHook
 from stillhouse.pruning.stack import Unprunable
 from stillhouse.tasks import Task
 
@@ -20,28 +19,37 @@ class Predictor:
 
     def __init__(self, task: Task, teacher: Any, batch: Batch) -> None:
         self.task, self.config = task, teacher.config
-        hook = HeadHook(teacher)
-        hook.calibrate(batch.inputs)
-        self.scale, self.cap = hook.scale, hook.cap
+        self.hook = task.hook(teacher)
+        self.hook.calibrate(batch.inputs)
+        several_labels = getattr(teacher.config, "problem_type", None) == "multi_label_classification"
+        self.is_categorical = task.head in ("language", "classify", "tag") and not several_labels
+        self.metric = "forward_kl" if self.is_categorical else "relative_error"
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
-        """Log-probabilities [rows, vocab] at supervised positions spread over the example."""
+        """Log-probabilities, numbers or vectors [rows, width], at supervised positions spread over the example."""
         count = len(batch.positions)
         positions = batch.positions[torch.linspace(0, count - 1, min(ROWS, count)).long()]
-        return self.logits(model, batch.inputs, positions).log_softmax(-1)
+        outputs = self.outputs(model, batch.inputs, positions)
+        return outputs.log_softmax(-1) if self.is_categorical else outputs
 
-    def logits(self, model: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
-        hook = HeadHook(model)
-        hook.scale, hook.cap = self.scale, self.cap
-        return hook.logits(fitted(inputs, model), positions)
+    def outputs(self, model: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
+        hook = self.task.hook(model)
+        hidden = hook(fitted(inputs, model))[0][positions]
+        if (head := hook.head()) is None or (calibrated := self.hook.head()) is None:
+            return hidden.float()
+        return calibrated.finish(nn.functional.linear(hidden, head.weight, head.bias))
 
     def damage(self, reference: Iterable[Tensor], predictions: Iterable[Tensor]) -> float:
-        """The mean forward KL."""
-        rows = [
-            nn.functional.kl_div(theirs, ours, reduction="none", log_target=True).sum(-1)
-            for ours, theirs in zip(reference, predictions, strict=True)
-        ]
-        return torch.cat(rows).mean().item()
+        """The mean forward KL or else half the relative squared error, which for embeddings is 1 - cosine."""
+        total, count = 0.0, 0.0
+        for teachers, students in zip(reference, predictions, strict=True):
+            if self.is_categorical:
+                total += nn.functional.kl_div(students, teachers, reduction="sum", log_target=True).item()
+                count += len(teachers)
+            else:
+                total += (students - teachers).square().sum().item() / 2
+                count += teachers.square().sum().item()
+        return total / (count or 1)
 
     def require_same(self, expected: Tensor, predict: Callable[[], Tensor]) -> None:
         """A smaller configuration may build another model than the one that was measured, or one that cannot run."""

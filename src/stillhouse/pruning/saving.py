@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from transformers import AutoTokenizer
 
-from stillhouse.models.loading import load_model
 from stillhouse.models.vocabulary import PRUNED_FROM
 from stillhouse.pruning.pipeline import Pruned
 from stillhouse.pruning.stack import Unprunable
@@ -50,8 +49,8 @@ def save(pruned: Pruned, task: Task, facts: dict[str, Any], stored: torch.dtype,
     write_pruned_card(metadata["shrunk"], folder)
 
     if pruned.predictor and expected is not None:
-        saved = replace(source, base=str(folder), config=type(source.config).from_pretrained(folder))
-        loaded = load_model(saved, task.auto_class, dtype).to(expected.device)
+        saved = replace(source, base=str(folder), adapter=None, config=type(source.config).from_pretrained(folder))
+        loaded = task.load(saved, dtype).eval().to(expected.device)
         pruned.predictor.require_same(expected, lambda: pruned.predict(loaded))
 
 

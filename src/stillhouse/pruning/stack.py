@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError, first_line
@@ -30,7 +31,8 @@ class Unprunable(InputError):
 def parts_of(config: Any) -> list[str | None]:
     """A model's stacks, in the order in which they run."""
     if config.model_type == "whisper":
-        return ["encoder", "decoder"]
+        is_classifier = any(name.endswith("Classification") for name in config.architectures or ())
+        return ["encoder"] if is_classifier else ["encoder", "decoder"]
     return ["vision", None] if hasattr(config, "vision_config") else [None]
 
 
@@ -54,7 +56,8 @@ class Stack:
         }
         if not lists:
             raise Unprunable(model.config, f"it has no list of {self.shape.depth} separate layers")
-        self.name = max(lists, key=lambda name: count_parameters(lists[name]))
+        blocks = [name for name, modules in lists.items() if isinstance(modules[0], GradientCheckpointingLayer)]
+        self.name = max(blocks or lists, key=lambda name: count_parameters(lists[name]))
         self.layers = lists[self.name]
 
     def projections(self, axis: str, size: int) -> list[dict[str, int]]:

@@ -154,6 +154,8 @@ def _rebuilt(model: Any, config: Any, indices: Indices, source: Callable[[str], 
             made[id(wanted)] = torch.nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
         owner, _, attribute = name.rpartition(".")
         setattr(student.get_submodule(owner), attribute, made[id(wanted)])
+    if hasattr(model, "pooling"):  # an embedding model's, which its configuration lacks
+        student.pooling = model.pooling
     if getattr(model, "generation_config", None) is not None:
         student.generation_config = copy.deepcopy(model.generation_config)
     return student.eval()

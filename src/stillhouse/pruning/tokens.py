@@ -2,12 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.pruning.predictions import Predictor
 from stillhouse.pruning.surgery import token_settings
@@ -18,7 +20,6 @@ HELD_OUT = 5  # one group of examples in this many shows how often new text need
 PRIOR_TOKENS = 2000  # the weight of the estimate beside those held-out counts
 TRIED_SHARE = 0.05  # of the tokens are split, to measure what one split costs
 NATS_PER_SPLIT = 7.0  # where it cannot be measured. SmolLM2-135M-Instruct loses about this on English chats
-NEXT_TOKEN_TASKS = ("text", "speech", "vision")
 
 
 class TokenRanking:
@@ -31,13 +32,16 @@ class TokenRanking:
         self.frequencies = np.zeros(self.count)
         self._split_shares = np.zeros(len(self.order) + 1)
 
-    def rank(self, examples: Iterable[Example], log_probs: Sequence[Tensor]) -> None:
+    def rank(self, sets: Sequence[Sequence[Example]], log_probs: Sequence[Tensor]) -> None:
         """By the mean of four estimates: counts in the data, the teacher's predictions at temperatures 1 and 2, which
         know the language and the subject, and Zipf's law over the tokenizer's own order."""
         counts = np.zeros((2, self.count))
-        for example in examples:
-            np.add.at(counts[int(example.group % HELD_OUT == 0)], example.tokens, 1)
+        totals = [sum(len(example.tokens) for example in examples) for examples in sets]
+        for examples, total in zip(sets, totals, strict=True):  # each set counts as much as the smallest
+            for example in examples:
+                np.add.at(counts[int(example.group % HELD_OUT == 0)], example.tokens, min(totals) / total)
         prior = _shares((np.arange(self.count) + 100.0) ** -1.2)
+        prior[[number for number, token in self.vocabulary.tokens.items() if "unused" in token[1:7]]] = 0
         for temperature in (1, 2) if log_probs else ():
             mass = sum((rows / temperature).softmax(-1).sum(0).cpu() for rows in log_probs)
             prior[: self.rows] += _shares(np.asarray(mass, np.float64))
@@ -65,20 +69,36 @@ class TokenRanking:
         model = self.vocabulary.cut(kept).model
         return {n: [kept[piece.id] for piece in model.tokenize(self.vocabulary.tokens[n])] for n in numbers}
 
-    def nats_per_split(self, task: Task, model: Any, predictor: Predictor, examples: Sequence[Example]) -> float:
-        """What the model loses on these examples for each of their rarest tokens that arrives in pieces."""
+    def rarest(self, examples: Sequence[Example]) -> tuple[int, dict[int, list[int]]]:
+        """A size of vocabulary that splits the rarest of these examples' tokens, and their pieces."""
         places = {number: place for place, number in enumerate(self.order)}
         used = [places[token] for example in examples for token in example.tokens.tolist() if token in places]
         size = max(len(self.required), int(np.quantile(used, 1 - TRIED_SHARE)))
-        gone = {self.order[place] for place in used if place >= size}
-        if task.name not in NEXT_TOKEN_TASKS or not gone:
+        return size, self.pieces(size, {self.order[place] for place in used if place >= size})
+
+    def damage_per_split(
+        self, model: Any, predictor: Predictor, examples: Sequence[Example], batches: Sequence[Batch]
+    ) -> float:
+        """For an encoder. A rare token is replaced by its first piece alone, so that no position moves."""
+        table, pieces = torch.arange(self.count), self.rarest(examples)[1]
+        for token, (first, *_) in pieces.items():
+            table[token] = first
+        share = np.isin(np.concatenate([example.tokens for example in examples]), list(pieces)).mean()
+        if not share:
             return NATS_PER_SPLIT
-        pieces = self.pieces(size, gone)
+        table = table.to(model.device)
+        split = [replace(one, inputs=one.inputs | {"input_ids": table[one.inputs["input_ids"]]}) for one in batches]
+        predict = partial(predictor, model)
+        return predictor.damage(map(predict, batches), map(predict, split)) / share
+
+    def nats_per_split(self, task: Task, model: Any, predictor: Predictor, examples: Sequence[Example]) -> float:
+        """What a model that writes loses on these examples for each of their rarest tokens that arrives in pieces."""
+        size, pieces = self.rarest(examples)
         columns = torch.tensor([token for token in self.kept(size) if token < self.rows], device=model.device)
 
         def loss(example: Example, columns: Tensor) -> float:
             batch = task.collate([example], None).to(model.device)
-            logits = predictor.logits(model, batch.inputs, batch.positions)[:, columns]
+            logits = predictor.outputs(model, batch.inputs, batch.positions)[:, columns]
             targets = torch.searchsorted(columns, batch.targets)
             return nn.functional.cross_entropy(logits, targets, reduction="sum").item()
 

@@ -82,6 +82,16 @@ def qwen(width=32):
     return config, QwenStills(Qwen2VLImageProcessorPil(), words, chat_template=QWEN)
 
 
+def qwen3():
+    """Its first vision layer's output is also added to the first language layer's."""
+    earlier, processor = qwen()
+    vision = {"depth": 2, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2, "out_hidden_size": 32}
+    vision |= {"patch_size": 14, "num_position_embeddings": 16, "deepstack_visual_indexes": [0]}
+    text = TEXT | {"hidden_size": 32, "head_dim": 16, "rope_parameters": earlier.text_config.rope_parameters}
+    ids = {name: value for name, value in vars(earlier).items() if name.endswith("_token_id")}
+    return AutoConfig.for_model("qwen3_vl", text_config=text, vision_config=vision, **ids), processor
+
+
 def save(folder, config, processor, seed=0):
     torch.manual_seed(seed)
     model = AutoModelForImageTextToText.from_config(config)
