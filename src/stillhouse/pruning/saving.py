@@ -1,5 +1,6 @@
 """Writes a pruned model with its tokenizer or processor, and checks that what loads again is what was measured."""
 
+import copy
 import json
 from dataclasses import replace
 from pathlib import Path
@@ -49,8 +50,11 @@ def save(pruned: Pruned, task: Task, facts: dict[str, Any], stored: torch.dtype,
     write_pruned_card(metadata["shrunk"], folder)
 
     if pruned.predictor and expected is not None:
-        saved = replace(source, base=str(folder), adapter=None, config=type(source.config).from_pretrained(folder))
-        loaded = task.load(saved, dtype).eval().to(expected.device)
+        reloading = copy.copy(task)
+        saved = reloading.student = replace(
+            source, base=str(folder), adapter=None, config=type(source.config).from_pretrained(folder)
+        )
+        loaded = reloading.load(saved, dtype).eval().to(expected.device)
         pruned.predictor.require_same(expected, lambda: pruned.predict(loaded))
 
 
