@@ -1,4 +1,4 @@
-"""The table of objectives in docs/text-results.md: one shrunk student, trained in five ways on the same rows.
+"""The table of divergences in docs/results.md: one shrunk student, trained in five ways on the same rows.
 
     python benchmarks/objectives.py DATA RUNS [NAME ...]
 

@@ -1,4 +1,4 @@
-"""The tables of docs/rna.md: the RNA recipes, and the prior, the experts and distillation at equal steps.
+"""The RNA table of docs/results.md: the recipes, and the prior, the experts and distillation at equal steps.
 
     python benchmarks/rna.py DATA RUNS
 

@@ -1,4 +1,4 @@
-# Stage A of two: questions about general driving frames. docs/vision.md has the data's layout and the results.
+# Stage A of two: questions about general driving frames. See docs/vision.md, and docs/datasets.md for the data.
 output: runs/driving-a
 model:
   name: HuggingFaceTB/SmolVLM-256M-Instruct

@@ -1,6 +1,6 @@
 """Speed and peak memory beside TRL and plain transformers and PEFT loops.
 
-    python -m benchmarks.speed --data data    # pretrained models, and the data of docs/text-results.md and others
+    python -m benchmarks.speed --data data    # pretrained models, and the data of docs/datasets.md
     python -m benchmarks.speed                # random weights of the same shapes, and made-up rows: needs no network
 
 Each contender runs in its own process, on the same batches, with fused AdamW and no gradient checkpointing.

@@ -1,4 +1,7 @@
-"""TRL's trainers on the same batches."""
+"""TRL's trainers on the same batches.
+
+`DistillationTrainer` is left out, as it trains on the student's own samples only.
+"""
 
 import time
 from itertools import pairwise

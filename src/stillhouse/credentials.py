@@ -1,4 +1,8 @@
-"""Recognises tokens, keys and logins, so that recipes can refuse them and messages and reports can hide them."""
+"""Recognises tokens, keys and logins, so that recipes can refuse them and messages and reports can hide them.
+
+A credential is the value, of 12 characters or more, of an environment variable that is named as a secret; a key so
+named in a DeepSpeed configuration; or text of one of the SHAPES.
+"""
 
 import os
 import re

@@ -1,4 +1,4 @@
-"""The README and the manual: tutorials run as written, other commands parse, and keys and links exist."""
+"""The README and the manual: each guide's first section runs, other commands parse, and keys and links exist."""
 
 import json
 import re
@@ -9,24 +9,25 @@ from pathlib import Path
 import pytest
 import typer
 import yaml
+from mkdocs.commands.build import build
+from mkdocs.config import load_config
+from mkdocs.exceptions import Abort
 from typer.testing import CliRunner
 
 import stillhouse
 from stillhouse.cli import app
 from stillhouse.cli.app import KEY
-from stillhouse.config.flags import recipe_from_words
+from stillhouse.config import flags
 from stillhouse.config.loading import flatten, keys, load_recipe
 from tests import stand_ins
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
-TUTORIALS = [page for page in PAGES if page.parent.name == "tutorials"]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
+GUIDES = [ROOT / "docs" / f"{name}.md" for name in ("text", "speech", "vision", "rna")]
 COMMANDS = typer.main.get_command(app).commands
 KEYS = [key for key, _ in keys()]
 FENCE = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.MULTILINE | re.DOTALL)
 LEAST = ["model.name=m", "data.train=d", "output=o"]
-# The stand-ins have fewer layers than the real models.
-SMALLER = {"--layers": "2"}
 
 
 def each(pages):
@@ -52,11 +53,11 @@ def is_key(key):
     return any(all(map(fnmatchcase, names, one.split("."))) for one in KEYS)
 
 
-@each(TUTORIALS)
-def test_a_tutorial_runs_as_written(page, tmp_path, monkeypatch, reports):
+@each(GUIDES)
+def test_a_guides_first_section_runs_as_written(page, tmp_path, monkeypatch, reports):
     """The files that it shows are written, and those that it only names are made up."""
     monkeypatch.chdir(tmp_path)
-    text = text_of(page)
+    text = text_of(page).split("\n## ")[1]
     models = re.findall(r"\b(?:HuggingFaceTB|openai)/[\w-]+|\brna-small", text)
     task = stand_ins.modality_of(*models)
     for name in models:
@@ -69,15 +70,13 @@ def test_a_tutorial_runs_as_written(page, tmp_path, monkeypatch, reports):
             Path(name).parent.mkdir(exist_ok=True)
             Path(name).write_text(block, encoding="utf-8")
     for name in re.findall(r"\bdata/[\w/-]+\.\w+", text):
-        if f"--output {name}" not in text:
-            stand_ins.make_data(name, task)
+        stand_ins.make_data(name, task)
 
     ran = set()
     for language, block in FENCE.findall(text):
         if language == "python":
             exec(block, {})
         for words in commands_in(block):
-            words = [SMALLER.get(before, word) for before, word in zip(["", *words], words, strict=False)]
             result = CliRunner().invoke(app, words, catch_exceptions=False)
             assert result.exit_code == 0, result.output
             assert result.stdout or words[0] in ("train", "cache"), words
@@ -111,7 +110,7 @@ def _parse_recipe(words, complete):
     for word in words:
         if word.endswith(".json"):  # DeepSpeed's configuration
             Path(word.rpartition("=")[2]).write_text("{}")
-    recipe_from_words(words if complete else [*LEAST, *words])
+    flags.recipe_from_words(words if complete else [*LEAST, *words])
 
 
 @each(PAGES)
@@ -135,11 +134,37 @@ def test_links_resolve(page):
             assert anchor in [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings], target
 
 
-def test_the_command_reference_has_every_command_flag_and_function():
+@pytest.mark.parametrize("link", ["other.md#there", "other.md#gone", "gone.md", "../recipes/gone.yaml"])
+def test_the_site_builds_only_if_its_links_resolve(link, tmp_path):
+    (tmp_path / "index.md").write_text(f"[the licence](../LICENSE) and [a link]({link})")
+    (tmp_path / "other.md").write_text("# There")
+    site = tmp_path.with_name(f"{tmp_path.name}-site")
+    config = load_config(
+        str(ROOT / "mkdocs.yml"), docs_dir=str(tmp_path), site_dir=str(site), nav=["index.md", "other.md"]
+    )
+    if "gone" in link:
+        with pytest.raises(Abort):
+            build(config)
+    else:
+        build(config)
+        assert "the licence (<code>LICENSE</code>)" in text_of(site / "index.html")
+
+
+def test_the_command_reference_has_every_command_and_function():
     text = text_of(ROOT / "docs" / "commands.md")
-    synopsis = dict(re.findall(r"^stillhouse (\w+)(.*(?:\n {4,}.*)*)", FENCE.findall(text)[0][1], re.MULTILINE))
-    assert synopsis.keys() == COMMANDS.keys()
-    for name, command in COMMANDS.items():
-        flags = {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
-        assert set(re.findall(r"--[\w-]+", synopsis[name])) == flags, name
+    assert set(re.findall(r"^\| \[`(\w+)`\]", text, re.MULTILINE)) == COMMANDS.keys()
     assert [name for name in stillhouse.__all__ if not re.search(rf"`{name}[`(]", text)] == []
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_explains_every_flag(name):
+    """The manual leaves the flags to `--help`."""
+    options = [parameter for parameter in COMMANDS[name].params if parameter.opts[0].startswith("--")]
+    assert [option.name for option in options if not option.help] == []
+
+
+def test_help_gives_the_key_of_each_deepspeed_flag():
+    text = CliRunner().invoke(app, ["train", "--help"]).stdout
+    listed = dict(re.findall(r"^ +--(\w+) {2,}([\w.]+)$", text, re.MULTILINE))
+    assert listed == {flag: key for flag, (key, _) in flags.KEYS.items()}
+    assert [flag for flag in flags.TYPES if f"--{flag} " not in " ".join(text.split())] == []

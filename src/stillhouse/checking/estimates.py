@@ -1,4 +1,9 @@
-"""What the whole run will need, in memory, time and disk, beside what this machine has."""
+"""What the whole run will need, in memory, time and disk, beside what this machine has.
+
+Memory is the process's peak after the trial, so from Python it includes whatever the process held before. Time is the
+trial's pace, scaled by tokens to the whole run and its validations. It leaves out start-up, saving, the report and
+early stopping. Disk follows from the trained weights and `train.keep`.
+"""
 
 import logging
 import math

@@ -1,4 +1,8 @@
-"""A few real updates and a little validation, through the loop's own code."""
+"""A few real updates and a little validation, through the loop's own code.
+
+The trial makes the run's first update, then the one with the largest micro-batch and, if that took under five seconds,
+up to six more. It then scores eight examples of each validation set on each rank, from the shortest to the longest.
+"""
 
 import logging
 import time

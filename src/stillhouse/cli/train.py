@@ -13,8 +13,34 @@ def train(words: Words = None) -> None:
     """Pretrain, fine-tune or distil. The same command again resumes.
 
     model.name, data.train and output are enough. Add teacher.name to distil, and lora.rank for LoRA.
-    engine.ranks=N starts N ranks; torchrun and the deepspeed launcher work too, and so do the usual flags of
-    DeepSpeed scripts, such as --model_name_or_path and --ds_zero_stage.
+    engine.ranks=N starts N ranks; torchrun and the deepspeed launcher work too.
+
+    \b
+    The flags of DeepSpeed scripts, and their keys:
+      --model_name_or_path           model.name
+      --data_path                    data.train
+      --save_name                    output
+      --train_mode                   data.mode
+      --max_length                   data.max_length
+      --learning_rate                optim.lr
+      --weight_decay                 optim.weight_decay
+      --num_warmup_steps             optim.warmup
+      --seed                         train.seed
+      --epochs                       train.epochs
+      --total_num_steps              train.max_steps
+      --per_device_train_batch_size  train.micro_batch_size
+      --gradient_checkpointing       train.gradient_checkpointing
+      --log_steps                    train.log_every
+      --save_steps                   train.save_every
+      --deepspeed                    engine.name=deepspeed
+      --deepspeed_config             engine.deepspeed_config
+      --ds_zero_stage                engine.zero_stage
+      --ds_offload_cpu               engine.offload
+
+    --gradient_accumulation_steps sets train.batch_size to that times the batch per device (8 by default) times the
+    ranks. --ds_steps_per_print is DeepSpeed's steps_per_print. --local_rank and --global_rank must agree with the
+    launcher's. -1 leaves those two, --total_num_steps and --save_steps unset.
+    --deepspeed FILE.json is --deepspeed_config.
     """
     from stillhouse.commands.ranks import launch, needs_launch
     from stillhouse.config.flags import recipe_from_words

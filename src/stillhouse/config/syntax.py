@@ -1,4 +1,9 @@
-"""The YAML of recipes and overrides: 1.2's scalars, keys as they are typed, and limits on what aliases expand to."""
+"""The YAML of recipes and overrides: 1.2's scalars, keys as they are typed, and limits on what aliases expand to.
+
+A key such as `true:` or `1:` is text, and a section without keys is absent. A key that takes true or false also takes
+`yes` and `no`. Tabs count as spaces, but may not indent a file that also indents with spaces or has a `|` or `>` block.
+A key may stand once, so `optim.lr` beside `lr` under `optim` is refused. The file may have any encoding of data files.
+"""
 
 import re
 from collections.abc import Iterator

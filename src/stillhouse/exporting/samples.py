@@ -1,4 +1,7 @@
-"""The inputs on which an export is compared: the first rows of the run's own data."""
+"""The inputs on which an export is compared: the first rows of the run's own data.
+
+Text models also get three built-in prompts, with digits, white space and several scripts, so only they need no data.
+"""
 
 import logging
 from collections.abc import Iterator

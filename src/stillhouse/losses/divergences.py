@@ -94,6 +94,10 @@ class Taid(Divergence, name="taid"):
     """J = -sum p_t log q, with p_t = softmax((1 - t) detach(student logits) + t teacher logits). Shing et al. 2025.
 
     It mixes logits: a mixture of detached probabilities would only be forward KL times t.
+
+    After each update but the first, with the constants of `loss.taid`:
+        m = beta m + (1 - beta) (J_previous - J) / J_previous
+        t = min(end, max(start + (end - start) progress, t + alpha sigmoid(m) (1 - t)))
     """
 
     def __init__(self, settings: Loss) -> None:

@@ -13,6 +13,8 @@
     notes             why something is missing
 
 A text is a list of [characters, mark]. The mark is "", "role", "hidden", "right" or "wrong".
+
+The teacher's part is also kept in `reports/` under `cache.dir`, so that later runs need not load it.
 """
 
 import json

@@ -3,6 +3,8 @@
 `step-N/` holds `state.json` (the format's version, the loop's state, each file's checksum) and safetensors files
 with whole tensors by parameter name. Nothing is pickled. Version 1 held AdamW's state and the divergence's; version 2
 holds any optimizer's and every loss term's.
+
+Tensors are named `weight/NAME` and, for AdamW, `exp_avg/NAME` and `exp_avg_sq/NAME`. Checksums are CRC-32.
 """
 
 import json

@@ -1,4 +1,7 @@
-"""On-policy distillation (Agarwal et al. 2024): in a share of each update's examples, the student writes the reply."""
+"""On-policy distillation (Agarwal et al. 2024): in a share of each update's examples, the student writes the reply.
+
+Sampled tokens get no cross-entropy. The metric `ce` counts them as 0, so that the terms still add up to `loss`.
+"""
 
 from collections.abc import Sequence
 

@@ -1,4 +1,12 @@
-"""CSV and TSV: finds the header under any title, and keeps every cell as the string that it is."""
+"""CSV and TSV: finds the header under any title, and keeps every cell as the string that it is.
+
+The delimiter is a comma, tab, semicolon or `|`, whichever fits the first 100 rows; a first line such as `sep=;` sets
+it. Blank rows, title rows and columns without a name are left out. Spaces after the delimiter are dropped only if the
+header and most of the first rows have them. A spreadsheet's error, such as `#NAME?`, is read as text, with a warning.
+
+A row is skipped if it repeats the header or has another number of cells. The file is refused if it has no header, two
+columns of one name, or a quotation mark that is never closed.
+"""
 
 import csv
 import re

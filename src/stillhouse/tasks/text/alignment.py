@@ -4,6 +4,10 @@ spans that cover the same bytes. Where a span begins, both have read the same te
 It also serves `teacher.prompt`, after which the teacher reads the same reply at other positions.
 An example's details get "teacher": the teacher's `tokens` for the same row under its own template, where its last
 `reply` starts, and `partners`: for each of the student's targets, the teacher's token that begins at the same byte.
+
+It departs from GOLD in two ways. A token that only one model has counts for the longest shared spelling that it begins
+with, where GOLD compares such tokens by rank. A span's later tokens get cross-entropy alone, where GOLD multiplies
+their probabilities into the first's. With one tokenizer on both sides, this is the ordinary loss.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,22 @@
-"""Makes the driving tasks' rows from annotations: BDD100K's frame labels, and the frame at which an accident starts."""
+"""Makes the driving tasks' rows from annotations: BDD100K's frame labels, and the frame at which an accident starts.
+
+As `data.train`, a row gives every task that it can; as `data.tasks.NAME.train`, only that one. A row with an answer of
+its own keeps it, unless `vision.derive` lists the task. Outside a task's own data it then gives both.
+
+A BDD100K frame gives `scene`, such as "weather: clear; road: city street; light: night". It is easy with up to 10
+labelled objects, medium with up to 25, and otherwise hard. A clip gives the rows below. Times count from the start of
+the accident, in units of `vision.horizon`, so a prediction never shows the accident's first frame.
+
+    Task         Shows                                Answer              Difficulty
+    accident     the frame at 0.5; at 0               yes                 easy; hard
+                 the first frame; the frame at -1     no                  easy; medium
+    prediction   -1 to 0; -1.5 to -0.5                yes. A van skids.   easy; hard
+                 the first unit; -3 to -2             no                  medium; hard (if the clip starts by -3)
+    description  -1 to 1                              A van skids.        easy
+
+A clip without an accident gives two easy `no` rows each for `accident` and `prediction`. A row whose own answer about
+an accident contradicts its start frame is skipped.
+"""
 
 import re
 from typing import Any
