@@ -13,12 +13,13 @@ from stillhouse.models.rna.registration import register_with_transformers
 if TYPE_CHECKING:
     from stillhouse.commands.cache import cache
     from stillhouse.commands.check import check
+    from stillhouse.commands.evaluate import evaluate
     from stillhouse.commands.export import export
     from stillhouse.commands.label import label
     from stillhouse.commands.report import report
     from stillhouse.commands.shrink import shrink
     from stillhouse.commands.train import Result, train
-    from stillhouse.commands.use import evaluate, predict
+    from stillhouse.commands.use import predict
 
 __all__ = [
     "InputError",
@@ -40,7 +41,7 @@ _COMMANDS = {
     "train": "train",
     "cache": "cache",
     "check": "check",
-    "evaluate": "use",
+    "evaluate": "evaluate",
     "export": "export",
     "label": "label",
     "predict": "use",

@@ -19,6 +19,11 @@ KEY = re.compile(rf"({SECTIONS})\.[\w.-]+=")
 Words = Annotated[list[str] | None, typer.Argument(metavar="[RECIPE.yaml] [key=value ...]")]
 Keys = Annotated[list[str] | None, typer.Argument(metavar="[key=value ...]")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+Choices = Annotated[str | None, typer.Option(metavar="A,B,... | FILE", help="The answers that are allowed.")]
+Schema = Annotated[str | None, typer.Option(metavar="FILE", help="A JSON Schema that answers must fit.")]
+Examples = Annotated[str | None, typer.Option(metavar="FILE", help="Rows with answers, which only the teacher sees.")]
+Judge = Annotated[str | None, typer.Option(metavar="NAME", help="A served model that judges open answers.")]
+JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="The base address of the judge's server.")]
 
 
 def leads() -> bool:

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import KEY, AsJson, Keys, Model, app, leads
+from stillhouse.cli.app import KEY, AsJson, Choices, Examples, Judge, JudgeUrl, Keys, Model, Schema, app, leads
 from stillhouse.errors import InputError
 
 
@@ -20,12 +20,10 @@ def label(
     max_repetition: Annotated[float, typer.Option(help="The largest share of repeated word 4-grams.")] = 0.5,
     min_confidence: Annotated[float, typer.Option(help="The lowest geometric mean of token probabilities.")] = 0.0,
     max_wer: Annotated[float | None, typer.Option(help="The highest word error rate against a reference.")] = None,
-    choices: Annotated[str | None, typer.Option(metavar="A,B,... | FILE", help="The answers that are allowed.")] = None,
-    schema: Annotated[str | None, typer.Option(metavar="FILE", help="A JSON Schema that answers must fit.")] = None,
+    choices: Choices = None,
+    schema: Schema = None,
     logprobs: Annotated[int, typer.Option(metavar="K", help="Keep the K likeliest tokens at each position.")] = 0,
-    examples: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Rows with answers, which only the teacher is shown.")
-    ] = None,
+    examples: Examples = None,
     retries: Annotated[int, typer.Option(metavar="N", help="Sample up to N more answers for a rejected row.")] = 0,
     new_inputs: Annotated[int, typer.Option(metavar="N", help="Also write and answer N inputs like DATA's.")] = 0,
     held_out: Annotated[str | None, typer.Option(metavar="FILE", help="Rows that no new input may resemble.")] = None,
@@ -64,13 +62,25 @@ def evaluate(
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or hub data set.")],
     overrides: Keys = None,
+    predictions: Annotated[str | None, typer.Option(metavar="FILE", help="Write every answer to this .jsonl.")] = None,
+    choices: Choices = None,
+    schema: Schema = None,
+    examples: Examples = None,
+    judge: Judge = None,
+    judge_url: JudgeUrl = None,
     as_json: AsJson = False,
 ) -> None:
-    """Score a model on data. With teacher.name=..., also give its distance from that teacher."""
-    from stillhouse.commands.use import evaluate
+    """Score a model on data. With teacher.name=..., also give its distance from that teacher.
+
+    With model.url=... or teacher.url=..., that model is on an OpenAI-compatible server. --choices, --schema and
+    --examples instruct it as in `label`.
+    """
+    from stillhouse.commands.evaluate import evaluate
     from stillhouse.run.metrics import finite
 
-    metrics = finite(evaluate(model, data, overrides or []))
+    asked: dict[str, Any] = {"choices": choices, "schema": schema, "examples": examples}
+    found = evaluate(model, data, overrides or [], predictions=predictions, judge=judge, judge_url=judge_url, **asked)
+    metrics = finite(found)
     if leads():
         _show(metrics, as_json)
 

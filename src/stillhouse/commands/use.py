@@ -1,52 +1,32 @@
-"""`eval` and `predict`: a model or an adapter at work, with the settings that it was trained under."""
+"""`predict`: a model or an adapter at work, with the settings that it was trained under."""
 
 from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from stillhouse.commands.surroundings import command
 from stillhouse.config.loading import Overrides, flat_overrides, flatten, load_recipe
 from stillhouse.config.schema import Recipe
-from stillhouse.data.splits import check_usable, with_absolute_data
 from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.errors import InputError
 from stillhouse.models.loading import PRESETS, located
 from stillhouse.tasks import Task
-from stillhouse.training.build import assemble, indexed, resolve_run
+from stillhouse.training.build import resolve_run
 from stillhouse.training.metadata import saved_settings
-from stillhouse.training.validation import validate
 
 # The keys that bear on a command that reads a model, or rows for it.
 LOADING = ("model.revision", "model.attention", "model.trust_remote_code")
 ROWS = ("data.*", "model.head", "head.*", "speech.*", "vision.*", "masked.*")
 RUNNING = (*LOADING, "model.adapter*", "model.quantize", "model.config.*", "train.batch_size")
 PREDICT = (*RUNNING, *ROWS, "engine.*", "cache.*", "train.micro_batch_*", "train.seed")
-EVAL = (*PREDICT, "text.*", "teacher.*", "teachers", "loss.hidden*")
 SERVED = (
     *("model.url", "server.*", "data.columns.*", "data.task", "data.tasks.*.prompt", "data.max_unusable"),
     *("vision.max_pixels", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),
 )
 TRAINING = ("data.validation_share", "data.mix_share", "data.curriculum", "speech.spec_augment")
-
-
-def evaluate(model: str | Path, data: str | Path, overrides: Overrides = ()) -> dict[str, Any]:
-    """Scores a hub id, model folder or adapter folder on data. Overrides are recipe keys, such as `teacher.name`."""
-    with command("eval"):
-        recipe = recipe_for("eval", model, overrides, EVAL)
-        recipe = with_absolute_data(load_recipe(recipe, {"data.validation": str(data)}))
-        with join_world(recipe) as world:
-            run = resolve_run(recipe)
-            if "generate" not in recipe.text.model_fields_set:  # only now: `text` keys are refused for other models
-                run.task.derive({"text.generate": True})
-            with indexed(run, validation_key="DATA") as splits:
-                check_usable(splits, recipe.data.max_unusable, None)
-                metrics = validate(assemble(run, world, splits), next(iter(splits.validation))) or {}
-                facts = [store.facts for store in splits.stores.values()]
-    return metrics | {"skipped": sum(one["unusable"] for one in facts), "cut": sum(one["cut"] for one in facts)}
 
 
 def predict(

@@ -9,7 +9,7 @@ from stillhouse.config.section import Section, Text
 
 class TextSection(Section):
     generate: bool = False
-    """Also generate each validation row's last reply, and score it. It is slow. In `eval` the default is true."""
+    """Also generate and score each validation row's last reply and its tool calls. Slow. In `eval`: true."""
     max_new_tokens: int = Field(default=256, ge=1)
     """The most tokens in a reply that is generated to be scored."""
     score: Literal["auto", "class", "json", "number", "text"] = "auto"

@@ -10,10 +10,11 @@ from typing import Any
 from rich.console import Console
 from rich.table import Table
 
+from stillhouse.commands.evaluate import evaluate
 from stillhouse.commands.label import label
 from stillhouse.commands.shrink import shrink
 from stillhouse.commands.train import train
-from stillhouse.commands.use import evaluate, predict
+from stillhouse.commands.use import predict
 from stillhouse.demo.job import PROMPT, is_plausible, is_right, make_rows, without_chatter
 from stillhouse.run.files import writing
 from stillhouse.terminal import show_notices

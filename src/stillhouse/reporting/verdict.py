@@ -23,6 +23,13 @@ class Metric:
 METRICS = {
     "wer": Metric("Word error rate", 1),
     "cer": Metric("Character error rate", 1),
+    "field_accuracy": Metric("Field accuracy", -1),
+    "valid_json": Metric("Valid JSON", -1),
+    "fits_schema": Metric("Fits the schema", -1),
+    "number_accuracy": Metric("Right number", -1),
+    "call_accuracy": Metric("Right calls", -1),
+    "call_name_accuracy": Metric("Right tool", -1),
+    "false_calls": Metric("Needless calls", 1),
     "exact_match": Metric("Exact match", -1),
     "spearman": Metric("Spearman", -1, share=False),
     "pearson": Metric("Pearson", -1, share=False),
@@ -261,7 +268,8 @@ def headline(run: Run) -> str:
     name, known, best_by = next(iter(run.validation)), metrics_of([run]), run.recipe.train.best_by
     teacher, before, after = (run.metrics(role, name) for role in ("teacher", "before", "after"))
     # Free text is seldom matched exactly, by any model: a score that is 0 for all says nothing.
-    scores = [key for key in ("wer", "exact_match", "accuracy") if key in run.findings.get("scores", ["wer"])]
+    headlines = ("wer", "field_accuracy", "call_accuracy", "number_accuracy", "exact_match", "accuracy")
+    scores = [key for key in headlines if key in run.findings.get("scores", ["wer"])]
     scores = [key for key in scores if any(metrics.get(key) for metrics in (teacher, before, after))]
     wanted = [best_by] * (best_by != "loss") + scores + ["loss"]
     key = next((key for key in wanted if is_number(before.get(key)) and is_number(after.get(key))), None)

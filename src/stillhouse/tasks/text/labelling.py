@@ -62,7 +62,7 @@ class TextLabeller(Labeller):
         return [self._label(reply, stops) for reply in replies]
 
     def _label(self, reply: Reply, stops: Sequence[int]) -> Label:
-        message = {"content": self.task.tokenizer.decode(reply.content)}
+        message = self.task.encoder.template.split_reply(self.task.tokenizer.decode(reply.content), reply.ended)
         extras = {name: message[name] for name in ("reasoning_content", "tool_calls") if message.get(name)}
         if self.options.logprobs:
             # Any other special token would pass for the end of the turn.

@@ -1,23 +1,22 @@
-"""Scores generated replies against the references. They show what the loss cannot, such as a student that loops."""
+"""Which replies of an example are generated, and a set's scores. They show what the loss cannot, such as loops."""
 
+import json
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from statistics import fmean
 from typing import Any
 
 import numpy as np
 
+from stillhouse.config.text import TextSection
 from stillhouse.data.example import Example
-from stillhouse.data.words import repetition, rouge_l, words
+from stillhouse.tasks.text.formats import Message
+from stillhouse.tasks.text.grading import Answer, Grader
 
 SAMPLES = 3
-
-
-@dataclass
-class Answer:
-    reference: str
-    text: str
-    ended: bool
+SCORES = {
+    **dict.fromkeys(("exact_match", "rouge_l", "f1", "valid_json", "fits_schema", "field_accuracy"), -1),
+    **dict.fromkeys(("number_accuracy", "call_accuracy", "call_name_accuracy"), -1),
+    **dict.fromkeys(("repetition", "false_calls"), 1),
+}
 
 
 def reply_start(example: Example) -> int:
@@ -25,40 +24,36 @@ def reply_start(example: Example) -> int:
     return int(np.flatnonzero(~example.supervised)[-1]) + 1
 
 
-def last_reply(example: Example, stops: Collection[int], max_length: int) -> int | None:
-    """Where the last reply starts. None for a document, which has no prompt, and for a reply that was cut."""
-    start = reply_start(example)
-    cut = len(example.tokens) >= max_length and example.tokens[-1] not in stops
-    return start if 1 < start < len(example.tokens) and not cut else None
+def whole_replies(example: Example, stops: Collection[int], max_length: int) -> list[slice]:
+    """A document has none, as it has no prompt. A reply that was cut is left out."""
+    edges = np.flatnonzero(np.diff(example.supervised, prepend=False, append=False)).tolist()
+    replies = [slice(start, end) for start, end in zip(edges[::2], edges[1::2], strict=True) if start > 1]
+    is_cut = len(example.tokens) >= max_length and example.tokens[-1] not in stops
+    return replies[:-1] if is_cut else replies
 
 
-def score_replies(examples: Sequence[Example], answers: Sequence[Answer | None]) -> dict[str, Any]:
-    rows = [(example, answer) for example, answer in zip(examples, answers, strict=True) if answer]
-    if not rows:
+def score_replies(
+    tasks: Sequence[str], answers: Sequence[Answer], settings: TextSection, choices: Sequence[str] = ()
+) -> dict[str, Any]:
+    """`tasks` has each answer's task, or ""."""
+    if not answers:
         return {}
-    metrics = _metrics([answer for _, answer in rows])
-    if any(example.task for example, _ in rows):
+    metrics = Grader(answers, settings, choices).metrics()
+    if any(tasks):
+        pairs = list(zip(tasks, answers, strict=True))
         metrics["tasks"] = {
-            task or "main": _metrics([answer for example, answer in rows if example.task == task])
-            for task in sorted({example.task for example, _ in rows})
+            task or "main": Grader([answer for own, answer in pairs if own == task], settings, choices).metrics()
+            for task in sorted(set(tasks))
         }
-    samples = [{"reference": said.reference, "reply": said.text} for _, said in rows[:SAMPLES]]
+    samples = [
+        {"reference": shown(one.reference, one.reference_calls), "reply": shown(one.text, one.calls)}
+        for one in answers[:SAMPLES]
+    ]
     return metrics | {"samples": samples}
 
 
-def _metrics(answers: Sequence[Answer]) -> dict[str, Any]:
-    # A text of punctuation alone has no words, and must not equal every other such text.
-    truths = [words(answer.reference) or answer.reference.split() for answer in answers]
-    said = [words(answer.text) or answer.text.split() for answer in answers]
-    metrics = {
-        "generated": len(answers),
-        "exact_match": fmean(truth == guess for truth, guess in zip(truths, said, strict=True)),
-        "rouge_l": fmean(map(rouge_l, truths, said)),
-    }
-    if half := len(truths) // 2:  # far apart, as neighbours may be branches of one conversation
-        metrics["chance_rouge_l"] = fmean(map(rouge_l, truths, truths[half:] + truths[:half]))
-    return metrics | {
-        "repetition": repetition(answer.text for answer in answers),
-        "reference_repetition": repetition(answer.reference for answer in answers),
-        "ended": fmean(answer.ended for answer in answers),
-    }
+def shown(text: str, calls: list[Message]) -> str:
+    """A reply with a line for each of its calls."""
+    functions = (call["function"] for call in calls)
+    lines = [f"{one['name']}({json.dumps(one['arguments'], ensure_ascii=False)})" for one in functions]
+    return "\n".join(filter(None, [text, *lines]))

@@ -54,6 +54,10 @@ def final_number(text: str) -> Decimal | None:
     return Decimal(found[-1].replace(",", "")) if found else None
 
 
+def is_number(text: str) -> bool:
+    return re.fullmatch(NUMBER, text.strip().removeprefix("$")) is not None
+
+
 def matching_choice(text: str, choices: Sequence[str]) -> str | None:
     """The one choice that the text spells, if need be without its case and punctuation."""
     if text in choices:

@@ -26,12 +26,14 @@ from stillhouse.tasks.base import Task, same_but_for_rounding, vocabulary_size
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
-from stillhouse.tasks.text.formats import Chat
+from stillhouse.tasks.text.formats import Chat, Message
 from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
+from stillhouse.tasks.text.grading import Answer
 from stillhouse.tasks.text.mixers import mix_by_document
 from stillhouse.tasks.text.packing import packed, padded
 from stillhouse.tasks.text.rejoining import Rejoiner, rejoiner_for
-from stillhouse.tasks.text.scoring import Answer, last_reply, reply_start, score_replies
+from stillhouse.tasks.text.scoring import SCORES, reply_start, score_replies, whole_replies
+from stillhouse.tasks.text.structured import JsonSchema
 
 log = logging.getLogger(__name__)
 
@@ -56,6 +58,8 @@ class Text(Task):
         self.tally, self.reads, self.check_columns = self.encoder.tally, self.encoder.reads, self.encoder.check_columns
         if recipe.data.task and recipe.data.task not in recipe.data.tasks:
             raise InputError(f"data.task: there is no task '{recipe.data.task}'. Add it to data.tasks, or remove it.")
+        if recipe.text.json_schema:  # a broken one is refused before anything is generated
+            JsonSchema(recipe.text.json_schema, "text.json_schema")
         self.aligner: Aligner | None = None
         self._is_foreign = teacher is not None and not related(self.tokenizer, self.teacher_tokenizer)
         prompt = recipe.teacher and recipe.teacher.prompt
@@ -95,7 +99,7 @@ class Text(Task):
 
     @property
     def scores(self) -> dict[str, int]:  # type: ignore[override]
-        return {"exact_match": -1, "rouge_l": -1, "repetition": 1} if self.recipe.text.generate else {}
+        return SCORES if self.recipe.text.generate else {}
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
@@ -168,17 +172,27 @@ class Text(Task):
             self.shares &= same_but_for_rounding(ours, plain, control, self.recipe.engine.precision)
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Any]:
-        """Each example's last reply, written anew from the tokens before it. None where there is no whole reply."""
+        """For each example, its last reply and the earlier ones that call a tool, written anew from their prompts."""
         stops = self.stops(model, any(example.details.get("chat") for example in examples))
-        starts = {n: at for n, one in enumerate(examples) if (at := last_reply(one, stops, self.encoder.max_length))}
-        prompts = [examples[number].tokens[:start].tolist() for number, start in starts.items()]
+        wanted: list[tuple[int, list[int], Message]] = []
+        for number, example in enumerate(examples):
+            for place in whole_replies(example, stops, self.encoder.max_length):
+                reference = self._message([token for token in example.tokens[place].tolist() if token not in stops])
+                if place.stop == len(example.tokens) or "tool_calls" in reference:
+                    wanted.append((number, example.tokens[: place.start].tolist(), reference))
+        prompts = [prompt for _, prompt, _ in wanted]
         replies = generate(model, prompts, stops, self.recipe.text.max_new_tokens, self.recipe.train.micro_batch_size)
-        answers: list[Answer | None] = [None] * len(examples)
-        for (number, start), reply in zip(starts.items(), replies, strict=True):
-            reference = [token for token in examples[number].tokens[start:].tolist() if token not in stops]
-            texts = [self.tokenizer.decode(tokens).strip() for tokens in (reference, reply.content)]
-            answers[number] = Answer(texts[0], texts[1], reply.ended)
+        answers: list[list[Answer]] = [[] for _ in examples]
+        for (number, prompt, reference), reply in zip(wanted, replies, strict=True):
+            said = self._message(reply.content, reply.ended)
+            answer = Answer(reference["content"], said["content"], reply.ended)
+            answer.reference_calls, answer.calls = reference.get("tool_calls", []), said.get("tool_calls", [])
+            answer.prompt = self.tokenizer.decode(prompt, skip_special_tokens=True).strip()
+            answers[number].append(answer)
         return answers
+
+    def _message(self, tokens: list[int], ended: bool = True) -> Message:
+        return self.encoder.template.split_reply(self.tokenizer.decode(tokens), ended)
 
     def sample(self, model: Any, examples: Sequence[Example], seeds: Sequence[Any]) -> list[Example]:
         """A chat's last reply is drawn anew, up to its first end token. A document goes on from its middle."""
@@ -206,7 +220,8 @@ class Text(Task):
         return torch.ones(vocabulary_size(self.student), dtype=torch.bool).index_fill_(0, match.student, False)
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
-        return score_replies(examples, answers)
+        tasks = [example.task for example, own in zip(examples, answers, strict=True) for _ in own]
+        return score_replies(tasks, [answer for own in answers for answer in own], self.recipe.text)
 
     def target_bytes(self, examples: Iterable[Example]) -> int:
         texts = (self.tokenizer.backend_tokenizer.decode(one.tokens[one.supervised].tolist()) for one in examples)
