@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from stillhouse.cli.app import KEY, AsJson, Choices, Examples, Judge, JudgeUrl, Keys, Model, Schema, app, leads
+from stillhouse.cli.head_scores import condensed
 from stillhouse.errors import InputError
 
 
@@ -92,7 +93,7 @@ def _show(metrics: dict[str, Any], as_json: bool) -> None:
     if as_json:
         print(json.dumps(metrics))
         return
-    for name, value in flatten(metrics).items():
+    for name, value in flatten(condensed(metrics)).items():
         for item in value if isinstance(value, list) else [value]:
             if isinstance(item, dict):  # a sample, or one of the worst clips
                 fields = [f"{field}: {text}".replace("\n", "\n    ") for field, text in item.items()]
@@ -107,13 +108,19 @@ def predict(
     inputs: Annotated[list[str], typer.Argument(metavar="INPUT ... [key=value ...]", help="Prompts or files.")],
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an output.")] = 256,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per input.")] = False,
+    output: Annotated[str | None, typer.Option(metavar="FILE", help="Write a .csv or .jsonl file instead.")] = None,
 ) -> None:
-    """Print a model's greedy output for each input."""
+    """Print a model's greedy output for each input. --json and --output give a classifier's probabilities too."""
+    from stillhouse.commands.answer_file import answer_row, write_answers
     from stillhouse.commands.use import predictions
 
     overrides = [word for word in inputs if KEY.match(word)]
     inputs = [word for word in inputs if not KEY.match(word)]
     if not inputs:
         raise InputError("predict needs at least one input after the model.")
-    for given, output in predictions(model, inputs, overrides, max_new_tokens):
-        print(json.dumps({"input": given, "output": output}) if as_json else output, flush=True)
+    answers = predictions(model, inputs, overrides, max_new_tokens)
+    if output:
+        print(f"{write_answers(answers, output):,} answers are in {output}")
+        return
+    for given, answer in answers:
+        print(json.dumps(answer_row(given, answer)) if as_json else answer, flush=True)

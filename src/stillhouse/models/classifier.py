@@ -1,21 +1,25 @@
 """transformers' models with a classification head: where the head is, how a new one starts, and how it pools."""
 
 import copy
-from collections.abc import Collection
+import logging
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import nn
 
 from stillhouse.errors import InputError
+from stillhouse.models.loading import ModelSource, load_model
 
 BERT = {
     "layers": "encoder.layer",
+    "attention_norm": "attention.output.LayerNorm",
     "zero": ("attention.self.query", "attention.self.key", "output.dense"),
     "identity": ("attention.self.value", "attention.output.dense"),
 }
 DISTILBERT = {
     "layers": "transformer.layer",
+    "attention_norm": "sa_layer_norm",
     "zero": ("attention.q_lin", "attention.k_lin", "ffn.lin2"),
     "identity": ("attention.v_lin", "attention.out_lin"),
 }
@@ -24,6 +28,19 @@ AVERAGING: dict[str, Any] = dict.fromkeys(("bert", "roberta", "xlm-roberta", "ca
 AVERAGING["distilbert"] = DISTILBERT
 AVERAGE_GAIN = 6.0  # of each of two matrices: the mean outweighs the first token's own state 36 times
 HIDDEN_GAIN = 0.5  # keeps tanh nearly linear on states of unit variance
+
+
+def load_for_head(source: ModelSource, auto_class: Any, dtype: Any, may_lack: Callable[[Any, str], bool]) -> Any:
+    """Without transformers' table of the old head's weights and the new one's. Any others that lack are an error."""
+
+    def is_no_report(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    (logger := logging.getLogger("transformers.modeling_utils")).addFilter(is_no_report)
+    try:
+        return load_model(source, auto_class, dtype, may_lack)
+    finally:
+        logger.removeFilter(is_no_report)
 
 
 def _unwrapped(model: Any) -> Any:

@@ -270,6 +270,7 @@ def _own_balance(source: ModelSource) -> float:
     """Dense models of some families carry the weight too."""
     config = source.config.get_text_config()
     experts = any((getattr(config, name, None) or 0) > 1 for name in EXPERT_COUNTS)
+    experts &= getattr(config, "use_experts", True)
     return (getattr(config, "router_aux_loss_coef", None) or 0.0) if experts else 0.0
 
 

@@ -40,6 +40,13 @@ def test_a_classifiers_loss_is_the_models_own(run, bert, student, causal, micro)
     assert_first_step(result, model, model(**encoded(result.model, [row["text"] for row in rows]), labels=labels).loss)
 
 
+def test_checkpointing_and_padding_change_nothing(run):
+    keys = {"train.max_steps": 2, "train.batch_size": 7}
+    plain = run(tiny_heads.classes(14), "plain", **keys, model__attention="sdpa")
+    unpadded = run(tiny_heads.classes(14), **keys, train__gradient_checkpointing=True)
+    assert tiny.curve(unpadded.output) == pytest.approx(tiny.curve(plain.output), rel=1e-3)
+
+
 def test_several_labels_loss_is_the_models_own(run):
     rows = tiny_heads.label_sets(7)
     model = loaded(result := run(rows, **ONE_STEP, head__init="random", train__micro_batch_size=3))

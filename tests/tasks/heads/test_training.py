@@ -200,7 +200,7 @@ def test_the_settings_and_the_held_out_rows_follow_from_the_data(run, caplog):
     supports = [one["support"] for one in result.after["held_out"]["per_class"].values()]
     assert len(supports) == 3 and max(supports) <= 7
     recipe = recipe_of(result)
-    assert (recipe["train"]["batch_size"], recipe["train"]["best_by"], recipe["optim"]["lr"]) == (16, "accuracy", 2e-4)
+    assert (recipe["train"]["batch_size"], recipe["train"]["best_by"], recipe["optim"]["lr"]) == (16, "accuracy", 1e-3)
 
 
 def test_holding_out_takes_each_class_alike_and_never_its_last_row():

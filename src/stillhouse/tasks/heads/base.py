@@ -23,11 +23,13 @@ from stillhouse.data.sources import FileSource, Source
 from stillhouse.data.splits import Splits, default_share, warn_of_overlap
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
+from stillhouse.models import matmul, unpadded
 from stillhouse.models.head import Head
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_head
 from stillhouse.tasks.base import Task, vocabulary_size
 from stillhouse.tasks.heads import cells
+from stillhouse.tasks.heads.answer import Answer, as_json
 from stillhouse.tasks.heads.choice import NAMES, SAMPLE_ROWS, medium_of
 from stillhouse.tasks.heads.columns import INPUTS, Columns, Table
 from stillhouse.tasks.heads.defaults import training_defaults
@@ -42,16 +44,11 @@ REVISION = 1  # of how rows are encoded
 DEFAULT_LENGTH = 512
 FEW_HELD_OUT = 100  # rows: with fewer, an accuracy is uncertain by about ten points
 BATCH_TOKENS, BATCH_ROWS = 2048, 64  # of a forward pass outside the loop
+UNPADDED_TOKENS = 4096  # of a micro-batch; each further one makes a gradient for the whole embedding table
 MISTAKES, SHOWN_CHARACTERS = 10, 300
 # Keys that are for models that write, or for one kind of head.
 IDLE = ("loss.on_policy", "loss.top_k", "data.mode", "data.language", "teacher.prompt", "teacher.url", "teachers")
 IDLE += ("loss.hidden_layers",)
-
-
-class Answer(str):
-    """What `predict` prints for an input. `fields` are those of its JSON, such as the probabilities."""
-
-    fields: dict[str, Any]
 
 
 class HeadTask(Task):
@@ -86,6 +83,7 @@ class HeadTask(Task):
         self.teacher_tokenizer = self.teacher_preprocessor.processor if self.tokenizer and teacher else None
         if self.medium == "text":
             self._limit_length()
+        self.packs = all(map(self._unpads, filter(None, (student, teacher))))
         self._notices: set[str] = set()
         self._reviewed = False
         self._label_columns = recipe.head.labels  # those that the user named, before any are derived
@@ -105,6 +103,15 @@ class HeadTask(Task):
             length = getattr(self.teacher_preprocessor, "max_length", None)
             recipe = recipe.updated({"head.pooling": None, "data.max_length": length})
         return type(self)(recipe, replace(source, trains=False), None)
+
+    def _unpads(self, source: ModelSource) -> bool:
+        """Outside training, batches are of like lengths anyway."""
+        return self.training and self.medium == "text" and not source.attention and unpadded.suits(source.config)
+
+    def speed_up(self, model: Any, source: ModelSource) -> None:
+        matmul.speed_up(model)
+        if self._unpads(source):
+            unpadded.prepare(model)
 
     def known_tokens(self) -> np.ndarray:
         return np.ones(vocabulary_size(self.student) if self.tokenizer else 1, bool)
@@ -258,7 +265,7 @@ class HeadTask(Task):
         recipe, strata = self.recipe, self.strata(splits.train)
         config, adapts = self.student.config.get_text_config(), bool(recipe.lora or self.student.adapter)
         width = getattr(config, "hidden_size", None) or 768
-        defaults = training_defaults(len(splits.train), width, self.student.random, adapts)
+        defaults = training_defaults(len(splits.train), self.medium, width, self.student.random, adapts)
         share, sizes = recipe.data.validation_share, np.bincount(strata[strata >= 0])
         if not splits.validation and share is None:
             few = np.median(sizes) <= FEW_ROWS and "best_by" not in recipe.train.model_fields_set
@@ -273,6 +280,8 @@ class HeadTask(Task):
         judged = next(iter(splits.validation.values()), splits.train)
         if (splits.validation or share) and any(label is not None for label in self.labels_of(judged)):
             defaults["train.best_by"] = self.metric
+        if self.packs:
+            defaults["train.micro_batch_tokens"] = UNPADDED_TOKENS
         if recipe.train.max_steps:
             del defaults["train.epochs"]
         self.derive({key: value for key, value in defaults.items() if key not in self._given})
@@ -356,7 +365,7 @@ class HeadTask(Task):
         for row in rows:
             text, fields = self.describe(*self.joined(row, [found[id(example)] for example in row]))
             results.append(Answer(text))
-            results[-1].fields = fields
+            results[-1].fields, results[-1].columns = fields, {}
         return results
 
     def joined(self, examples: Sequence[Example], answers: Sequence[Any]) -> tuple[Example, Any]:
@@ -376,7 +385,9 @@ class HeadTask(Task):
                     raise InputError(f"{name[:200]}: {reason}. Fix that input.") from None
                 rows.append([item for item in items if isinstance(item, Example)])
                 cut += [f"{name[:60]}: {item.reason}" for item in items if isinstance(item, Problem)]
-            yield from zip((name for name, _ in chunk), self.answer_rows(model, rows), strict=True)
+            for (name, record), answer in zip(chunk, self.answer_rows(model, rows), strict=True):
+                answer.columns = {} if name in record.fields.values() else as_json(record.fields)
+                yield name, answer
         if cut:
             log.warning(f"{len(cut):,} inputs were cut, such as {cut[0]}.")
 

@@ -17,10 +17,10 @@ from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
+from stillhouse.models import classifier
 from stillhouse.models.embedding import Embedding, pool, write_embedding
 from stillhouse.models.head import Hook
-from stillhouse.models.loading import ModelSource, load_model
-from stillhouse.models.matmul import speed_up
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_embedding
 from stillhouse.models.vocabulary import Match, identity_match
 from stillhouse.tasks.heads import cells
@@ -92,11 +92,13 @@ class Embed(HeadTask):
     def load(self, source: ModelSource, dtype: Any) -> Any:
         config = deepcopy(source.config)
         config.use_cache = False
-        model = load_model(replace(source, config=config), AutoModel, dtype, lambda _, name: name.startswith("pooler."))
+        model = classifier.load_for_head(
+            replace(source, config=config), AutoModel, dtype, lambda _, name: name.startswith("pooler.")
+        )
         if getattr(model, "pooler", None) is not None:  # no vector comes from it
             model.pooler.requires_grad_(False)
         model.pooling = (self.teacher_embedding if source is self.teacher else self.embedding).pooling  # type: ignore[union-attr]
-        speed_up(model)
+        self.speed_up(model, source)
         return model
 
     def hook(self, model: Any) -> Hook:

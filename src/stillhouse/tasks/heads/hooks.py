@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from stillhouse.errors import InputError
+from stillhouse.models import unpadded
 from stillhouse.models.classifier import output_layer
 from stillhouse.models.embedding import last_places, pool
 from stillhouse.models.head import FinalStateHook, HeadHook
@@ -21,7 +22,7 @@ class ClassifierHook(HeadHook):
     def __call__(self, inputs: dict[str, Any], rows: int = 0) -> tuple[Tensor, Any]:
         taken: list[Tensor] = []
         with self.layer.register_forward_pre_hook(lambda _, arguments: taken.append(arguments[0])):
-            output = self.model(**inputs)
+            output = _run(self.model, inputs, first_only=self.pools)
         hidden = taken[-1]
         if self.pools and hidden.ndim == 3:  # a causal model scores each token, and takes the last that is no padding
             places = last_places(inputs["input_ids"] != self.model.config.get_text_config().pad_token_id)
@@ -29,6 +30,8 @@ class ClassifierHook(HeadHook):
         return hidden.flatten(0, -2), output
 
     def calibrate(self, inputs: dict[str, Any]) -> None:
+        if unpadded.is_prepared(self.model):
+            unpadded.check(self.model, inputs, first_only=self.pools)
         (hidden, output), head = self(inputs), self.head()
         ours, theirs = nn.functional.linear(hidden, head.weight, head.bias), output.logits.flatten(0, -2)
         if not theirs.isfinite().all():
@@ -49,5 +52,16 @@ class EmbeddingHook(FinalStateHook):
         self.pooling = pooling
 
     def __call__(self, inputs: dict[str, Any]) -> tuple[Tensor, Any]:
-        output = self.model(**inputs)
+        output = _run(self.model, inputs, first_only=False)
         return pool(output.last_hidden_state, inputs["attention_mask"], self.pooling) * self.width**0.5, output
+
+    def calibrate(self, inputs: dict[str, Any]) -> None:
+        super().calibrate(inputs)
+        if unpadded.is_prepared(self.model):
+            unpadded.check(self.model, inputs, first_only=False)
+
+
+def _run(model: Any, inputs: dict[str, Any], first_only: bool) -> Any:
+    if unpadded.is_prepared(model):
+        return model(**inputs, layout=unpadded.layout_of(inputs["attention_mask"], first_only))
+    return model(**inputs)

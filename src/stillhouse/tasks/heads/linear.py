@@ -21,8 +21,7 @@ from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
 from stillhouse.models import classifier
 from stillhouse.models.head import Hook
-from stillhouse.models.loading import ModelSource, load_model
-from stillhouse.models.matmul import speed_up
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_embedding
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.hooks import ClassifierHook
@@ -83,7 +82,7 @@ class LinearHeadTask(HeadTask):
             new.append(name)
             return (starts_anew or bool(source.adapter)) and classifier.is_of_head(model, name)
 
-        model = load_model(replace(source, config=config), self.auto_class, dtype, may_lack)
+        model = classifier.load_for_head(replace(source, config=config), self.auto_class, dtype, may_lack)
         if pooling == "mean":
             new += classifier.add_averaging_layer(model)
         if starts_anew:
@@ -93,7 +92,7 @@ class LinearHeadTask(HeadTask):
             self.head_modules = trained + ["pooler"] * any("pooler" in name.split(".") for name in new)
         if self.medium == "audio":
             classifier.shorten_window(model, preprocessor.processor.chunk_length * POSITIONS_PER_SECOND)
-        speed_up(model)
+        self.speed_up(model, source)
         return model
 
     def _pooling(self, source: ModelSource) -> str | None:
