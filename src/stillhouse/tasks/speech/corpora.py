@@ -1,4 +1,12 @@
-"""Speech corpora as published: LibriSpeech, Common Voice, LJSpeech, subtitles, and folders with a metadata file."""
+"""Speech corpora as published: LibriSpeech, Common Voice, LJSpeech, subtitles, and folders with a metadata file.
+
+    Common Voice   `clips/` beside `train.tsv` and, for validation, `dev.tsv`
+    LibriSpeech    recordings beside `*.trans.txt` files, at any depth
+    LJSpeech       `wavs/` beside a `metadata.csv` without a header. Piper's `name|speaker|text` works too
+    metadata       `metadata.csv`, `.jsonl`, `.tsv` or `.parquet` with `file_name` and a text, or one for each split
+
+The rows of LibriSpeech and LJSpeech themselves count as English.
+"""
 
 import glob
 import os
