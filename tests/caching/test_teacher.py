@@ -9,6 +9,8 @@ from safetensors.torch import load_file, save_file
 
 import stillhouse
 from stillhouse import InputError
+from stillhouse.caching.shards import RECORD_BYTES, Shards
+from stillhouse.caching.store import Shelf
 from stillhouse.engines import Engine
 from stillhouse.teachers.model import TeacherModel
 from tests import tiny, tiny_rna
@@ -109,24 +111,26 @@ def test_an_on_policy_run_is_the_same_whether_its_other_rows_are_cached_yet(reci
 def test_a_run_killed_inside_a_write_resumes_bit_for_bit(recipe, tmp_path, monkeypatch):
     recipe |= {"train.save_every": 1, "model.config": {"attention_dropout": 0.3}}
     tiny.run(recipe | {"cache.dir": str(tmp_path / "own")}, tmp_path / "unbroken")
-    replace, written = Path.replace, []
+    append, written = Shards.append, []
 
-    def dying(path, target):
-        written.extend([target] * ("states" in target.parts))
-        if len(written) == 2 + 5 + 4 + 2:  # the head, validation, one update, and half of the next
+    def dying(shards, shard, contents):
+        append(shards, shard, contents)
+        written.extend(contents)
+        if len(written) == 2 + 5 + 4 + 4:  # the head, validation and two updates, of which the last loses a half
+            keys = shard.with_suffix(".keys")
+            keys.write_bytes(keys.read_bytes()[: -2 * RECORD_BYTES + 5])
             raise KeyboardInterrupt
-        return replace(path, target)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(Path, "replace", dying)
+        patch.setattr(Shards, "append", dying)
         tiny.run(recipe, tmp_path / "run")
     tiny.run(recipe, tmp_path / "run")
     tiny.assert_same_run(tmp_path / "run", tmp_path / "unbroken")
 
 
 def test_past_its_budget_the_rest_is_computed(recipe, tmp_path, caplog):
-    tiny.run(recipe | {"cache.max_gb": 6.5e-5}, tmp_path / "small")
-    assert 5e4 < sum(path.stat().st_size for path in (tmp_path / "home").rglob("states/**/*.safetensors")) <= 6.5e4
+    tiny.run(recipe | {"cache.max_gb": 1.2e-4}, tmp_path / "small")
+    assert 5e4 < sum(path.stat().st_size for path in (tmp_path / "home").rglob("*.shard")) <= 8e4
     assert "has reached cache.max_gb" in caplog.text
     tiny.run(recipe | OFF, tmp_path / "live")
     assert_same_metrics(tmp_path / "small", tmp_path / "live")
@@ -145,7 +149,7 @@ def test_fresh_masks_are_not_cached_and_the_run_says_so(tmp_path, caplog):
     recipe = tiny_rna.recipe(tmp_path) | {"teacher.name": tiny_rna.save(tmp_path / "teacher", seed=1)}
     tiny.run(recipe, tmp_path / "run")
     assert "The teacher is not cached: masks are drawn anew" in caplog.text
-    assert not list((tmp_path / "home").rglob("states/**/*.safetensors"))
+    assert not list((tmp_path / "home").rglob("*.shard"))
 
 
 def test_a_recipe_with_nothing_frozen_is_refused_by_the_command(recipe):
@@ -154,7 +158,23 @@ def test_a_recipe_with_nothing_frozen_is_refused_by_the_command(recipe):
         stillhouse.cache(recipe | {"output": "none"})
 
 
-def test_bf16_entries_are_half_the_size(recipe, tmp_path):
+def test_bf16_entries_are_half_the_size(recipe, calls):
+    stored = calls(Shelf, "put")
     stillhouse.cache(recipe | {"output": "none", "engine.precision": "bf16"})
-    entries = [load_file(path) for path in (tmp_path / "home").rglob("states/**/*.safetensors")]
+    entries = [entry for _, group in stored for entry in group.values()]
     assert [entry["hidden"].dtype for entry in entries if "hidden" in entry] == [torch.bfloat16] * 16
+
+
+@pytest.mark.parametrize("suffix", ["shard", "keys"])
+def test_a_flipped_byte_changes_no_result_and_is_mended(recipe, tmp_path, caplog, loads, suffix):
+    tiny.run(recipe, tmp_path / "first")
+    [file] = (tmp_path / "home").rglob(f"*.{suffix}")
+    content = bytearray(file.read_bytes())
+    content[-100] ^= 1
+    file.write_bytes(content)
+    tiny.run(recipe, tmp_path / "second")
+    assert caplog.text.count("damaged") == 1
+    assert_same_metrics(tmp_path / "second", tmp_path / "first")
+    loads.clear()
+    tiny.run(recipe, tmp_path / "third")
+    assert caplog.text.count("damaged") == 1 and "teacher" not in loads

@@ -11,6 +11,8 @@ from typer.testing import CliRunner
 
 import stillhouse
 from stillhouse import InputError, StillhouseError
+from stillhouse.caching.shards import RECORD_BYTES
+from stillhouse.caching.store import HEADER_BYTES
 from stillhouse.checking import estimates, trial
 from stillhouse.cli import app
 from tests import ranks, tiny, tiny_rna
@@ -234,11 +236,11 @@ def test_the_cache_is_sized_and_the_trial_does_not_fill_it(task, recipe, others,
     recipe = others.get(task, recipe | {"teacher.name": teacher}) | {"cache.dir": str(tmp_path / "cache")}
     first, again = (check(recipe, tmp_path / "run")["estimates"]["cache"] for _ in range(2))
     assert first == again and (first["filled"], first["fitting"]) == (0, 1)
-    assert [path.name for path in Path(first["folder"]).parent.iterdir()] == ["v1"]
+    assert [path.name for path in Path(first["folder"]).parent.iterdir() if path.is_dir()] == ["v2"]
 
     stillhouse.cache(recipe | {"output": str(tmp_path / "run")})
-    sizes = [path.stat().st_size for path in Path(first["folder"]).rglob("*.safetensors")]
-    assert first["gb"] * 1e9 == pytest.approx(sum(sizes), abs=1024 * len(sizes))  # headers are counted generously
+    size, keys = (sum(one.stat().st_size for one in Path(first["folder"]).rglob(end)) for end in ("*.shard", "*.keys"))
+    assert first["gb"] * 1e9 == pytest.approx(size + keys, abs=HEADER_BYTES * keys / RECORD_BYTES)  # headers vary
     assert check(recipe, tmp_path / "run")["estimates"]["cache"] == first | {"filled": 1}
 
 
@@ -249,7 +251,9 @@ def test_the_teacher_costs_time_only_where_the_cache_lacks_its_rows(recipe, teac
 
     def timed(trainer, sampler, state):
         rows = [trainer.splits.train[number] for number in sampler[state.position]]
-        seconds = sum(row.size * (1 + 10 * (not trainer.teacher.has(row, True))) for row in rows)
+        seconds = sum(
+            row.size * (1 + 10 * (not any(part.has(row, True) for part in trainer.cache.parts))) for row in rows
+        )
         return update(trainer, sampler, state) | {"seconds": seconds}
 
     def per_token(**changes):

@@ -21,9 +21,7 @@ pytestmark = faulty.needs_fork
 # No room for a new file; room for the file but not for its bytes, which the kernel itself enforces; no rights.
 FAULTS = (errno.ENOSPC, errno.EFBIG, errno.EACCES)
 ACTIONS = ("open", "native", "mkdir", *(("rename", "fsync") if faulty.THOROUGH else ()))
-ALIKE = (
-    r"open (run|cache/index|cache/states/v1/\*)$|mkdir cache|lock$|(examples|problems|cut|recipe|_config|template)\."
-)
+ALIKE = r"open (run|cache/index|cache/claims/.*)$|mkdir cache|lock$|(examples|problems|cut|recipe|_config|template)\."
 REMEDY = r"Free some space|Fix the permissions|Choose another|[Cc]hange cache\.dir"
 
 
@@ -32,7 +30,7 @@ def failures(words, root, counts=lambda path: True):
     met, failing = set(), []
 
     def before(action, path):
-        place = action + " " + re.sub(r"[0-9a-f]{32}|(?<=/)[0-9a-f]{2}\b|(?<=step-)\d+|(?<=^tmp/)[^/]+", "*", str(path))
+        place = action + " " + re.sub(r"[0-9a-f]{32}|\d{20}|(?<=step-)\d+|(?<=^tmp/)[^/]+", "*", str(path))
         faults = FAULTS if faulty.THOROUGH else [FAULTS[zlib.crc32(place.encode()) % len(FAULTS)]]
         if action == "native" or action in ACTIONS[3:]:  # there, only the kernel can refuse bytes, and only we a step
             faults = [errno.EFBIG if action == "native" else errno.ENOSPC]
@@ -99,7 +97,7 @@ def test_cache(recipe, teacher, tmp_path):
     file = faulty.placed(recipe | {"teacher.name": teacher, "track.samples": 0}, root := tmp_path / "faulty")
     stillhouse.cache(file, {"cache.dir": str(tmp_path / "other")})
     for place, outcome in failures(["cache", file], root, lambda path: faulty.THOROUGH or "index" not in path):
-        assert outcome.code or "lock" in place or ".note" in place or "tmp" in place, outcome.said
+        assert outcome.code or re.search(r"lock|\.note|tmp|claims", place), outcome.said
 
 
 @pytest.mark.parametrize("name", ["shrink", "export"])

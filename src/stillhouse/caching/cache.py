@@ -4,11 +4,13 @@ import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-from stillhouse.caching.store import Shelf, Store
 from stillhouse.config import schema
 from stillhouse.data.example import Example
+
+if TYPE_CHECKING:
+    from stillhouse.caching.store import Shelf, Store
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +23,7 @@ class Cached(Protocol):
     """Something frozen whose outputs are on a shelf."""
 
     @property
-    def shelf(self) -> Shelf | None: ...
+    def shelf(self) -> "Shelf | None": ...
 
     @property
     def fixed_bytes(self) -> int:
@@ -34,7 +36,7 @@ class Cached(Protocol):
 
 
 class Cache:
-    def __init__(self, store: Store | None) -> None:
+    def __init__(self, store: "Store | None") -> None:
         """`store` is None if the cache is switched off."""
         self.store = store
         self.parts: list[Cached] = []
@@ -49,6 +51,6 @@ class Cache:
         if self.store is None:
             return
         if self.held:
-            log.info("Caching %s in %s", " and ".join(dict.fromkeys(self.held)), self.store.folder)
+            log.info("Caching %s in %s", " and ".join(dict.fromkeys(self.held)), self.store.home)
         for reason in dict.fromkeys(self.reasons):
             log.log(logging.WARNING if self.store.required else logging.INFO, reason)

@@ -1,15 +1,16 @@
-"""The cache's files: `states/v1/SHELF/xx/KEY.safetensors`, shared by runs and ranks, and held to a budget.
+"""The cache's entries, in `states/v2/SHELF/`: shared by runs and ranks, and held to a budget with the data's indexes.
 
 A shelf is named by the digest of what computes its entries, and an entry by the digest of its input. So nothing is
-ever invalidated: what is stale is not asked for, and its shelf goes when room is needed.
+ever invalidated: what is stale is not asked for, and goes when room is needed. Version 1, a safetensors file for each
+entry, is still read.
 """
 
 import hashlib
 import json
 import logging
+import math
 import os
 import shutil
-import uuid
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -17,18 +18,21 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
+from stillhouse.caching.inventory import ABOUT, Claims, locked, units
+from stillhouse.caching.shards import RECORD_BYTES, Shards
 from stillhouse.errors import InputError
 
 log = logging.getLogger(__name__)
 
-VERSION = 1
-HEADER_BYTES = 1024  # an upper bound for an entry's
+VERSION = 2
+HEADER_BYTES = 256  # about what an entry takes besides its tensors
 KEEP_FREE = 2e9  # bytes of the disk
+SHARDS, SMALLEST_SHARD = 64, 2**16  # in a full cache; bytes
+BLOCK = 4096
 
 Entry = dict[str, Tensor]
 
@@ -40,48 +44,53 @@ def digest(content: Any) -> str:
 class Store:
     def __init__(self, home: Path, budget: float, required: bool) -> None:
         """`budget` is in bytes. Unless the cache is `required`, a run goes on without it when it cannot be written."""
-        self.folder, self.budget, self.required = home / "states" / f"v{VERSION}", budget, required
+        self.home, self.folder, self.budget, self.required = home, home / "states" / f"v{VERSION}", budget, required
+        self.claims = Claims(home)
         self.full = False
         self.spared = 0  # bytes of the disk that the run's own files will need
-        self._claims: list[FileLock] = []
+        self._counted = False
 
-    def shelf(self, maker: Any) -> "Shelf":
-        """The entries made by `maker`, which is JSON. No other run evicts them until `close`."""
-        folder = self.folder / digest(maker)
+    def shelf(self, maker: Any, name: str = "") -> "Shelf":
+        """The entries made by `maker`, which is JSON. `name` is for `cache --list`."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with self._lock():
-                folder.mkdir(exist_ok=True)
-                claim = FileLock(folder / f"{uuid.uuid4().hex}.lock", thread_local=False)
-                claim.acquire()  # a new file, so the folder's time is that of its last use
-            self._claims.append(claim)
         except OSError as error:
             self.unwritable(error)
-        return Shelf(self, folder)
+        return Shelf(self, digest(maker), name)
 
     def close(self) -> None:
-        while self._claims:
-            claim = self._claims.pop()
-            claim.release()
-            with suppress(OSError):  # a file that nobody holds claims nothing
-                Path(claim.lock_file).unlink()
+        self.claims.close()
 
     def reserve(self, size: int) -> bool:
-        """Books room before it is used, so a kill can only leave the count too high. Counting again fixes that."""
-        ledger = self.folder / "bytes"
-        with self._lock():
-            try:
+        """Books room before it is used, so a kill can only leave the count too high. Hold the lock."""
+        ledger, used = self.folder / "bytes", None
+        if self._counted:
+            with suppress(FileNotFoundError, ValueError):
                 used = int(ledger.read_bytes())
-            except (FileNotFoundError, ValueError):
-                used = sum(map(_size, self._shelves()))
-            if not self._fits(used, size):
-                used = self._evict(size)
-            fits = self._fits(used, size)
-            ledger.write_text(str(used + size * fits))
+        if used is None or not self._fits(used, size):
+            used, self._counted = self._evict(size), True
+        fits = self._fits(used, size)
+        ledger.write_text(str(used + size * fits))
         if not fits:
             limit = f"cache.max_gb={self.budget / 1e9:g}" if used + size > self.budget else "the disk's free space"
             self._stop(f"has reached {limit}. Raise cache.max_gb, change cache.dir, or set loss.top_k to store less")
         return fits
+
+    def trim(self) -> None:
+        """After a new index was written, which a run cannot do without."""
+        with suppress(OSError), locked(self.home):
+            found = units(self.home, self.claims)
+            used = sum(unit.size for unit in found)
+            for unit in found:
+                if used > self.budget and not unit.in_use:
+                    unit.remove()
+                    used -= unit.size
+            (self.folder / "bytes").unlink(missing_ok=True)  # so that other runs count again
+
+    def room(self) -> float:
+        """The bytes of the budget that the indexes in use leave."""
+        found = units(self.home, self.claims)
+        return max(0, self.budget - sum(unit.size for unit in found if unit.in_use and "index" in unit.kind))
 
     def unwritable(self, error: Exception) -> None:
         if self.required:
@@ -90,7 +99,7 @@ class Store:
 
     def _stop(self, why: str) -> None:
         if not self.full:
-            log.warning("The cache in %s %s. What it lacks is computed each time.", self.folder, why)
+            log.warning("The cache in %s %s. What it lacks is computed each time.", self.home, why)
         self.full = True
 
     def free(self) -> float:
@@ -105,100 +114,99 @@ class Store:
         return used - freed + size <= self.budget and size <= self.free() + freed
 
     def _evict(self, size: int) -> int:
-        """Removes the shelves that have lain unused for longest, until `size` fits. Returns the bytes left."""
-        sizes = {shelf: _size(shelf) for shelf in sorted(self._shelves(), key=lambda path: path.stat().st_mtime)}
-        used = sum(sizes.values())
-        idle = {shelf: own for shelf, own in sizes.items() if not _claimed(shelf)}
-        for shelf, own in idle.items() if self._fits(used, size, sum(idle.values())) else ():
-            if not self._fits(used, size):
-                shutil.rmtree(shelf)
-                used -= own
+        """Removes what has lain unused for longest, if `size` then fits. Returns the bytes left."""
+        found = units(self.home, self.claims)
+        used, idle = sum(unit.size for unit in found), [unit for unit in found if not unit.in_use]
+        if self._fits(used, size, freed=sum(unit.size for unit in idle)):
+            for unit in idle:
+                if self._fits(used, size):
+                    break
+                unit.remove()
+                used -= unit.size
         return used
-
-    def _shelves(self) -> list[Path]:
-        return [path for path in self.folder.iterdir() if path.is_dir()]
-
-    def _lock(self) -> FileLock:
-        return FileLock(self.folder / "lock", poll_interval=0.002)
 
 
 class Shelf:
-    def __init__(self, store: Store, folder: Path) -> None:
-        self.store, self.folder = store, folder
+    def __init__(self, store: Store, identity: str, name: str) -> None:
+        self.identity, self.name = identity, name
+        self.open_in(store)
+
+    def open_in(self, store: Store) -> None:
+        self.store, self.shards = store, Shards(store.folder / self.identity)
+        self.first_version = store.folder.with_name("v1") / self.identity
 
     def has(self, key: str) -> bool:
         """A quick guess; `get` may still find the entry unusable."""
-        return self._path(key).exists()
+        return self.shards.shard_of(key) is not None or self._own_file(key).exists()
 
     def get(self, key: str) -> Entry | None:
-        """The entry, mapped from its file."""
+        if not self.shards.shard_of(key):
+            self.shards.refresh()
+        if (shard := self.shards.shard_of(key)) is None:
+            return self._from_own_file(key)
+        self.store.claims.add(shard)
+        content = self.shards.read(key)
+        return None if content is None else load(content)
+
+    def put(self, entries: Mapping[str, Entry]) -> None:
+        """All or none. A micro-batch rounds by its shape: after a kill, the same one must run again to be exact."""
+        if self.store.full or not entries:
+            return
+        contents = {key: _serialized(entry) for key, entry in entries.items()}
         try:
-            with safe_open(self._path(key), "pt") as file:
-                notes, entry = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            if notes.get("checksum") == _checksum(entry):
-                return entry if self.has(notes["last"]) else None
+            with locked(self.store.home):
+                self.shards.refresh()
+                if new := {key: content for key, content in contents.items() if not self.shards.shard_of(key)}:
+                    self._append(new)
+        except OSError as error:
+            self.store.unwritable(error)
+
+    def _append(self, contents: dict[str, bytes]) -> None:
+        store = self.store
+        shard = self.shards.target(full_at=max(SMALLEST_SHARD, store.budget / SHARDS))
+        store.claims.add(shard)
+        store.folder.mkdir(parents=True, exist_ok=True)
+        size = _growth(shard, sum(map(len, contents.values())))
+        if store.reserve(size + _growth(shard.with_suffix(".keys"), RECORD_BYTES * len(contents))):
+            if not shard.with_name(ABOUT).exists():
+                shard.parent.mkdir(exist_ok=True)
+                shard.with_name(ABOUT).write_text(json.dumps({"name": self.name}), encoding="utf-8")
+            self.shards.append(shard, contents)
+
+    def _own_file(self, key: str) -> Path:
+        return self.first_version / key[:2] / f"{key}.safetensors"
+
+    def _from_own_file(self, key: str) -> Entry | None:
+        """An entry counts only if the last one that was computed with it is there."""
+        try:
+            with safe_open(self._own_file(key), "pt") as file:
+                metadata, entry = file.metadata() or {}, {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            checksum = 0
+            for name in sorted(entry):
+                checksum = zlib.crc32(entry[name].flatten().view(torch.uint8).numpy().data, checksum)
+            if metadata.get("checksum") == str(checksum):
+                self.store.claims.add(self.first_version)
+                return entry if self.has(metadata["last"]) else None
         except (FileNotFoundError, NotADirectoryError, PermissionError):
             return None
         except (OSError, SafetensorError):
             pass
-        log.warning("%s is damaged, and is computed again.", self._path(key))  # entries are not flushed to the disk
+        log.warning("%s is damaged, and is computed again.", self._own_file(key))
         with suppress(OSError):
-            self._path(key).unlink()
+            self._own_file(key).unlink()
         return None
 
-    def put(self, entries: Mapping[str, Entry]) -> None:
-        """All or none: an entry counts only once the last one that was computed with it is there.
 
-        A pass rounds according to its shape. After a kill the same pass must run again, or resuming would not be exact.
-        """
-        if self.store.full or not entries:
-            return
-        last = list(entries)[-1]
-        size = sum(HEADER_BYTES + sum(tensor.nbytes for tensor in entry.values()) for entry in entries.values())
-        aside = self.folder / f"{uuid.uuid4().hex}.partial"
-        try:
-            if self.store.reserve(size):
-                for key, entry in entries.items():
-                    entry = {name: tensor.detach().cpu().contiguous() for name, tensor in entry.items()}
-                    self._path(key).parent.mkdir(parents=True, exist_ok=True)
-                    save_file(entry, aside, {"last": last, "checksum": _checksum(entry)})
-                    aside.replace(self._path(key))
-        except (OSError, SafetensorError) as error:
-            with suppress(OSError):
-                aside.unlink()
-            self.store.unwritable(error)
-
-    def _path(self, key: str) -> Path:
-        return self.folder / key[:2] / f"{key}.safetensors"
+def _serialized(entry: Entry) -> bytes:
+    return save({name: tensor.detach().cpu().contiguous() for name, tensor in entry.items()})
 
 
-def _checksum(entry: Entry) -> str:
-    total = 0
-    for name in sorted(entry):
-        total = zlib.crc32(entry[name].flatten().view(torch.uint8).numpy().data, total)
-    return str(total)
+def _growth(path: Path, added: int) -> int:
+    """What a file takes of the disk, in whole blocks, when so many bytes are appended."""
+    size = path.stat().st_size if path.exists() else 0
+    return BLOCK * (math.ceil((size + added) / BLOCK) - math.ceil(size / BLOCK))
 
 
 def _disk(path: Path) -> int:
     """The device that a path is on, or would be."""
     return next(filter(os.path.exists, (path.absolute(), *path.absolute().parents))).stat().st_dev
-
-
-def _size(shelf: Path) -> int:
-    total = 0
-    for folder, _, names in os.walk(shelf):
-        for name in names:
-            with suppress(FileNotFoundError):  # another run has just renamed it
-                total += Path(folder, name).stat().st_size
-    return total
-
-
-def _claimed(shelf: Path) -> bool:
-    """The system frees the locks of a process that dies."""
-    try:
-        for path in shelf.glob("*.lock"):
-            with FileLock(path, timeout=0):
-                pass
-    except Timeout:
-        return True
-    return False

@@ -4,7 +4,7 @@ import logging
 import math
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from stillhouse.caching.cache import Cache
+from stillhouse.caching.store import Store
 from stillhouse.data.example import Example
 from stillhouse.data.store import Examples
 from stillhouse.training.trainer import Trainer
@@ -35,7 +36,7 @@ def describe_cache(trainer: Trainer, drawn: np.ndarray) -> dict[str, Any]:
     there = sum(_has(cache, examples[n], training) for examples, training in splits for n in range(len(examples)))
     filled = min(trainer.world.gather(there / sum(len(examples) for examples, _ in splits)))
     free = 0 if store.full else max(0, store.free())
-    room = min(store.budget, filled * size + free)
+    room = min(store.room(), filled * size + free)
     if size > room and not store.full:
         log.warning(
             f"The cache needs {size / 1e9:.3g} GB, and has room for {room / 1e9:.3g}. The rest is computed each time. "
@@ -67,12 +68,13 @@ def scratch(cache: Cache, wanted: bool) -> Iterator[Callable[[], None]]:
         return
     shelves = [part.shelf for part in cache.parts if part.shelf]
     with TemporaryDirectory(prefix="check-", dir=store.folder.parent, ignore_cleanup_errors=True) as temporary:
-        store.folder, store.budget = Path(temporary), math.inf
-        for shelf in shelves:
-            shelf.folder = store.folder / shelf.folder.name
+        empty = Store(Path(temporary), math.inf, store.required)
 
         def forget() -> None:
+            shutil.rmtree(empty.folder, ignore_errors=True)
             for shelf in shelves:
-                shutil.rmtree(shelf.folder, ignore_errors=True)
+                shelf.open_in(empty)
 
-        yield forget
+        forget()
+        with closing(empty):
+            yield forget

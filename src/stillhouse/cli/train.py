@@ -1,11 +1,13 @@
 """The commands that train."""
 
+import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import Words, app
+from stillhouse.cli.app import AsJson, Words, app, leads
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -58,20 +60,45 @@ def train(words: Words = None) -> None:
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
-def cache(words: Words = None) -> None:
+def cache(
+    words: Words = None,
+    show: Annotated[bool, typer.Option("--list", help="Show what the cache holds.")] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Remove all that no running job uses.")] = False,
+    as_json: AsJson = False,
+) -> None:
     """Fill the cache ahead of training: the teacher's rows, and a frozen encoder's or vision tower's output.
 
     It takes train's arguments. With a full cache, training never loads the teacher's body.
+    --list and --clear need no arguments, unless cache.dir is set.
     """
     from stillhouse.config.flags import recipe_from_words
     from stillhouse.terminal import show_notices
 
     show_notices()
+    if show or clear:
+        from stillhouse.commands import cache_upkeep
+
+        settings = cache_upkeep.settings_of(words or [])
+        freed = {"freed_bytes": cache_upkeep.clear(settings)} if clear else {}
+        found = cache_upkeep.listing(settings) | freed
+        print(json.dumps(found) if as_json else "\n".join(_cache_lines(found)))
+        return
     recipe = recipe_from_words(words or [], output="unused")
 
     from stillhouse.commands.cache import cache
 
-    cache(recipe)
+    filled = cache(recipe)
+    if as_json and leads():
+        print(json.dumps(filled))
+
+
+def _cache_lines(found: dict[str, Any]) -> Iterator[str]:
+    if "freed_bytes" in found:
+        yield f"Freed {found['freed_bytes'] / 1e6:,.1f} MB."
+    for item in found["items"]:
+        when = "in use" if item["in_use"] else item["last_used"][:16].replace("T", " ")
+        yield f"{item['bytes'] / 1e6:10,.1f} MB  {when:16}  {item['kind']}{': ' * bool(item['name'])}{item['name']}"
+    yield f"{found['bytes'] / 1e6:10,.1f} MB in {found['folder']}, of at most {found['max_gb']:g} GB"
 
 
 @app.command()

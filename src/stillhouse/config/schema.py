@@ -260,11 +260,11 @@ class Optim(Section):
 
 class Cache(Section):
     enabled: Literal["auto"] | bool = "auto"
-    """`false`: nothing is kept between passes or runs. `true`: an entry that cannot be written is an error."""
+    """`false`: nothing is kept between epochs or runs. `true`: an entry that cannot be written is an error."""
     dir: Text | None = None
     """Default: `stillhouse` in `$XDG_CACHE_HOME` or `~/.cache`."""
     max_gb: float = Field(default=20.0, gt=0)
-    """The most that teachers' rows and towers' features take there, over all runs."""
+    """The most that the cache takes of the disk, over all runs. What has lain unused for longest makes room."""
 
 
 class Recipe(Section):

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections import Counter, OrderedDict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
@@ -98,6 +98,7 @@ class Indexer:
     columns: dict[str, str]
     folder: Path
     resumed: Collection[str] = ()  # the digests of the data on which this run has already trained
+    claim: Callable[[Path], None] = lambda _: None  # keeps a store's folder from being evicted
 
     def index(self, source: Source, labels: Labels) -> Store:
         identity = [source.name, source.fingerprint(), self.encoder.fingerprint(), self.columns, labels.fingerprint()]
@@ -124,7 +125,8 @@ class Indexer:
 
     def _place(self, identity: list[Any]) -> Path:
         key = hashlib.blake2b(json.dumps(identity, sort_keys=True).encode() + self.known_tokens.tobytes())
-        return self.folder / key.hexdigest()[:32]
+        self.claim(folder := self.folder / key.hexdigest()[:32])
+        return folder
 
     def _write(self, folder: Path, source: Source, labels: Labels) -> None:
         tally: Tally | None = getattr(self.encoder, "tally", None)

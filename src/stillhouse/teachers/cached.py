@@ -47,7 +47,9 @@ class CachedTeacher(Teacher):
         source, encoder = teacher.source, task.frozen_encoder
         model = [files, source.quantize, source.attention, self.dtype]
         inputs = [task.name, self.match.digest(), encoder and encoder.settings(source)]
-        self.shelf = store.shelf(["teacher", model, inputs, teacher.layers])
+        self.shelf = store.shelf(
+            ["teacher", model, inputs, teacher.layers], f"the teacher {source.adapter or source.base}"
+        )
         student = [task.student.config.model_type, task.student.attention]
         self.tests_key = digest([task.tested, student, task.recipe.data.max_length, device.type])
 

@@ -112,19 +112,25 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
 
 @contextmanager
 def indexed(run: RunSpec, resumed: Collection[str] = (), validation_key: str = "data.validation") -> Iterator[Splits]:
-    cache = run.recipe.cache
+    settings = run.recipe.cache
     temporary = partial(TemporaryDirectory, prefix="stillhouse-", ignore_cleanup_errors=True)
-    with nullcontext(home(cache)) if cache.enabled else temporary() as place:
-        folder = Path(place) / "index"
-        indexer = Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder, resumed)
+    with (
+        nullcontext(home(settings)) if settings.enabled else temporary() as place,
+        closing(Store(Path(place), settings.max_gb * 1e9, required=settings.enabled is True)) as store,
+    ):
+        folder = store.home / "index"
+        earlier = set(folder.glob("*"))
+        indexer = Indexer(run.task, run.known_tokens, run.recipe.data.columns, folder, resumed, store.claims.add)
         splits = index_splits(run.recipe.data, indexer, validation_key)
         run.task.review(splits)
         if run.rows_may_teach:
             run.teacher_class = StoredTeacher if StoredTeacher.is_in(splits, run.recipe) else None
             _settle_distillation(run)
-        with closing(Store(home(cache), cache.max_gb * 1e9, required=cache.enabled is True)) as store:
-            run.store = store if cache.enabled else None
-            yield splits
+        if settings.enabled:
+            run.store = store
+            if any(one.folder not in earlier for one in splits.stores.values()):
+                store.trim()
+        yield splits
 
 
 def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) -> Trainer:
@@ -251,7 +257,7 @@ def _features(trainer: Trainer, digest: str) -> Features | None:
         cache.reasons.append(f"The {encoder.name} is not cached: this model does not take its features back.")
         return None
     if cache.store:
-        features.shelf = cache.store.shelf(["tower", digest])  # a stored name
+        features.shelf = cache.store.shelf(["tower", digest], f"the {encoder.name} of {trainer.task.student.base}")
         cache.add(features, f"the {encoder.name}'s output")
     if teacher:
         teacher.share(features)
