@@ -25,7 +25,7 @@ from stillhouse.models.loading import explained
 from stillhouse.models.vocabulary import PRUNED_FROM
 from stillhouse.tasks import Task
 from stillhouse.tasks.text.generation import generate, positions
-from stillhouse.tasks.text.scoring import last_reply
+from stillhouse.tasks.text.scoring import whole_replies
 from stillhouse.tasks.text.task import Text
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,8 @@ class Gguf(Merged):
         longest = min(LONGEST_PROMPT, positions(self.source.config) - 1)
         prompts = [self._ids(self._render([_message("user", text)]) if self.chat else text) for text in TEXTS]
         for example in self.examples:
-            start = last_reply(example, (), 2**31) or min(DOCUMENT_PROMPT, len(example.tokens) // 2)
+            replies = whole_replies(example, (), 2**31)
+            start = replies[-1].start if replies else min(DOCUMENT_PROMPT, len(example.tokens) // 2)
             prompts.append(example.tokens[:start].tolist())
         self.prompts = [prompt for prompt in prompts if 0 < len(prompt) <= longest]
         if not self.prompts:
