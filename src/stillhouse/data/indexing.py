@@ -6,7 +6,7 @@ import logging
 import os
 import re
 import time
-from collections import Counter, OrderedDict
+from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
@@ -176,29 +176,32 @@ class Indexer:
     def _items(
         self, chunk: Chunk, labels: Labels, screen: Screen, counts: Counter[str], notices: set[str]
     ) -> Iterator[Example | Problem]:
-        skipped: list[Problem] = []
+        ahead: deque[Problem | tuple[str, int]] = deque()  # the rows left out, among those that the encoder has taken
         unmapped: dict[tuple[str, int], str] = {}
 
         def records() -> Iterator[Record]:
             for row in chunk:
                 counts["rows"] += isinstance(row, Problem) or not row.continues
                 if isinstance(row, Problem):
-                    skipped.append(row)
+                    ahead.append(row)
                     continue
                 mapped = renamed(row, self.columns)
                 counts["mapped"] += mapped is not row
                 if isinstance(kept := screen.apply(mapped, notices), Problem):
-                    skipped.append(kept)
+                    ahead.append(kept)
                     continue
                 if mapped is row and (ours := missing_column(row.fields, self.columns)):
                     unmapped[row.file, row.line] = ours
                 counts["grouped"] += labels.note(kept, row) and not row.continues
+                ahead.append((row.file, row.line))
                 yield kept
 
         for item in self.encoder.encode(records(), labels.task):
-            yield from skipped
-            skipped.clear()
-            ours = unmapped.pop((item.file, item.line), None)
+            place = item.file, item.line
+            for _ in range(ahead.index(place) if place in ahead else 0):
+                if isinstance(skipped := ahead.popleft(), Problem):
+                    yield skipped
+            ours = unmapped.pop(place, None)
             if isinstance(item, Example):
                 yield self._checked(labels.apply(item))
             elif ours and not item.cut:
@@ -206,7 +209,7 @@ class Indexer:
                 yield replace(item, reason=f"{lack}, and {item.reason}")
             else:
                 yield item
-        yield from skipped
+        yield from (row for row in ahead if isinstance(row, Problem))
 
     def _checked(self, example: Example) -> Example | Problem:
         tokens, known = example.tokens, self.known_tokens

@@ -16,6 +16,7 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import open_source
 from stillhouse.tasks.text import encoding
 from stillhouse.tasks.text.encoding import TextEncoder
+from stillhouse.tasks.text.tokenizing import plain_ids
 from tests import tiny
 
 END = "<|im_end|>"
@@ -207,7 +208,7 @@ def test_the_tokenizer_is_never_given_a_huge_row_whole(monkeypatch):
     monkeypatch.setattr(encoding, "MAX_CHAT_SIZE", 1000)
     monkeypatch.setattr(plain_text, "PIECE_SIZE", 100)
     text = "word " * 400
-    with mock.patch.object(TextEncoder, "_ids", autospec=True, side_effect=TextEncoder._ids) as tokenize:
+    with mock.patch("stillhouse.tasks.text.encoding.plain_ids", side_effect=plain_ids) as tokenize:
         assert "".join(targets(encode({"text": text}))) == text[1:] + END
     assert max(len(piece) for call in tokenize.call_args_list for piece in call.args[1]) <= 100
     (problem,) = encode(chat("a", text), limit=30)

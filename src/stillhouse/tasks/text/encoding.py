@@ -3,8 +3,9 @@
 import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain, islice, zip_longest
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ import numpy as np
 from stillhouse.config.schema import Data
 from stillhouse.data.columns import CHAT, PROMPTS, TOKENS, TURNS
 from stillhouse.data.example import Example, group_of
-from stillhouse.data.readers.plain_text import pieces
+from stillhouse.data.readers.plain_text import PIECE_SIZE, pieces
 from stillhouse.data.records import Problem, Record, Tally, UnusableRow, task_name
 from stillhouse.data.switches import MEDIA_WORDS, label_column, stray_media
 from stillhouse.data.workers import cores
@@ -21,12 +22,27 @@ from stillhouse.tasks.text.chat import ChatTemplate
 from stillhouse.tasks.text.formats import Chat, as_text, read_chat, read_ids
 from stillhouse.tasks.text.logprobs import TopTokens, is_stored
 from stillhouse.tasks.text.template import plain_template
-from stillhouse.tasks.text.tokenizing import MAX_CHAT_SIZE, Tokenized
+from stillhouse.tasks.text.tokenizing import MAX_CHAT_SIZE, Tokenized, Transcript, plain_ids
 
 REVISION = 3  # raise it when the same records would give other examples
 FIELDS = frozenset((*CHAT, *TOKENS, "logprobs"))
+BATCH_ROWS = 128
 MAX_PIECES = 8  # of a document, tokenized side by side. Each takes about 100 MB meanwhile
 PLAIN_TEMPLATE = "The model has no chat template, so a plain one is used."
+
+
+@dataclass
+class _Row:
+    """A record on its way through the tokenizer."""
+
+    record: Record
+    labels: dict[str, str]
+    error: UnusableRow | None = None
+    chat: Chat | None = None
+    group: int = 0
+    transcripts: list[Transcript] = field(default_factory=list)
+    texts: list[str] = field(default_factory=list)  # none where the row must be tokenized by itself
+    ids: list[list[int]] = field(default_factory=list)  # of each text
 
 
 class TextEncoder:
@@ -84,22 +100,19 @@ class TextEncoder:
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         carried: list[int] | None = None  # the unfinished block of a document that comes in pieces
         self.tally.clear()
-        for record, piece_ids in self._with_pieces_tokenized(records):
-            fields = record.fields
-            own = task_name(fields.get("task"), self.data.tasks)
-            labels = {
-                "task": task or (own if own in self.data.tasks else ""),
-                "difficulty": str(fields.get("difficulty") or "").strip().lower() if self.data.curriculum else "",
-            }
+        for row in self._tokenized(records, task):
+            record, fields, labels = row.record, row.record.fields, row.labels
             try:
-                if (chat := self._read_chat(fields)) is not None:
-                    yield from self._chat(chat, record, labels)
+                if row.error:
+                    raise row.error
+                if row.chat:
+                    yield from self._chat(row)
                     continue
                 ids, wanted = read_ids(fields) if fields.get("input_ids") is not None else (None, None)
                 if ids is not None and wanted is not None and not wanted[1:].all() and self.data.mode != "pretrain":
                     yield from self._limited([(ids, wanted)], record, group_of(ids.tobytes()), labels, None)
                     continue
-                tokens = self._document(record, carried is None, piece_ids) if ids is None else ids.tolist()
+                tokens = self._document(record, carried is None, row.ids) if ids is None else ids.tolist()
                 if self.data.mode == "sft" and task != "mix":
                     if record.continues:  # a document is listed once, at its last piece
                         continue
@@ -128,25 +141,51 @@ class TextEncoder:
             )
         return chat
 
-    def _with_pieces_tokenized(self, records: Iterable[Record]) -> Iterator[tuple[Record, list[int] | None]]:
-        """Pieces of a long document are held back, so that the tokenizer's threads each get one."""
-        held: list[Record] = []
-        for record in records:
-            if not held and not record.continues:
-                yield record, None
-                continue
-            held.append(record)
-            if not record.continues or len(held) >= min(cores(), MAX_PIECES):
-                yield from zip(held, self._ids([piece.fields["text"] for piece in held]), strict=True)
-                held.clear()
+    def _tokenized(self, records: Iterable[Record], task: str) -> Iterator[_Row]:
+        """Rows are held back, as the tokenizer is faster on many texts at once, and gives each of its threads some."""
+        held: list[_Row] = []
+        size, most = 0, min(cores(), MAX_PIECES) * PIECE_SIZE * 0.9
+        for record in chain(records, [None]):
+            if record:
+                held.append(self._read(record, task))
+                size += sum(map(len, held[-1].texts))
+            if not record or len(held) >= BATCH_ROWS or size >= most:
+                ids = iter(plain_ids(self.tokenizer, [text for row in held for text in row.texts]))
+                for row in held:
+                    row.ids = list(islice(ids, len(row.texts)))
+                yield from held
+                held, size = [], 0
 
-    def _ids(self, texts: list[str]) -> list[list[int]]:
-        """Without offsets, which take a third of a tokenizer's time."""
-        backend = self.tokenizer.backend_tokenizer
-        backend.encode_special_tokens = self.tokenizer.split_special_tokens  # the last call's setting would stay
-        return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    def _read(self, record: Record, task: str) -> _Row:
+        fields, data = record.fields, self.data
+        own = task_name(fields.get("task"), data.tasks)
+        difficulty = str(fields.get("difficulty") or "").strip().lower() if data.curriculum else ""
+        row = _Row(record, {"task": task or (own if own in data.tasks else ""), "difficulty": difficulty})
+        try:
+            if chat := self._read_chat(fields):
+                self._render(row, chat)
+            elif "text" in fields and fields.get("input_ids") is None:
+                parts = list(islice(pieces(as_text(fields["text"], "text")), 2))
+                row.texts = parts if len(parts) == 1 else []
+        except UnusableRow as error:
+            row.error = error
+        return row
 
-    def _document(self, record: Record, starts: bool, tokens: list[int] | None) -> list[int]:
+    def _render(self, row: _Row, chat: Chat) -> None:
+        self.tally.counts["chats"] += 1
+        opening = next((message for message in chat.messages if message["role"] == "user"), chat.messages[0])
+        row.chat, row.group = chat, group_of(opening["content"])  # branches of one conversation share their opening
+        task = self.data.tasks.get(row.labels["task"])
+        if task and task.prompt:
+            opening["content"] = f"{task.prompt}\n\n{opening['content']}".strip()
+        asked = (message["content"].strip() for message in chat.messages if message["role"] != "assistant")
+        if opening["role"] == "user" and not any(asked):
+            raise UnusableRow("its prompt is empty")  # in a CSV file, that is how a missing one looks
+        row.transcripts = self.template.transcripts(chat)
+        if all(map(self.template.words.is_plain, row.transcripts)):
+            row.texts = [transcript.text for transcript in row.transcripts]
+
+    def _document(self, record: Record, starts: bool, ids: list[list[int]]) -> list[int]:
         fields, ends = record.fields, not record.continues
         if "text" not in fields:
             if turns := next((name for name in TURNS if name in fields), None):
@@ -159,8 +198,8 @@ class TextEncoder:
         text = as_text(fields["text"], "text")
         if starts and ends and not text.strip():
             raise UnusableRow("its text is empty")
-        if tokens is None:
-            tokens = [token for piece in pieces(text) for token in self._ids([piece])[0]]
+        parts = ids or (plain_ids(self.tokenizer, [piece])[0] for piece in pieces(text))
+        tokens = list(chain.from_iterable(parts))
         if starts and tokens[:1] != self.start:
             tokens = self.start + tokens
         # A chat that is rendered already has a line break after its end token.
@@ -170,24 +209,15 @@ class TextEncoder:
             raise UnusableRow("its text is empty")
         return tokens
 
-    def _chat(self, chat: Chat, record: Record, labels: dict[str, str]) -> list[Example | Problem]:
-        self.tally.counts["chats"] += 1
-        opening = next((message for message in chat.messages if message["role"] == "user"), chat.messages[0])
-        group = group_of(opening["content"])  # branches of one conversation share their opening
-        task = self.data.tasks.get(labels["task"])
-        if task and task.prompt:
-            opening["content"] = f"{task.prompt}\n\n{opening['content']}".strip()
-        if opening["role"] == "user" and not any(
-            m["content"].strip() for m in chat.messages if m["role"] != "assistant"
-        ):
-            raise UnusableRow("its prompt is empty")  # in a CSV file, that is how a missing one looks
-        rows = [(one.tokens, self.targets(one)) for one in self.template.tokenized(chat)]
+    def _chat(self, row: _Row) -> list[Example | Problem]:
+        pairs = zip_longest(row.transcripts, row.ids)
+        found = [(one.tokens, self.targets(one)) for pair in pairs for one in self.template.words.tokenize(*pair)]
         if self.data.mode == "pretrain":  # the last one holds every turn
-            rows = rows[-1:]
-        items = self._limited(rows, record, group, labels, chat)
-        examples = [item for item in items if isinstance(item, Example)]
-        if is_stored(stored := record.fields.get("logprobs")) and self.data.mode != "pretrain":
-            examples[-1].details |= self.top_tokens.details(examples[-1], stored)
+            found = found[-1:]
+        items = self._limited(found, row.record, row.group, row.labels, row.chat)
+        if is_stored(stored := row.record.fields.get("logprobs")) and self.data.mode != "pretrain":
+            last = [item for item in items if isinstance(item, Example)][-1]
+            last.details |= self.top_tokens.details(last, stored)
         return items
 
     def _limited(
@@ -202,10 +232,11 @@ class TextEncoder:
         longest, limit = 0, self.max_length
         for tokens, supervised in rows:
             longest = max(longest, len(tokens))
-            if len(kept := np.flatnonzero(supervised[:limit])):
+            if len(kept := supervised[:limit].nonzero()[0]):
                 end = kept[-1] + 1
                 example = _example(tokens[:end], supervised[:end], record, group, labels)
-                items.append(self._aligned(replace(example, details={"chat": 1} if chat else {}), chat))
+                example.details = {"chat": 1} if chat else {}
+                items.append(self._aligned(example, chat))
         if not items:
             raise UnusableRow(f"its prompt leaves no room for a reply within data.max_length={limit}")
         if longest > limit:

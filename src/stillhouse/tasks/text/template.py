@@ -3,11 +3,14 @@
 import json
 import re
 from datetime import datetime
+from functools import cached_property
 from importlib.resources import files
 from os.path import commonprefix
 from typing import Any
 
 from jinja2 import TemplateError
+from transformers import PreTrainedTokenizerBase
+from transformers.utils.chat_template_utils import _compile_jinja_template
 
 from stillhouse.data.records import UnusableRow
 from stillhouse.errors import InputError, first_line
@@ -17,6 +20,7 @@ from stillhouse.tasks.text.replies import JSON_CALL, TAG, CallMarkup, Markup, cl
 MARK = "Qx7Mark"
 # Some templates write the date. A fixed one keeps the tokens the same when a run resumes on another day.
 DATE = datetime(2025, 1, 1)
+PLAIN_KEYS = frozenset(("role", "content", "weight"))
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 REASONING_WORD = re.compile("think|thought|reason|analysis", re.IGNORECASE)
 
@@ -59,6 +63,9 @@ class Template:
         self.tokenizer, self.arguments = tokenizer, arguments
         self.source = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(DATE.strftime(call[2])), source)
         self._default_tools = [TOOL] if needs_tools else None
+        self._is_plain = (
+            not needs_tools and type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
+        )
         before, found, tail = self.render([USER, REPLY]).rpartition(MARK)
         if not found or not before:
             raise InputError("model.name: the model's chat template does not show replies. Fix its template.")
@@ -79,6 +86,12 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, prompt: bool = False) -> str:
         try:
+            if self._is_plain and not tools and all(map(PLAIN_KEYS.issuperset, messages)):
+                compiled, names = self._compiled
+                context = compiled.new_context(
+                    names | {"messages": messages, "add_generation_prompt": prompt}, shared=True
+                )
+                return "".join(compiled.root_render_func(context))
             return self.tokenizer.apply_chat_template(
                 messages,
                 tools=tools or self._default_tools,
@@ -89,6 +102,13 @@ class Template:
             )
         except (TemplateError, TypeError, ValueError, KeyError, IndexError) as error:
             raise UnusableRow(f"the chat template refuses it: {first_line(error)}") from None
+
+    @cached_property
+    def _compiled(self) -> tuple[Any, dict[str, Any]]:
+        """For messages that `apply_chat_template` would pass on as they are. Its checks take longer than rendering."""
+        compiled = _compile_jinja_template(self.source)
+        given = {"tools": None, "documents": None} | self.tokenizer.special_tokens_map | self.arguments
+        return compiled, dict(compiled.globals) | given
 
     def through_reply(self, messages: list[Message], tools: list[Any] | None) -> str:
         """The chat, up to and including the end token of its last message."""

@@ -2,7 +2,8 @@
 
 import json
 import re
-from collections.abc import Iterable
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
@@ -30,7 +31,13 @@ class Tokenized:
     text: str
     replies: list[Span]
     tokens: np.ndarray  # [length] int32
-    offsets: np.ndarray  # [length, 2] each token's span
+    supervised: np.ndarray  # [length] bool: the token is a reply's
+    find_offsets: Callable[[], np.ndarray]
+
+    @cached_property
+    def offsets(self) -> np.ndarray:
+        """[length, 2] each token's span. Finding them nearly doubles a tokenizer's time, and few callers need them."""
+        return self.find_offsets()
 
     def covering(self, spans: Iterable[Span]) -> np.ndarray:
         """[length] bool: the token overlaps one of the spans."""
@@ -40,12 +47,6 @@ class Tokenized:
             mask |= (ends > start) & (starts < end)
         return mask
 
-    @property
-    def supervised(self) -> np.ndarray:
-        mask = self.covering(self.replies)
-        mask[0] = False
-        return mask
-
 
 class ChatTokenizer:
     """`frame` is a plain chat under the template. The special tokens in it are the control tokens."""
@@ -53,11 +54,11 @@ class ChatTokenizer:
     def __init__(self, tokenizer: Any, frame: str) -> None:
         self.tokenizer, self.max_size = tokenizer, MAX_CHAT_SIZE
         added = tokenizer.added_tokens_decoder
-        self._is_added = np.zeros(max([len(tokenizer), *added]) + 1, bool)
-        self._is_added[list(added)] = True
         self._special = {token.content: number for number, token in added.items() if token.special}
         named = {tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token}
         controls = [token for token in self._special if (token in named or token in frame) and len(token.strip()) > 1]
+        self._is_control = np.zeros(max([len(tokenizer), *added]) + 1, bool)
+        self._is_control[[self._special[token] for token in controls]] = True
         self._swaps = {token: ESCAPE + token[1:] for token in controls}
         self._swaps |= {escaped: token for token, escaped in self._swaps.items()}
         self._control, self._either = _any_of(controls), _any_of(self._swaps)
@@ -82,29 +83,42 @@ class ChatTokenizer:
         return found[0] if (found := self._other.search(text)) else None
 
     def ids(self, text: str) -> list[int]:
-        return self._encode(text)[0].tolist()
+        return plain_ids(self.tokenizer, [text])[0] if ESCAPE not in text else self._encode(text)[0].tolist()
 
-    def tokenize(self, transcript: Transcript) -> list[Tokenized]:
+    def is_plain(self, transcript: Transcript) -> bool:
+        """Whether `plain_ids` may give its ids, in a batch with others."""
+        return ESCAPE not in transcript.text and len(transcript.text) <= self.max_size
+
+    def tokenize(self, transcript: Transcript, ids: list[int] | None = None) -> list[Tokenized]:
         """One for the whole. A reply whose prompt would end in other tokens there gets one of its own instead."""
         text = transcript.text
         if len(text) > self.max_size:
             raise UnusableRow(f"it has {len(text):,} characters, over a chat's limit of {self.max_size:,}")
-        whole, parts = Tokenized(self.unescaped(text), [], *self._encode(text)), []
+        ids, parts = ids or self.ids(text), []
+        tokens = np.array(ids, np.int32)
+        whole = Tokenized(self.unescaped(text), [], tokens, np.zeros(len(ids), bool), lambda: self._encode(text)[1])
+        cuts = self._cuts(text, tokens)
         for start, end in transcript.replies:
-            if self._follows_prompt(whole, text, start):
+            first = self._count(text, start, ids, cuts)
+            last = len(ids) if end == len(text) else self._count(text, end, ids, cuts)
+            if first and last:
                 whole.replies.append((start, end))
+                whole.supervised[first:last] = True
             else:
                 parts.append(self._apart(text[:start], text[start:end]))
         return sorted([*parts, whole] if whole.replies else parts, key=lambda one: one.replies[-1])
 
-    def _follows_prompt(self, whole: Tokenized, text: str, start: int) -> bool:
-        """Tokenizers cut a text at added tokens first, so only what follows the prompt's last one can differ."""
-        count = int((whole.offsets[:, 0] < start).sum())
-        added = np.flatnonzero(self._is_added[whole.tokens[:count]])
-        first = int(added[-1]) if len(added) else 0
-        tail = text[whole.offsets[first, 0] if first else 0 : start]
-        ids = self._tail_ids(tail) if len(tail) < 200 else self.ids(tail)
-        return ids == whole.tokens[first:count].tolist()
+    def _cuts(self, text: str, tokens: np.ndarray) -> list[tuple[int, int]]:
+        """Where each control token stands, among the characters and among the tokens. Tokenizers cut there first."""
+        starts = [found.start() for found in self._control.finditer(text)]
+        places = self._is_control[tokens].nonzero()[0].tolist()
+        return [(0, 0), *zip(starts, places, strict=True)] if len(starts) == len(places) else [(0, 0)]
+
+    def _count(self, text: str, end: int, ids: list[int], cuts: list[tuple[int, int]]) -> int | None:
+        """The number of tokens in `text[:end]` alone. None unless the whole text's `ids` begin with those."""
+        start, place = cuts[max(0, bisect_left(cuts, (end, 0)) - 1)]
+        tail = self._tail_ids(text[start:end]) if end - start < 200 else self.ids(text[start:end])
+        return place + len(tail) if ids[place : place + len(tail)] == tail else None
 
     def _apart(self, prompt: str, reply: str) -> Tokenized:
         """The prompt's ids, then the reply's. Alone, a reply would get the space that some tokenizers put first."""
@@ -119,7 +133,10 @@ class ChatTokenizer:
         text = self.unescaped(prompt + reply)
         offsets = np.concatenate([prompt_offsets.clip(max=len(prompt)), offsets + len(prompt)])
         offsets[len(prompt_ids) :, 1] = offsets[len(prompt_ids) :, 1].clip(min=len(prompt) + 1)
-        return Tokenized(text, [(len(prompt), len(text))], np.concatenate([prompt_ids, ids]), offsets)
+        supervised = np.arange(len(offsets)) >= len(prompt_ids)
+        return Tokenized(
+            text, [(len(prompt), len(text))], np.concatenate([prompt_ids, ids]), supervised, lambda: offsets
+        )
 
     def _encode(self, text: str) -> tuple[np.ndarray, np.ndarray]:
         """The template alone adds special tokens, as in generation."""
@@ -143,6 +160,15 @@ class ChatTokenizer:
             token["content"] = self._swaps.get(token["content"], token["content"])
         literal = Tokenizer.from_str(json.dumps(rules))
         return literal, {literal.token_to_id(self._swaps.get(token, token)): number for token, number in tokens}
+
+
+def plain_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+    """What calling the tokenizer gives without special tokens, but sooner, as no offsets are found."""
+    backend = tokenizer.backend_tokenizer
+    backend.encode_special_tokens = tokenizer.split_special_tokens  # the settings of the last call would stay
+    backend.no_truncation()
+    backend.no_padding()
+    return [one.ids for one in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
 def _any_of(tokens: Iterable[str]) -> re.Pattern[str]:
