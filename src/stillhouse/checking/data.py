@@ -124,4 +124,4 @@ def _overlap(name: str, examples: Examples, content: np.ndarray, train: Examples
 
 
 def _place(problem: Any) -> dict[str, Any]:
-    return {name: value for name, value in asdict(problem).items() if name != "cut"}
+    return {name: value for name, value in asdict(problem).items() if name not in ("cut", "excluded")}

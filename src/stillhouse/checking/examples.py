@@ -55,6 +55,8 @@ def _spans(task: Task, tokens: list[int], trained: np.ndarray) -> list[dict[str,
     def decode(end: int) -> str:
         if isinstance(task, Masked) and task.alphabet.rna:
             return "".join(tokenizer.convert_ids_to_tokens(tokens[:end]))
+        if task.name == "speech":  # Whisper's own `decode` removes whatever looks like a timestamp
+            return tokenizer.backend_tokenizer.decode(tokens[:end], skip_special_tokens=False)
         return tokenizer.decode(tokens[:end], skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
     edges, whole = [0, *(np.flatnonzero(np.diff(trained)) + 1).tolist(), len(tokens)], decode(len(tokens))
