@@ -13,6 +13,7 @@ from stillhouse.models.rna.registration import register_with_transformers
 if TYPE_CHECKING:
     from stillhouse.commands.cache import cache
     from stillhouse.commands.check import check
+    from stillhouse.commands.distill import distill
     from stillhouse.commands.evaluate import evaluate
     from stillhouse.commands.export import export
     from stillhouse.commands.label import label
@@ -28,6 +29,7 @@ __all__ = [
     "StillhouseError",
     "cache",
     "check",
+    "distill",
     "evaluate",
     "export",
     "label",
@@ -41,6 +43,7 @@ _COMMANDS = {
     "train": "train",
     "cache": "cache",
     "check": "check",
+    "distill": "distill",
     "evaluate": "evaluate",
     "export": "export",
     "label": "label",

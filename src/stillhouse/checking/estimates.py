@@ -43,6 +43,7 @@ def estimate(
     return {
         "steps": sampler.steps,
         "steps_done": done,
+        "lr": trainer.recipe.optim.lr,
         "epochs": sampler.epochs_at(sampler.steps),
         "validations": validations,
         "seconds": seconds(trial.pace, load.size * left / sampler.steps, load.drawn_size) + validating,

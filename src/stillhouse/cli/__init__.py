@@ -10,7 +10,7 @@ from importlib import import_module
 from stillhouse.cli.app import app, leads
 from stillhouse.errors import InputError, Interrupted, StillhouseError, disk_explained
 
-for _name in ("train", "check", "shrink", "use", "export", "report"):  # in the order of `--help`
+for _name in ("distill", "train", "check", "shrink", "use", "export", "report"):  # in the order of `--help`
     import_module(f"stillhouse.cli.{_name}")
 
 

@@ -23,6 +23,7 @@ LESS_MEMORY = {
     "predict": f"Lower train.batch_size or --max-new-tokens, or set {SMALLER}.",
     "label": f"Lower train.batch_size, or set {SMALLER}. The answers so far are saved.",
     "shrink": "Lower --examples or data.max_length, or set engine.precision=bf16 or engine.device=cpu.",
+    "distill": "Set engine.precision=bf16 or teacher.quantize=4. The stages that have finished are saved.",
     "export": "It holds the model in fp32, at 4 bytes a parameter. Close other programs, or use a larger machine.",
 }
 

@@ -32,7 +32,7 @@ class Inputs:
         self._file_digest = cache(lambda path: reference(path, "")["digest"])
 
     def __iter__(self) -> Iterator[tuple[str, Question] | Problem]:
-        for record in self._records():
+        for record in self.records():
             if isinstance(record, Problem):
                 yield record
                 continue
@@ -54,7 +54,7 @@ class Inputs:
     def _digest(self, media: Media) -> str:
         return self._file_digest(media) if isinstance(media, Path) else hashlib.sha256(media).hexdigest()[:32]
 
-    def _records(self) -> Iterator[Record | Problem]:
+    def records(self) -> Iterator[Record | Problem]:
         yield from (Record(str(path), 1, self.reader.fields_of(str(path))) for path in self.files)
         yield from by_line(self.source, self.reader.fields_of) if self.source else ()
 

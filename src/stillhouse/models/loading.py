@@ -176,7 +176,7 @@ def located(name: str, key: str) -> str:
             raise InputError(f"{key}: there is no file {name}. Check the path of mRNA2vec's checkpoint.")
         return str(path.absolute())
     if name and path.is_dir():
-        if (path / "run.json").exists():
+        if (path / "run.json").exists() or (path / "distill.json").exists():
             if not (path / "model").is_dir():
                 raise InputError(f"{key}: the run {name} has not saved a model yet. Let it train on.")
             path = path / "model"

@@ -74,8 +74,9 @@ class VisionReader(QuestionReader):
         data = self.recipe.data
         asked = task_of(fields, data.task)
         task = asked.get("task", "")
+        answers = (*ANSWERS, "label") if self.options.choices else ANSWERS
         # `text` is a caption, unless there is an answer beside it.
-        exchange = as_exchange(fields, (*QUESTIONS, "text") if filled(fields, ["answer"]) else QUESTIONS, ANSWERS)
+        exchange = as_exchange(fields, (*QUESTIONS, "text") if filled(fields, ["answer"]) else QUESTIONS, answers)
         prompted = self.options.instruction or self.options.prompt or (task in data.tasks and data.tasks[task].prompt)
         if exchange.get("prompt") == "" and filled(fields, (*IMAGES, *VIDEOS)) and not prompted:
             exchange["prompt"] = driving.QUESTIONS.get(task, PLAIN_QUESTION)
