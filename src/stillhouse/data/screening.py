@@ -22,7 +22,7 @@ class Screen:
         first = next((row for row in islice(source.records(), FIRST_ROWS) if isinstance(row, Record)), None)
         self.first_fields = list(first.fields) if first else []
         others = self._others(renamed(first, data.columns).fields) if first else {}
-        self.unread = [name for name in others if knows_its_fields and not polarity(name)]
+        self.unread = [name for name in others if knows_its_fields and not polarity(name) and name != "labelled"]
         self.split: str | None = "train" if split == "train" else None
         if assigned := split_of(others):
             self.unread = [name for name in self.unread if name != assigned[0]]

@@ -81,7 +81,7 @@ def write_pruned_card(shrunk: dict[str, Any], folder: Path) -> None:
     """For a student that has not been trained yet."""
     teacher = shrunk["teacher"]
     header = {"library_name": "transformers", "tags": ["stillhouse", "pruning"]}
-    header |= {} if PurePath(teacher).is_absolute() else {"base_model": teacher}
+    header |= {} if PurePath(teacher).is_absolute() else {"base_model": str(teacher)}
     lines = ["---", yaml.safe_dump(header, sort_keys=False) + "---", "", f"# {_plain(short_name(teacher))}, pruned", ""]
     lines += ["A model pruned with stillhouse, and not trained since.", "", *_pruning(shrunk)]
     (folder / "README.md").write_text(scrubber()("\n".join(lines + LICENCE)), encoding="utf-8", errors="replace")
