@@ -8,6 +8,8 @@ COMMONEST = 10  # confusions
 def condensed(metrics: dict[str, Any]) -> dict[str, Any]:
     """A score, its interval and its baseline share a line, and so do a class's scores."""
     metrics = {name: value for name, value in metrics.items() if name != "scatter"}
+    for name in metrics.keys() & {"tasks", "fields"}:
+        metrics[name] = {part: condensed(one) if isinstance(one, dict) else one for part, one in metrics[name].items()}
     for name in [name for name in metrics if f"{name}_interval" in metrics and f"baseline_{name}" in metrics]:
         (low, high), baseline = metrics.pop(f"{name}_interval"), metrics.pop(f"baseline_{name}")
         metrics[name] = f"{metrics[name]:.4f} (95% interval {low:.4f} to {high:.4f}; baseline {baseline:.4f})"

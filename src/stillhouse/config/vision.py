@@ -18,6 +18,8 @@ class Vision(Section):
     """The most frames of one video or sequence. They are spread evenly over it."""
     fps: float | None = Field(default=None, gt=0)
     """Frames taken from each second of video, up to `max_frames` in all. Default: `max_frames` from every video."""
+    frame_rate: float | None = Field(default=None, gt=0)
+    """Frames a second in a folder of frames that `video` names. Needed where a row or a key gives seconds."""
     folders: Names = []
     """Where else to look for images and videos: absolute paths, or paths from the manifest's folder."""
     max_new_tokens: int = Field(default=128, ge=1)

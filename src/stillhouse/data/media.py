@@ -9,7 +9,7 @@ import hashlib
 import os
 import re
 import unicodedata
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,7 @@ class MediaSource:
     rows: Source
     fields: Collection[str]  # those that may name files, at any depth; include the values of `data.columns`
     subfolders: Sequence[str] = ()  # as for `find`
+    folder_fields: Collection[str] = ()  # those that may name a folder of frames
 
     @property
     def name(self) -> str:
@@ -44,10 +45,16 @@ class MediaSource:
     def fingerprint(self) -> str:
         digest = hashlib.sha256(self.rows.fingerprint().encode())
         fields = sorted({name.strip().lower() for name in self.fields})
+        seen: set[Path] = set()
         for record in self.records():
             if isinstance(record, Record):
                 for name in _strings([record.fields.get(field) for field in fields]):
                     digest.update(ascii(_state(_existing(name, record.file, self.subfolders))).encode())
+                for name in _strings([record.fields.get(field) for field in self.folder_fields]):
+                    if (folder := find_folder(name, record.file, self.subfolders)) and folder not in seen:
+                        seen.add(folder)
+                        files = filter(Path.is_file, sorted([*folder.glob("*"), *folder.glob("images/*")]))
+                        digest.update(ascii(list(map(_state, files))).encode())
         return digest.hexdigest()
 
 
@@ -68,6 +75,10 @@ def find(cell: Any, manifest: str, subfolders: Sequence[str] = ()) -> Media:
     if (path := _existing(cell, manifest, subfolders)) is None:
         raise UnusableRow(f"the file is missing (paths are relative to the manifest): {cell}")
     return path
+
+
+def find_folder(name: str, manifest: str, subfolders: Sequence[str] = ()) -> Path | None:
+    return _existing(name, manifest, subfolders, os.path.isdir) if name.strip() else None
 
 
 def reference(media: Media, manifest: str) -> dict[str, str]:
@@ -93,7 +104,9 @@ def fetch(stored: dict[str, str], manifest: str) -> Media:
     return path
 
 
-def _existing(name: str, manifest: str, subfolders: Sequence[str]) -> Path | None:
+def _existing(
+    name: str, manifest: str, subfolders: Sequence[str], exists: Callable[[Path], bool] = os.path.isfile
+) -> Path | None:
     """The name as it is written, else as Windows, macOS or a stray space may have changed it."""
     plain = name.strip().removeprefix("file://").replace("\\", "/")
     plain = unquote(plain) if name.lstrip().startswith("file://") else plain
@@ -101,7 +114,7 @@ def _existing(name: str, manifest: str, subfolders: Sequence[str]) -> Path | Non
     folder = Path(manifest).absolute().parent
     # Unlike pathlib's, these two functions take any string: too long, with a NUL, or with an unknown ~user.
     paths = (folder / below / os.path.expanduser(one) for below in ("", *subfolders) for one in spellings)  # noqa: PTH111
-    return next(filter(os.path.isfile, paths), None)
+    return next(filter(exists, paths), None)
 
 
 def _state(path: Path | None) -> tuple[str, int, int, int] | None:

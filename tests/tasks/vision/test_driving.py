@@ -6,6 +6,7 @@ import pytest
 import stillhouse
 from stillhouse.config.loading import load_training_recipe
 from stillhouse.tasks.vision.encoding import pictures_of
+from stillhouse.tasks.vision.frames import Video, decode
 from tests import tiny
 from tests.tasks.vision.tiny_vision import counting_video, encode, make_task, noise, number_of
 
@@ -149,3 +150,21 @@ def test_the_shipped_recipes_run_one_after_the_other(smol, tmp_path, monkeypatch
     assert (again["examples"], again["loss"]) == (4, pytest.approx(second["prediction"]["loss"], rel=1e-4))
     notes = json.loads(Path("runs/driving-b/model/stillhouse.json").read_text())["settings"]
     assert notes["data.tasks.pedestrian.prompt"] == "Answer yes or no."  # a task of stage A only
+
+
+def test_a_folder_of_frames_is_the_video_that_it_was_cut_from(smol, vision, folder, tmp_path):
+    (tmp_path / "clip" / "images").mkdir(parents=True)
+    for number, picture in enumerate(decode(Video.open(folder / "clip.mp4").frames(range(50))), 1):
+        picture.save(tmp_path / "clip" / "images" / f"{number}.png")
+    timed, asked = make_task(smol, vision__max_frames=2, vision__frame_rate=10), {"question": "?", "answer": "a"}
+    for row in ({"accident_start_frame": 40}, asked | {"start": 1, "end": 2.5}, asked | {"frame_numbers": [3, 9]}):
+        examples = encode(timed, tmp_path, row | {"video": "clip"})
+        assert summary(examples) == summary(encode(vision, folder, row | {"video": "clip.mp4"}))
+        assert {one.group for one in examples} == {encode(vision, tmp_path, asked | {"video": "clip"})[0].group}
+    for row in ({"accident_start_frame": 40}, asked | {"end": 2}):
+        assert "vision.frame_rate" in encode(vision, tmp_path, row | {"video": "clip"})[0].reason
+
+    source = vision.open(tiny.write_rows(tmp_path / "rows.jsonl", [asked | {"video": "clip"}]), "data.train", "train")
+    before = source.fingerprint()
+    noise(tmp_path / "clip" / "images" / "7.png")
+    assert source.fingerprint() != before

@@ -1,8 +1,13 @@
+import json
+
 import numpy as np
 import pytest
 from rapidfuzz.distance import Indel
+from sklearn.metrics import classification_report
 
+from stillhouse.tasks.vision.answering import _deciding_step
 from stillhouse.tasks.vision.scoring import Answer, average_precision, kind_of, rouge_l, score_tasks, words
+from tests import tiny
 
 
 def scored(references, texts, chances=None, kind=None):
@@ -34,6 +39,7 @@ def test_yes_and_no():
         "no": {"no": 1, "yes": 1, "(other)": 0},
         "yes": {"no": 1, "yes": 1, "(other)": 1},
     }
+    assert metrics.pop("per_class")["no"] == {"precision": 1 / 2, "recall": 1 / 2, "f1": 1 / 2, "support": 2}
     expected = {"score": "yes_no", "accuracy": 2 / 5, "majority_class": "yes", "majority_accuracy": 3 / 5}
     expected |= {"precision": 1 / 2, "recall": 1 / 3, "f1": 2 / 5, "yes_share": 3 / 5, "rouge_l": (2 / 3 + 0) / 2}
     assert metrics == pytest.approx(expected | {"average_precision": (1 + 2 / 3 + 3 / 4) / 3})
@@ -59,6 +65,35 @@ def test_fields_are_scored_apart_and_undefined_ones_not_at_all():
     weather, light = metrics["fields"]["weather"], metrics["fields"]["light"]
     assert (weather["examples"], weather["accuracy"], light["examples"], light["accuracy"]) == (2, 0.5, 3, 1)
     assert (metrics["accuracy"], metrics["majority_accuracy"], light["majority_class"]) == (2 / 3, 1 / 3, "day")
+
+
+def test_a_decision_and_its_description_are_scored_apart_in_metrics_of_bounded_size():
+    decisions = ["Yes" if number % 4 == 0 else "No" for number in range(1000)]
+    references = [f"Accident: {one}. Description: car {n} skids" for n, one in enumerate(decisions)]
+    references[0] += ", cause: ice"
+    texts = [f"Accident: {one}. Description: car {n} stops" for n, one in enumerate(decisions)]
+    metrics = scored(references, texts, [float(one == "Yes") for one in decisions])
+    assert [metrics[name] for name in ("accuracy", "majority_accuracy", "f1", "average_precision")] == [1, 0.75, 1, 1]
+    assert (
+        metrics["rouge_l"] == metrics["fields"]["description"]["rouge_l"] == pytest.approx((999 * 2 / 3 + 0.5) / 1000)
+    )
+    assert list(metrics["fields"]) == ["accident", "description"] and len(json.dumps(metrics)) < 2000
+    as_classes = scored(references, references[:500] * 2, kind="class")
+    assert as_classes["accuracy"] == 0.5 and len(json.dumps(as_classes)) < 200_000
+
+
+@pytest.mark.parametrize("text", [" Yes, a van", "Accident: Yes. Description: no", "\nYes: a van"])
+def test_the_probability_of_yes_is_read_where_the_decision_is_made(text):
+    tokenizer = tiny.tokenizer()
+    assert _deciding_step(tokenizer, tokenizer(text)["input_ids"]) == text.index("Yes")
+
+
+def test_each_class_has_scikit_learns_precision_and_recall():
+    references, texts = np.random.default_rng(0).choice(["day", "night", "dusk"], (2, 40)).tolist()
+    expected = classification_report(references, texts, output_dict=True)
+    for name, scores in scored(references, texts)["per_class"].items():
+        assert list(scores.values()) == pytest.approx(list(expected.pop(name).values()))
+    assert not expected.keys() & set(references)
 
 
 def test_free_text_stays_out_of_the_overall_accuracy():

@@ -10,10 +10,11 @@ from transformers import LogitsProcessorList
 
 from stillhouse.batch import moved
 from stillhouse.data.example import Example
+from stillhouse.data.words import words
 from stillhouse.tasks.text.generation import GREEDY, Choose, greedy
 from stillhouse.tasks.vision.encoding import frames_of, in_own_pixels, pictures_of
 from stillhouse.tasks.vision.frozen_encoder import FEATURES, VisionTower, connected
-from stillhouse.tasks.vision.scoring import Answer
+from stillhouse.tasks.vision.scoring import FIELD_NAME, Answer
 
 
 def answer(
@@ -53,13 +54,21 @@ def answer(
     )[:, ids.shape[1] :].tolist()
     answers, chosen = [], torch.stack(best, 1)
     for row, output in enumerate(outputs):
-        step = next((step for step, token in enumerate(output) if tokenizer.decode([token]).strip()), 0)
+        step = _deciding_step(tokenizer, output)
         text = tokenizer.decode([token for token in output if token not in stops]).strip()
         text = in_own_pixels(processor, text, frames_of(examples[row]), examples[row].details.get("pixels", 0))
         end = next((step + 1 for step, token in enumerate(output) if token in stops), None)
         confidence = chosen[row, :end].mean().exp().item()
         answers.append(Answer(text, odds[step][row].cpu().double().sigmoid().item(), confidence, end is not None))
     return answers
+
+
+def _deciding_step(tokenizer: Any, output: list[int]) -> int:
+    """That of the first token that is not blank, after a field's name if the answer begins with one."""
+    text = tokenizer.decode(output)
+    named = FIELD_NAME.match(text)
+    start = named.end() if named and words(named[1]) not in (["yes"], ["no"]) else 0
+    return next((step for step in range(len(output)) if tokenizer.decode(output[: step + 1])[start:].strip()), 0)
 
 
 def _openings(tokenizer: Any, word: str) -> list[int]:

@@ -93,6 +93,7 @@ def _scene(fields: Fields) -> Fields:
 
 def _clip(fields: Fields, video: Video, reader: RowReader) -> list[Fields]:
     """The nearer a frame or a window is to where its answer would change, the harder it is."""
+    video.need_times()
     settings, times = reader.settings, video.times
     horizon, last = settings.horizon, len(times) - 1
     text = as_text(fields.get("description") or "", "description").strip()

@@ -44,7 +44,8 @@ class VisionEncoder:
         return name in FIELDS or name in driving.FIELDS
 
     def fingerprint(self) -> Any:
-        vision = self.recipe.vision.model_dump(exclude={"max_new_tokens"})
+        vision = self.recipe.vision.model_dump(exclude={"max_new_tokens", "frame_rate"})
+        vision |= {"frame_rate": rate} if (rate := self.recipe.vision.frame_rate) else {}  # older indexes lack the key
         image = [self.processor.settings(), self.processor.text_for((64, 64))]
         return [REVISION, self.text.fingerprint(), self.template.template, image, vision]
 
@@ -102,7 +103,10 @@ class VisionEncoder:
         frames = [frame for slot in row.slots for frame in slot]
         sizes = {frame: picture.size for frame, picture in zip(frames, decode(frames), strict=True)}
         stored = {media: reference(media, record.file) for media in dict.fromkeys(frame.media for frame in frames)}
-        group = group_of(stored[frames[0].media]["digest"] if frames else question)
+        group = group_of(question)
+        if frames:  # every window of a video, or of a folder of frames, is on one side of a split
+            origin = frames[0].first_of_folder or frames[0].media
+            group = group_of((stored.get(origin) or reference(origin, record.file))["digest"])
         slots, pixels, transcripts = self._fit(row, sizes)
         frames = [frame for slot in slots for frame in slot]
         has_fields = task == "scene" or (task in tasks and tasks[task].score == "fields")

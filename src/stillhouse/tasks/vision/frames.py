@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import groupby
+from pathlib import Path
 from typing import IO, Any, TypeVar
 
 import av
@@ -15,6 +16,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stillhouse.data.media import Media
 from stillhouse.data.records import UnusableRow
+from stillhouse.data.sources import _in_order
 from stillhouse.errors import first_line
 
 T = TypeVar("T")
@@ -36,6 +38,7 @@ class Frame:
     media: Media
     number: int | None = None  # in a video, from 0; None for an image
     stamp: int | None = None  # the frame's presentation time in the stream's own units, where it can be sought
+    first_of_folder: Path | None = None  # for an image that is one of a folder of frames
 
 
 @dataclass
@@ -43,6 +46,18 @@ class Video:
     media: Media
     times: list[float]  # each frame's seconds since the first
     stamps: Sequence[int | None]
+    images: Sequence[Path] = ()  # if it is a folder of frames
+    is_timed: bool = True  # if not, its times only count frames
+
+    @classmethod
+    def of_folder(cls, folder: Path, rate: float | None) -> "Video":
+        if not (images := images_in(folder)):
+            raise UnusableRow(f"the folder holds no images: {folder}")
+        return cls(folder, [number / (rate or 1) for number in range(len(images))], (), images, rate is not None)
+
+    def need_times(self) -> None:
+        if not self.is_timed:
+            raise UnusableRow(f"seconds mean nothing in a folder of frames; set vision.frame_rate: {_name(self.media)}")
 
     @classmethod
     def open(cls, media: Media) -> "Video":
@@ -61,6 +76,8 @@ class Video:
     def frames(self, numbers: Sequence[int]) -> list[Frame]:
         if outside := [number for number in numbers if not 0 <= number < len(self.times)]:
             raise UnusableRow(f"the video has frames 0 to {len(self.times) - 1}, and no frame {outside[0]}")
+        if self.images:
+            return [Frame(self.images[number], first_of_folder=self.images[0]) for number in numbers]
         return [Frame(self.media, number, self.stamps[number]) for number in numbers]
 
     def at(self, seconds: float) -> int:
@@ -76,6 +93,15 @@ class Video:
             return list(numbers)
         periods = groupby(numbers, lambda number: math.floor((self.times[number] - start + 1e-3) * fps))
         return [next(period) for _, period in periods]
+
+
+def images_in(folder: Path) -> list[Path]:
+    """With frame 2 before frame 10. DADA keeps a clip's in the subfolder `images`, beside its attention maps."""
+    for place in (folder, folder / "images"):
+        files = place.glob("[!.]*")
+        if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
+            return _in_order(images)
+    return []
 
 
 def thinned(items: Sequence[T], most: int) -> list[T]:

@@ -9,12 +9,12 @@ from typing import Any
 from stillhouse.config.schema import Data
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sources import Source, _in_order
+from stillhouse.data.sources import Source
 from stillhouse.errors import InputError
 from stillhouse.tasks.text.formats import ROLES
 from stillhouse.tasks.vision import rows
 from stillhouse.tasks.vision.driving import QUESTIONS, START
-from stillhouse.tasks.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from stillhouse.tasks.vision.frames import IMAGE_SUFFIXES, VIDEO_SUFFIXES, images_in
 from stillhouse.tasks.vision.rows import TURNS, first, has_reply
 
 PLAIN_QUESTION = "Describe what you see."
@@ -65,10 +65,9 @@ def _is_file(word: str) -> bool:
 def _shown(path: Path) -> dict[str, Any]:
     if not path.is_dir():
         return {"video" if path.suffix.lower() in VIDEO_SUFFIXES else "image": str(path)}
-    frames = [file for file in path.iterdir() if file.suffix.lower() in IMAGE_SUFFIXES and file.name[0] != "."]
-    if not frames:
+    if not (frames := images_in(path)):
         raise InputError(f"{path} holds no images. Name a folder of frames, an image, a video or a manifest.")
-    return {"images": [str(frame) for frame in _in_order(frames)]}
+    return {"images": list(map(str, frames))}
 
 
 def _answerable(fields: dict[str, Any], question: str) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from typing import Any
 from stillhouse.config.vision import Vision
 from stillhouse.data import columns
 from stillhouse.data.columns import CAPTIONS, FRAME_MASKS, IMAGES, VIDEOS, WINDOW
-from stillhouse.data.media import Media, find
+from stillhouse.data.media import Media, find, find_folder
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
@@ -95,6 +95,8 @@ class RowReader:
         return row
 
     def video(self, cell: Any, manifest: str) -> Video:
+        if isinstance(cell, str) and (folder := find_folder(cell, manifest, self.folders)):
+            return Video.of_folder(folder, self.settings.frame_rate)
         return Video.open(self._find(cell, manifest))
 
     def _place(self, chat: Chat, parts: list[dict[str, Any]], names_media: bool) -> list[dict[str, Any] | None]:
@@ -152,6 +154,8 @@ class RowReader:
         if name := _mask_name(fields):
             raise UnusableRow(f"'{name}' needs frames to refer to; list them in frame_numbers")
         start, end = (first(fields, (name, f"video_{name}", f"{name}_time")) for name in ("start", "end"))
+        if start or end is not None or self.settings.fps:
+            video.need_times()
         start, end = _number(start or 0, "start"), math.inf if end is None else _number(end, "end")
         numbers = video.window(start, end, self.settings.fps)
         return video.frames(numbers if self.settings.fps else thinned(numbers, self.settings.max_frames))

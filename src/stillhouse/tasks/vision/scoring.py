@@ -2,8 +2,8 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import groupby
 from statistics import fmean
 from typing import Any
@@ -13,7 +13,9 @@ from stillhouse.data.words import rouge_l, words
 UNDEFINED = "undefined"  # as the value of a field, it is neither learnt nor scored
 OTHER = "(other)"  # an answer that names no class, or several
 MOST_CLASSES, MOST_CLASS_WORDS = 50, 4
-YES_NO_SHARE = 0.8  # so that a few odd references do not change the kind of score
+MOST_FIELDS, LONGEST_NAME = 20, 80  # with MOST_CLASSES, they bound a row of metrics
+FIELD_NAME = re.compile(r"(?:^|[;,.\n])\s*([^\W\d][\w ]{0,30}):")
+USUAL_SHARE = 0.8  # so that a few odd references do not change the kind of score
 AVERAGED = ("f1", "average_precision", "rouge_l")  # over the tasks that have them
 
 Metrics = dict[str, Any]
@@ -22,7 +24,7 @@ Metrics = dict[str, Any]
 @dataclass
 class Answer:
     text: str
-    yes: float  # the probability that it begins with "yes" rather than "no"
+    yes: float  # the probability that it, or its first field, begins with "yes" rather than "no"
     confidence: float = 1.0  # the geometric mean of its tokens' probabilities
     ended: bool = True
 
@@ -51,22 +53,28 @@ def score_tasks(
 
 
 def kind_of(references: Sequence[str]) -> str:
-    if fmean(bool(re.match(r"\W*(yes|no)\s*($|[^\w\s])", text, re.IGNORECASE)) for text in references) >= YES_NO_SHARE:
+    if _is_yes_no(references):
         return "yes_no"
-    patterns = {tuple(fields_of(text)) for text in references}
-    if len(patterns) == 1 and len(patterns.pop()) > 1:
+    if field_names(references):
         return "fields"
     classes = {tuple(words(text)) for text in references}
     most_words = MOST_CLASS_WORDS if 2 * len(classes) <= len(references) else 2  # short sentences seldom repeat
     return "class" if len(classes) <= MOST_CLASSES and max(map(len, classes)) <= most_words else "text"
 
 
-def fields_of(text: str) -> dict[str, str]:
+def field_names(references: Sequence[str]) -> list[str]:
+    """The names that nearly all the references have, if there are several. A colon in a description makes no field."""
+    counts = Counter(name for text in references for name in fields_of(text))
+    names = [name for name, count in counts.items() if count >= USUAL_SHARE * len(references)]
+    return names if len(names) > 1 else []
+
+
+def fields_of(text: str, names: Collection[str] | None = None) -> dict[str, str]:
     """`weather: clear; road: highway` as a mapping. Line breaks and commas may separate the fields too."""
-    _, *pieces = re.split(r"(?:^|[;,.\n])\s*([^\W\d][\w ]{0,30}):", text)
-    return {
-        " ".join(words(name)): " ".join(words(value)) for name, value in zip(pieces[::2], pieces[1::2], strict=True)
-    }
+    found = [(" ".join(words(match[1])), match) for match in FIELD_NAME.finditer(text)]
+    found = [(name, match) for name, match in found if names is None or name in names]
+    ends = [*(match.start() for _, match in found[1:]), len(text)]
+    return {name: text[match.end() : end].strip() for (name, match), end in zip(found, ends, strict=False)}
 
 
 def average_precision(truths: Sequence[bool], scores: Sequence[float]) -> float:
@@ -79,9 +87,22 @@ def average_precision(truths: Sequence[bool], scores: Sequence[float]) -> float:
     return total / found
 
 
+def _decisions(references: Sequence[str], answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
+    def decision(text: str) -> str:
+        return next((word for word in words(text)[:1] if word in ("yes", "no")), OTHER)
+
+    return list(map(decision, references)), [decision(answer.text) for answer in answers]
+
+
+def _classes(references: Sequence[str], answers: Sequence[Answer]) -> tuple[list[str], list[str]]:
+    truths = [" ".join(words(text)) for text in references]
+    classes = sorted(set(truths), key=lambda name: (-len(name), name))
+    return truths, [_named(" ".join(words(answer.text)), classes) for answer in answers]
+
+
 def _yes_no(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
     expected, given = [words(text) for text in references], [words(answer.text) for answer in answers]
-    truths, said = ([one[0] if one[:1] in (["yes"], ["no"]) else OTHER for one in side] for side in (expected, given))
+    truths, said = _decisions(references, answers)
     hits = sum(truth == guess == "yes" for truth, guess in zip(truths, said, strict=True))
     positives, claimed = truths.count("yes"), said.count("yes")
     metrics = _counted(truths, said) | {
@@ -98,26 +119,60 @@ def _yes_no(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
 
 
 def _class(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
-    truths = [" ".join(words(text)) for text in references]
-    texts, classes = [" ".join(words(answer.text)) for answer in answers], set(truths)
-    exact = fmean(truth == text for truth, text in zip(truths, texts, strict=True))
-    return _counted(truths, [_named(text, classes) for text in texts]) | {"exact_match": exact}
+    exact = fmean(words(truth) == words(answer.text) for truth, answer in zip(references, answers, strict=True))
+    return _counted(*_classes(references, answers)) | {"exact_match": exact}
 
 
 def _fields(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
-    """An answer is right if all its fields are. One that lacks a field's name is searched for the field's classes."""
-    expected = [{name: value for name, value in fields_of(text).items() if value != UNDEFINED} for text in references]
-    fields, right, usual = {}, [bool(one) for one in expected], [bool(one) for one in expected]
-    for name in dict.fromkeys(name for one in expected for name in one):
-        rows = [number for number, one in enumerate(expected) if name in one]
-        truths = [expected[number][name] for number in rows]
-        texts = [fields_of(answers[n].text).get(name, " ".join(words(answers[n].text))) for n in rows]
-        said = [_named(text, set(truths)) for text in texts]
-        fields[name] = {"examples": len(rows)} | _counted(truths, said)
-        for number, truth, guess in zip(rows, truths, said, strict=True):
-            right[number] &= truth == guess
-            usual[number] &= truth == fields[name]["majority_class"]
-    return {"accuracy": fmean(right), "majority_accuracy": fmean(usual), "fields": fields}
+    """Each field is scored by its own kind. An answer is right if all its fields are, free text aside.
+
+    An answer that lacks a field's name is searched for the field's classes.
+    """
+    counts = Counter(name for text in references for name in fields_of(text))
+    names = [name for name, _ in counts.most_common(MOST_FIELDS)]
+    names = [name for name in names if counts[name] > 1 or len(references) < 10]  # not a colon in a description
+    expected = [fields_of(text, names) for text in references]
+    given = [fields_of(answer.text, names) for answer in answers]
+    fields: dict[str, Metrics] = {}
+    right: dict[int, bool] = {}
+    usual: dict[int, bool] = {}
+    for name in names:
+        rows = [n for n, one in enumerate(expected) if name in one and words(one[name]) != [UNDEFINED]]
+        if not rows:
+            continue
+        truths = [expected[n][name] for n in rows]
+        said = [replace(answers[n], text=given[n].get(name, answers[n].text)) for n in rows]
+        kind = _field_kind(truths)
+        fields[name] = {"score": kind, "examples": len(rows)} | SCORERS[kind](truths, said)
+        if name != names[0]:  # `Answer.yes` is about the first field
+            fields[name].pop("average_precision", None)
+        if kind != "text":
+            for number, truth, guess in zip(rows, *CLASSES[kind](truths, said), strict=True):
+                right[number] = right.get(number, True) and truth == guess != OTHER
+                usual[number] = usual.get(number, True) and truth == fields[name]["majority_class"]
+    if not right:
+        return _text(references, answers) | {"fields": fields}
+    metrics = {
+        "accuracy": sum(right.values()) / len(references),
+        "majority_accuracy": sum(usual.values()) / len(references),
+    }
+    for name in AVERAGED:
+        if values := [field[name] for field in fields.values() if name in field]:
+            metrics[name] = fmean(values)
+    return metrics | {"fields": fields}
+
+
+def _field_kind(values: Sequence[str]) -> str:
+    if _is_yes_no(values):
+        return "yes_no"
+    classes = {tuple(words(value)) for value in values}
+    return "class" if len(classes) <= MOST_CLASSES and max(map(len, classes)) <= MOST_CLASS_WORDS else "text"
+
+
+def _is_yes_no(references: Sequence[str]) -> bool:
+    return (
+        fmean(bool(re.match(r"\W*(yes|no)\s*($|[^\w\s])", text, re.IGNORECASE)) for text in references) >= USUAL_SHARE
+    )
 
 
 def _text(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
@@ -130,10 +185,13 @@ def _text(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
     }
 
 
-def _named(answer: str, classes: set[str]) -> str:
-    """The one class that the answer mentions. "Partly cloudy" does not also mention "cloudy", nor does "not cloudy"."""
+def _named(answer: str, classes: Sequence[str]) -> str:
+    """The one class that the answer mentions. "Partly cloudy" does not also mention "cloudy", nor does "not cloudy".
+
+    `classes` has the longest first.
+    """
     found = []
-    for name in sorted(classes, key=lambda name: (-len(name), name)):
+    for name in (name for name in classes if name in answer):
         answer = f" {answer} ".replace(f" not {name} ", " | ") if f"not {name}" not in classes else answer
         if f" {name} " in f" {answer} ":
             found.append(name)
@@ -142,16 +200,36 @@ def _named(answer: str, classes: set[str]) -> str:
 
 
 def _counted(truths: Sequence[str], said: Sequence[str]) -> Metrics:
-    """`confusion[reference][answer]` is a count."""
-    pairs, classes = Counter(zip(truths, said, strict=True)), sorted(set(truths))
-    majority = max(classes, key=Counter(truths).__getitem__)
-    columns = sorted({*classes, *said}, key=lambda name: (name == OTHER, name))
+    """`confusion[reference][answer]` is a count. It and `per_class` name the commonest classes only."""
+    support, claimed = Counter(truths), Counter(said)
+    hits = Counter(truth for truth, guess in zip(truths, said, strict=True) if truth == guess != OTHER)
+    ranked = sorted(support, key=lambda name: (-support[name], name))
+    shown = {name: name for name in ("yes", "no")} | {name: name[:LONGEST_NAME] for name in ranked[:MOST_CLASSES]}
+    pairs = Counter(
+        (shown.get(truth, OTHER), shown.get(guess, OTHER)) for truth, guess in zip(truths, said, strict=True)
+    )
+    rows, columns = (
+        sorted(names, key=lambda name: (name == OTHER, name))
+        for names in ({truth for truth, _ in pairs}, {name for pair in pairs for name in pair})
+    )
+    per_class = {
+        shown[name]: {
+            "precision": hits[name] / max(1, claimed[name]),
+            "recall": hits[name] / support[name],
+            "f1": 2 * hits[name] / (support[name] + claimed[name]),
+            "support": support[name],
+        }
+        for name in sorted(ranked[:MOST_CLASSES])
+        if name != OTHER
+    }
     return {
-        "accuracy": sum(pairs[name, name] for name in classes if name != OTHER) / len(truths),
-        "majority_class": majority,
-        "majority_accuracy": truths.count(majority) / len(truths),
-        "confusion": {truth: {guess: pairs[truth, guess] for guess in columns} for truth in classes},
+        "accuracy": hits.total() / len(truths),
+        "majority_class": shown[ranked[0]],
+        "majority_accuracy": support[ranked[0]] / len(truths),
+        "per_class": per_class,
+        "confusion": {truth: {guess: pairs[truth, guess] for guess in columns} for truth in rows},
     }
 
 
 SCORERS = {"yes_no": _yes_no, "class": _class, "fields": _fields, "text": _text}
+CLASSES = {"yes_no": _decisions, "class": _classes}

@@ -51,7 +51,14 @@ class VisionLanguage(Task):
     frozen = (TOWER,)
     own_keys = ("vision.*", "data.tasks.*.score")
     kept_keys = (
-        *("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps", "vision.horizon"),
+        *(
+            "vision.max_pixels",
+            "vision.tiling",
+            "vision.max_frames",
+            "vision.fps",
+            "vision.frame_rate",
+            "vision.horizon",
+        ),
         *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
     )
     scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
@@ -121,7 +128,8 @@ class VisionLanguage(Task):
     def open(self, spec: str, key: str, split: str) -> Source:
         theirs = {ours: name.strip().lower() for ours, name in self.recipe.data.columns.items()}
         rows = ListCells(super().open(spec, key, split), [*LISTS, *(theirs[name] for name in LISTS if name in theirs)])
-        return MediaSource(rows, [*IMAGES, *VIDEOS, *TURNS, "name", *theirs.values()], self.encoder.reader.folders)
+        named, videos = [*IMAGES, *VIDEOS, *TURNS, "name", *theirs.values()], [*VIDEOS, theirs.get("video", "video")]
+        return MediaSource(rows, named, self.encoder.reader.folders, videos)
 
     def fingerprint(self) -> Any:
         return [self.name, self.encoder.fingerprint()]
