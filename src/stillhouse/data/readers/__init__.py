@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from stillhouse.data.readers import columnar, conll, delimited, fasta, json_rows, plain_text, workbook
+from stillhouse.data.readers import columnar, conll, delimited, fasta, json_rows, plain_text, stockholm, workbook
 from stillhouse.data.records import Reader
 from stillhouse.decoding import unpacked_suffix
 
@@ -19,6 +19,7 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(workbook.SUFFIXES, workbook.read),
     **dict.fromkeys(conll.SUFFIXES, conll.read),
     **dict.fromkeys(fasta.SUFFIXES, fasta.read),
+    **dict.fromkeys(stockholm.SUFFIXES, stockholm.read),
 }
 
 
