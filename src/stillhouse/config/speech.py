@@ -14,6 +14,8 @@ class Speech(Section):
     """Put transcripts that are all in capitals, as LibriSpeech's are, in lower case."""
     keep_empty: bool = False
     """Train rows whose text is empty as clips without speech. A missing or null text is unusable either way."""
+    join_cues: bool = False
+    """Join cues or segments that follow each other in one recording into clips of up to the model's window."""
     spec_augment: float = Field(default=0.0, ge=0, le=0.5)
     """SpecAugment: the share of each clip's frames, and of its mel bins, that is masked in training (usually 0.05)."""
     normalizer: Literal["multilingual", "english", "none"] = "multilingual"

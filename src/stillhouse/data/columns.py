@@ -25,6 +25,7 @@ WINDOW = ("start", "end", "video_start", "video_end", "start_time", "end_time", 
 # A hub row has `audio` with the bytes, and `path` from its maker's disk.
 AUDIO = ("audio", "audio_filepath", "audio_path", "audio_file", "file_name", "path", "file", "filename", "wav")
 TRANSCRIPTS = ("text", "sentence", "raw_transcription", "transcription", "transcript", "raw_text", "normalized_text")
+CUES = ("subtitles", "subtitle", "srt", "vtt", "cues", "segments", "chunks")
 LANGUAGE = ("language", "locale", "lang", "source_lang")
 
 SEQUENCES = ("sequence", "seq", "rna", "text")

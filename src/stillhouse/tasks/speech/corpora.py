@@ -1,4 +1,4 @@
-"""Speech corpora as published: LibriSpeech, Common Voice, LJSpeech, subtitles, and folders with a metadata file.
+"""Speech corpora as published: LibriSpeech, Common Voice, LJSpeech, Kaldi, subtitles, and folders with metadata.
 
     Common Voice   `clips/` beside `train.tsv` and, for validation, `dev.tsv`
     LibriSpeech    recordings beside `*.trans.txt` files, at any depth
@@ -21,6 +21,7 @@ from stillhouse.data.records import Problem, Record, reader
 from stillhouse.data.sources import NOT_DATA, FileSource, Source, _in_order, _pick_split, _walk, open_source
 from stillhouse.decoding import open_text, refuse_damage
 from stillhouse.tasks.speech import subtitles
+from stillhouse.tasks.speech.kaldi import KaldiSource
 
 METADATA = ("metadata.csv", "metadata.jsonl", "metadata.tsv", "metadata.parquet")
 CHAPTER = ".trans.txt"
@@ -32,6 +33,8 @@ SUFFIXES = (".flac", ".wav", ".opus", ".ogg", ".mp3", ".m4a")
 def open_corpus(spec: str, key: str, split: str) -> Source:
     """As `open_source`, but of a corpus's folder only the transcripts are read, not its notes and other tables."""
     folder = Path(os.path.expanduser(spec))  # noqa: PTH111  (pathlib's raises for an unknown ~user)
+    if spec.strip() and (folders := kaldi_folders(folder.absolute(), key, split)):
+        return KaldiSource(spec, folders)
     if spec.strip() and (subtitled := _subtitles(folder.absolute(), key, split)):
         return FileSource(spec, dict.fromkeys(subtitled, subtitles.read))
     if spec.strip() and os.path.isdir(folder) and (paths := _transcripts(folder.absolute(), key, split)):  # noqa: PTH112
@@ -41,6 +44,18 @@ def open_corpus(spec: str, key: str, split: str) -> Source:
     else:
         return source
     return FileSource(spec, {path: read for path in files if (read := _own_reader(path) or files[path])})
+
+
+def kaldi_folders(path: Path, key: str, split: str) -> list[Path]:
+    """The folder that is named, or whose wav.scp is; or its subfolders of this split. A manifest beside them wins."""
+    if path.name == "wav.scp" and os.path.isfile(path):  # noqa: PTH113
+        return [path.parent]
+    if not os.path.isdir(path):  # noqa: PTH112
+        return []
+    found = [*path.glob("wav.scp")] or _in_order(path.glob("*/wav.scp"))
+    if not found or _transcripts(path, key, split):
+        return []
+    return [file.parent for file in _pick_split(found, path, key, split)]
 
 
 def _subtitles(path: Path, key: str, split: str) -> list[Path]:

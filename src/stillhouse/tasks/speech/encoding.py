@@ -14,7 +14,7 @@ import numpy as np
 
 from stillhouse.config.schema import Recipe
 from stillhouse.data import media
-from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS, is_filled
+from stillhouse.data.columns import AUDIO, CUES, LANGUAGE, TRANSCRIPTS, is_filled
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, Tally, UnusableRow
 from stillhouse.data.switches import stray_media
@@ -23,7 +23,7 @@ from stillhouse.tasks.speech.prompts import TASKS, Prompts, has_spaces
 from stillhouse.tasks.speech.segments import CHANNEL, channel_of, is_exact, is_time_field, segment_of
 
 REVISION = 3
-FIELDS = frozenset((*AUDIO, *TRANSCRIPTS, *LANGUAGE, "translation", "target_lang", "taskname"))
+FIELDS = frozenset((*AUDIO, *CUES, *TRANSCRIPTS, *LANGUAGE, "translation", "target_lang", "taskname"))
 GOALS = {"transcription": "transcribe", "asr": "transcribe", "translation": "translate", "ast": "translate"}
 SUBFOLDERS = ("clips",)  # Common Voice's
 MAX_TRANSCRIPT_SIZE = 100_000  # far over any model's tokens; it spares the tokenizer a row of many megabytes
@@ -194,7 +194,8 @@ class SpeechEncoder:
         window = self.window / self.rate
         samples = read_audio(audio, self.rate, offset, min(seconds or math.inf, window + 2 * CODEC_PADDING), channel)
         if len(samples) > self.window + CODEC_PADDING * self.rate:
-            raise UnusableRow(f"the audio is longer than the model's {window:g} s; split it and its transcript")
+            what = f"the segment at {offset:g} s" if seconds else "the audio"
+            raise UnusableRow(f"{what} is longer than the model's {window:g} s; split it, or give it `subtitles`")
         if seconds and len(samples) < (seconds - CODEC_PADDING) * self.rate:
             raise UnusableRow(f"the audio ends before offset + duration, {offset + seconds:g} s")
         if not len(samples) or (has_speech and not samples.any()):

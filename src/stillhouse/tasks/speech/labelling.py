@@ -33,7 +33,9 @@ class SpeechLabeller(Labeller):
     task: Speech
 
     def is_corpus(self, folder: Path) -> bool:
-        return bool(corpora._transcripts(folder, "DATA", "train"))
+        return ((folder / "wav.scp").exists() and (folder / "text").exists()) or bool(
+            corpora._transcripts(folder, "DATA", "train")
+        )
 
     def fields_of(self, line: str) -> Fields:
         return {"audio": line}

@@ -1,7 +1,10 @@
 """Subtitles as clips: each cue is a segment of the recording that lies beside the file, under the same name."""
 
+import html
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import pysubs2
 
@@ -16,8 +19,21 @@ RECORDINGS = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".aac", ".mp4", 
 @reader("subtitles")
 def read(path: Path) -> Iterator[Record | Problem]:
     """Cues are numbered from 1, in place of lines."""
+    cues, audio = cues_of(path), _recording(path)
+    for number, cue in enumerate(cues, 1):
+        yield (
+            Problem(str(path), number, cue)
+            if isinstance(cue, str)
+            else Record(str(path), number, {"audio": audio} | cue)
+        )
+
+
+def cues_of(path: Path) -> list[dict[str, Any] | str]:
+    """Each cue's fields, or why it is unusable."""
     with open_text(path) as file:
         text = refuse_damage(file.read(), path, 1)
+    is_web = path.suffix.lower() == ".vtt"
+    text = _cue_blocks(text) if is_web else text
     try:
         cues = [cue for cue in pysubs2.SSAFile.from_string(text, path.suffix.lower()[1:]) if not cue.is_comment]
     except (pysubs2.Pysubs2Error, ValueError, IndexError) as error:
@@ -26,15 +42,21 @@ def read(path: Path) -> Iterator[Record | Problem]:
         raise InputError(
             f"{path}: of its {arrows} cues only {len(cues)} have times such as 00:01:02,500. Fix the rest."
         )
-    audio = _recording(path)
-    for number, cue in enumerate(cues, 1):
-        if cue.end <= cue.start:
-            yield Problem(str(path), number, "the cue does not end after it starts")
-        elif not cue.plaintext.strip():
-            yield Problem(str(path), number, "the cue has no text")
-        else:
-            times = {"offset": cue.start / 1000, "duration": (cue.end - cue.start) / 1000}
-            yield Record(str(path), number, {"audio": audio, "text": cue.plaintext, **times})
+    return [_fields(cue, html.unescape(cue.plaintext) if is_web else cue.plaintext) for cue in cues]
+
+
+def _cue_blocks(text: str) -> str:
+    """WebVTT without its notes, styles and cue names, which pysubs2 would add to the text of the cue before."""
+    timed = (re.search(r"^.*-->(?s:.*)", block, re.MULTILINE) for block in re.split(r"\n{2,}", text))
+    return "\n\n".join(block[0] for block in timed if block)
+
+
+def _fields(cue: pysubs2.SSAEvent, text: str) -> dict[str, Any] | str:
+    if cue.end <= cue.start:
+        return "the cue does not end after it starts"
+    if not text.strip():
+        return "the cue has no text"
+    return {"text": text, "offset": cue.start / 1000, "duration": (cue.end - cue.start) / 1000}
 
 
 def _recording(path: Path) -> str:

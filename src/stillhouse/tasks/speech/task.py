@@ -22,7 +22,7 @@ from transformers import (
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
-from stillhouse.data.columns import AUDIO
+from stillhouse.data.columns import AUDIO, CUES
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record, UnusableRow
@@ -37,6 +37,7 @@ from stillhouse.tasks.base import Task
 from stillhouse.tasks.speech.attention import attend_by_head
 from stillhouse.tasks.speech.audio import stream_audio, windows
 from stillhouse.tasks.speech.corpora import open_corpus
+from stillhouse.tasks.speech.cues import CuedSource
 from stillhouse.tasks.speech.decoding import decode, detect_language, listen
 from stillhouse.tasks.speech.encoding import SUBFOLDERS, SpeechEncoder
 from stillhouse.tasks.speech.features import log_mel, spec_augment
@@ -178,7 +179,9 @@ class Speech(Task):
         self._spoken.update(languages)
 
     def open(self, spec: str, key: str, split: str) -> Source:
-        return MediaSource(open_corpus(spec, key, split), [*AUDIO, *self.recipe.data.columns.values()], SUBFOLDERS)
+        window = self.extractor.n_samples / self.extractor.sampling_rate
+        rows = CuedSource(open_corpus(spec, key, split), window, self.recipe.speech.join_cues)
+        return MediaSource(rows, [*AUDIO, *CUES, *self.recipe.data.columns.values()], SUBFOLDERS)
 
     def fingerprint(self) -> Any:
         return [self.name, self.encoder.fingerprint()]
