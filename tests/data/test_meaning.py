@@ -7,12 +7,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import stillhouse
 from stillhouse import InputError
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.sources import open_source
 from stillhouse.data.splits import check_usable
 from stillhouse.training.build import indexed, resolve_run
 from tests import tiny
+from tests.tasks.speech import whisper
 
 WORDS, END = tiny.tokenizer(), "<|im_end|>"
 PLAIN = ["Black.", "Three.", "Dry.", "Tuesday."]
@@ -174,3 +176,25 @@ def test_messages_name_the_right_remedy(read, tmp_path):
     with pytest.raises(InputError, match=r"Raise data.max_length") as raised:
         read([PAIR, PAIR | {"prompt": "x" * 99}], max_length=50)
     assert "max_unusable" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "columns", "listed"),
+    [
+        ("a.csv", "Nr.;Q (1);A [2]\n1;a;x\n2;b;y\n", {"prompt": "Q (1)", "completion": "A [2]"}, []),
+        ("a.tsv", "#\tprompt\tcompletion\n1\ta\tx\n2\tb\ty\n", {}, []),
+        ("a.tsv", 'prompt\tcompletion\n"a\tx\nb\tc\td\ne"\ty\n', {}, [3]),
+        ("a.csv", "prompt,completion\né,x\nb,\udcff\nc,y\n", {}, [3]),
+        ("a.json", '[{"prompt": "é", "output": "x"},\n{"text": "\udcff"},\n{"prompt": "c", "output": "y"}]', {}, [2]),
+    ],
+)
+def test_odd_headers_and_one_bad_row_cost_no_other_row(read, tmp_path, name, content, columns, listed):
+    (tmp_path / name).write_bytes(content.encode(errors="surrogateescape"))
+    replies, problems = read(tmp_path / name, columns=columns, max_unusable=0.5)
+    assert (replies, [problem.line for problem in problems]) == (["x", "y"], listed)
+
+
+def test_a_speech_model_on_text_asks_for_a_language_model(tmp_path):
+    with pytest.raises(InputError, match="choose a language model") as raised:
+        stillhouse.evaluate(whisper.save(tmp_path), tiny.CASES / "plain.jsonl")
+    assert "data.columns" not in str(raised.value) and "data.validation" not in str(raised.value)

@@ -89,7 +89,7 @@ def _by_validation(
             run.task.derive({"text.generate": True})
         if judged and not (run.task.name == "text" and run.recipe.text.generate):
             raise InputError("--judge compares the replies that a text model generates. Remove it.")
-        with indexed(run) as splits:
+        with indexed(run, validation_key="DATA") as splits:
             check_usable(splits, recipe.data.max_unusable, None)
             scored: list[Example] = []
             answers: list[Any] = []

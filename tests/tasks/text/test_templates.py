@@ -8,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+import stillhouse
 from stillhouse.config.schema import Data
 from stillhouse.tasks.text.encoding import TextEncoder
 from stillhouse.tasks.text.formats import read_chat
@@ -257,3 +258,14 @@ def test_under_any_template_each_reply_follows_the_ids_of_its_generation_prompt(
             whole = words.decode(prompt + reply)
             assert whole.removesuffix(END).strip().endswith(message["content"].strip()) and "#" not in text
             assert whole.count("<think>") == whole.count("</think>"), words.chat_template
+
+
+@pytest.mark.parametrize("name", ["empty-channel", "opens-think", "empty-think"])
+def test_what_was_learnt_is_what_eval_scores_and_predict_writes(recipe, tmp_path, name):
+    words, data = tiny.tokenizer(template(name)), str(tiny.CASES / "plain.jsonl")
+    words.add_tokens(["\n\n"])
+    model = tiny.save(tmp_path / "model", tiny.causal_lm(vocab_size=260), words)
+    run = tiny.run(recipe, tmp_path / "run", model__name=model, data__train=data, train__max_steps=150).output
+    questions, answers = zip(*(row.values() for row in rows("plain")), strict=True)
+    assert stillhouse.evaluate(run, data)["exact_match"] == 1
+    assert [reply.split()[-1] for reply in stillhouse.predict(run, questions)] == list(answers)

@@ -179,14 +179,17 @@ def _rows(path: Path, file: TextIO, first_line: int, **dialect: Any) -> Iterator
 
 def _tabs_are_quoted(path: Path, file: TextIO, header: Row) -> bool:
     """Spreadsheets quote TSV cells. Common Voice and most scripts do not, and a cell may then begin with a quotation
-    mark that would swallow the rows after it. Marks may join lines only if that makes more of them fit the header."""
+    mark that would swallow the rows after it. Marks may join lines only if that mends more rows than it swallows."""
 
-    def fits(**dialect: Any) -> Counter[bool]:
-        return Counter(row.fits(header) for row in _rows(path, file, header.line + 1, delimiter="\t", **dialect))
+    def fits(**dialect: Any) -> Counter[str]:
+        body = _rows(path, file, header.line + 1, delimiter="\t", **dialect)
+        # A line of code that is indented by a tab may fit too.
+        return Counter("misfit" if not row.fits(header) else "whole" if row.cells[0] else "indented" for row in body)
 
     plain = fits(quotechar=None)
     try:
         quoted = fits(strict=True)
     except InputError:
         return False
-    return quoted == plain or quoted[False] < plain[False] or len(header.cells) == 1
+    mended, swallowed = (plain[kind] - quoted[kind] for kind in ("misfit", "whole"))
+    return quoted == plain or mended > max(0, swallowed) or len(header.cells) == 1
