@@ -197,11 +197,11 @@ def _open(folder: RunFolder, recipe: Recipe, splits: Splits, digests: dict[str, 
 def _conclude(run: RunSpec, state: State, sampler: Sampler) -> None:
     if state.step < sampler.steps:
         log.info("Stopped early at step %d: no better score in %d validations.", state.step, state.stale)
+    keys, remedy = [run.recipe.train.best_by], "Lower optim.lr."
+    if run.task.head == "language":  # a classifier's loss often rises while its answers improve
+        keys, remedy = ["loss", *keys, *run.task.scores], "Lower optim.lr, or mix in general data with data.mix."
     for name, after in state.best.items():
-        for key in dict.fromkeys(["loss", run.recipe.train.best_by, *run.task.scores]):
+        for key in dict.fromkeys(keys):
             old, new = state.first[name].get(key), after.get(key)
             if old is not None and new is not None and run.task.direction(key) * (new - old) > 0:
-                log.warning(
-                    f"Training made '{name}' worse: {key} went from {old:.4f} to {new:.4f}. Lower optim.lr, or mix "
-                    "in general data with data.mix."
-                )
+                log.warning(f"Training made '{name}' worse: {key} went from {old:.4f} to {new:.4f}. {remedy}")

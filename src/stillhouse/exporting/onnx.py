@@ -87,6 +87,7 @@ class Onnx(Merged):
         axes = {name: {0: "batch"} if value.is_floating_point() else by_token for name, value in inputs.items()}
         output = "sentence_embedding" if self.task.head == "embed" else "logits"
         axes[output] = by_token if self.task.head == "tag" else {0: "batch"}
+        torch.onnx.register_custom_op_symbolic("aten::rms_norm", _rms_norm, OPSET)
         try:
             with _quiet():
                 torch.onnx.export(
@@ -140,6 +141,13 @@ class _Graph(nn.Module):
 
     def forward(self, *values: Tensor) -> Tensor:
         return self.run(dict(zip(self.names, values, strict=True)))
+
+
+def _rms_norm(graph: Any, states: Any, shape: Any, weight: Any, epsilon: Any) -> Any:
+    """Over the last axis. ONNX has an operator for it only from opset 23."""
+    mean_square = graph.op("ReduceMean", graph.op("Mul", states, states), axes_i=[-1])
+    norm = graph.op("Sqrt", graph.op("Add", mean_square, graph.op("CastLike", epsilon, states)))
+    return graph.op("Mul", graph.op("Div", states, norm), weight)
 
 
 def _session(file: Path) -> Runner:

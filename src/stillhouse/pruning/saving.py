@@ -44,7 +44,8 @@ def save(pruned: Pruned, task: Task, facts: dict[str, Any], stored: torch.dtype,
         _save_vocabulary(task, pruned.tokens, folder)
     if window := facts.get("window"):
         _save_window(task, window, folder)
-    metadata: dict[str, Any] = {"version": METADATA_VERSION, "settings": saved_settings(teacher, task.kept_keys)}
+    settings = saved_settings(teacher, task.kept_keys + task.noted_keys)
+    metadata: dict[str, Any] = {"version": METADATA_VERSION, "settings": settings}
     metadata["shrunk"] = {"teacher": teacher} | facts
     (folder / METADATA_FILE).write_text(json.dumps(metadata), encoding="utf-8")
     write_pruned_card(metadata["shrunk"], folder)

@@ -45,6 +45,7 @@ class Task(ABC):
     frozen: ClassVar[tuple[str, ...]] = ()  # the default of `model.freeze`
     own_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys that not every task reads; the others refuse them
     kept_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys saved with the model, for `eval` and `predict`
+    noted_keys: ClassVar[tuple[str, ...]] = ()  # saved too, for the task itself to read
     scores: ClassVar[
         dict[str, int]
     ] = {}  # metrics of `Scoring.score` that can pick the best model; -1: higher is better

@@ -6,8 +6,10 @@ import json
 import pytest
 from typer.testing import CliRunner
 
+import stillhouse
 from stillhouse import InputError
 from stillhouse.cli import app
+from tests import tiny
 from tests.tasks.heads.tiny_heads import classes
 
 
@@ -41,3 +43,11 @@ def test_eval_gives_a_score_with_its_interval_and_baseline_on_one_line(run, tmp_
     lines = call("eval", run(classes(9), train__max_steps=1).output, tmp_path / "run.jsonl").splitlines()
     assert next(line for line in lines if line.startswith("accuracy:")).endswith("; baseline 0.3333)")
     assert next(line for line in lines if line.startswith("per_class.place:")).endswith("support 3")
+
+
+def test_the_columns_that_were_named_in_training_need_not_be_named_again(run, tmp_path):
+    rows = [{"title": "of", "note": row["text"], "kind": row["label"], "label": "x"} for row in classes(9)]
+    model = run(rows, train__max_steps=1, data__columns={"text": "note", "label": "kind"}).output
+    plain = tiny.write_rows(tmp_path / "plain.jsonl", classes(9))
+    assert stillhouse.evaluate(model, tmp_path / "run.jsonl")["loss"] == stillhouse.evaluate(model, plain)["loss"]
+    assert stillhouse.predict(model, str(tmp_path / "run.jsonl")) == stillhouse.predict(model, plain)

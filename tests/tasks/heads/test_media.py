@@ -3,11 +3,13 @@
 import json
 import random
 import wave
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
+from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForMaskedLM, EsmTokenizer, ViTImageProcessorPil, pipeline
 
 import stillhouse
@@ -18,6 +20,14 @@ from tests.tasks.speech import whisper
 
 RNA = {"model.name": "rna-small", "model.config": SHAPE | {"num_key_value_heads": 2}}
 LEARNS = {"train.epochs": 4, "train.batch_size": 8, "optim.lr": 5e-3}
+
+
+def assert_exports(result, data, tmp_path):
+    """The export itself compares onnxruntime's outputs with the model's."""
+    if find_spec("onnx") and find_spec("onnxruntime"):
+        found = stillhouse.export(result.output, format="onnx", quantize="int8", data=data, output=tmp_path / "onnx")
+        assert found["score"] == pytest.approx(stillhouse.evaluate(result.output, data)[found["metric"]], abs=1e-3)
+        assert found["quantized"]["score"] == pytest.approx(found["score"], abs=0.1)
 
 
 def sequences(count):
@@ -32,6 +42,18 @@ def test_an_rna_regressor_from_columns_of_any_name(run, tmp_path):
     assert stillhouse.evaluate(result.output, data)["spearman"] > 0.8
     theirs = pipeline("text-classification", str(result.model))("GGAUGGC")[0]["score"]
     assert fields(result.output, "ggatggc")[0]["label"] == pytest.approx(theirs, rel=1e-4)
+    assert_exports(result, data, tmp_path)
+
+
+def test_a_new_rna_model_starts_on_its_neighbours_and_a_saved_one_keeps_its_weights(run):
+    rows = [{"sequence": one, "score": number / 3} for number, one in enumerate(sequences(4))]
+    wider = {"model.name": "rna-small", "model.config": RNA["model.config"] | {"hidden_size": 64}}
+    model = AutoModel.from_pretrained(run(rows, **wider, train__max_steps=1, optim__lr=0).model)
+    weights = model(torch.randint(5, 9, (1, 12), generator=torch.manual_seed(0)), output_attentions=True).attentions[0]
+    assert weights[0, :, 6].argmax(-1).tolist() == [7, 5, 8, 4]
+    trained = run(rows, "trained", **RNA, train__max_steps=1).model
+    saved = load_file(trained / "model.safetensors")["model.embed_tokens.weight"]
+    assert torch.equal(AutoModel.from_pretrained(trained).embed_tokens.weight, saved)
 
 
 @pytest.mark.parametrize("model", ["ours", "esm"])
@@ -50,6 +72,7 @@ def test_dot_brackets_are_tags(run, tmp_path, model):
     brackets = str.maketrans("GCAT", "()..")
     result = run([{"sequence": one, "structure": one.translate(brackets)} for one in sequences(32)], **keys | LEARNS)
     assert stillhouse.predict(result.output, "ggatacc") == ["((...))"]
+    assert_exports(result, tmp_path / "run.jsonl", tmp_path)
 
 
 @pytest.mark.parametrize("kind", ["vit", "dinov2"])
@@ -75,6 +98,7 @@ def test_an_image_classifier_from_a_folder_for_each_class(run, tmp_path, kind):
     )
     assert stillhouse.label(result.output, folder, output=tmp_path / "labelled.jsonl")["kept"] == 6
     assert stillhouse.evaluate(result.output, tmp_path / "labelled.jsonl")["accuracy"] == 1
+    assert_exports(result, tmp_path / "photos", tmp_path)
 
 
 def test_an_audio_classifier_hears_no_longer_than_its_clips_are(run, tmp_path):
@@ -91,3 +115,4 @@ def test_an_audio_classifier_hears_no_longer_than_its_clips_are(run, tmp_path):
     assert fields(result.output, str(folder / "7.wav"))[0]["probabilities"]["high"] == pytest.approx(
         theirs["score"], 1e-2
     )
+    assert_exports(result, tmp_path / "tones", tmp_path)

@@ -29,6 +29,7 @@ class RnaConfig(PreTrainedConfig):
     pad_token_id: int = TOKENS.index("<pad>")
     mask_token_id: int = TOKENS.index("<mask>")
 
+    local_init: bool = False  # from random weights, each head of the first layer starts on one neighbour
     pairing_bias: bool = True
     use_experts: bool = False
     num_experts: int = 4  # routed ones; one more is shared

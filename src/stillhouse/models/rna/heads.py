@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
 from transformers.utils import ModelOutput, can_return_tuple
@@ -26,7 +27,7 @@ class RnaWithHead(RnaPreTrainedModel):
     def __init__(self, config: RnaConfig) -> None:
         super().__init__(config)
         self.model = RnaModel(config)
-        self.classifier = nn.Linear(config.hidden_size, config.num_labels)
+        self.classifier = nn.Linear(config.hidden_size * (2 if self.pools else 1), config.num_labels)
         self.post_init()
 
     @can_return_tuple
@@ -44,10 +45,12 @@ class RnaWithHead(RnaPreTrainedModel):
             input_ids, attention_mask, None, inputs_embeds, output_hidden_states, output_attentions, return_dict=True
         )
         states, loss = output.last_hidden_state, None
-        if self.pools:  # the mean: masked pretraining gives the first token nothing to do
-            real = input_ids != self.config.pad_token_id if attention_mask is None else attention_mask
-            real = real.to(states.dtype)[..., None]
-            states = (states * real).sum(1) / real.sum(1).clamp(min=1)
+        if self.pools:  # the mean counts motifs, and the maximum says whether there is one
+            real = (input_ids != self.config.pad_token_id if attention_mask is None else attention_mask.bool())[
+                ..., None
+            ]
+            mean = (states * real).sum(1) / real.sum(1).clamp(min=1)
+            states = torch.cat([mean, states.masked_fill(~real, -torch.inf).amax(1)], -1)
         logits = self.classifier(states)
         if labels is not None:
             loss = self.loss_function(logits=logits, labels=labels, pooled_logits=logits, config=self.config)

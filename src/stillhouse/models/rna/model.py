@@ -17,6 +17,7 @@ from stillhouse.models.rna.config import TOKENS, RnaConfig
 
 PAIRS = {"AU": 2.0, "GC": 3.0, "GU": 0.8}
 # The prior's score for each two tokens. The last row and column are for a position whose base is to be predicted.
+NEIGHBOUR_LOGIT, FAST_PAIRS = 5.0, 4  # at the start, what each of so many rotary pairs adds at a head's neighbour
 SCORES = [[PAIRS.get(a + b) or PAIRS.get(b + a, 0.0) for b in TOKENS] + [-1.0] for a in TOKENS]
 SCORES.append([-1.0] * (len(TOKENS) + 1))
 
@@ -56,7 +57,7 @@ class PairingPrior(nn.Module):
         table = self.to_heads(functional.gelu(self.expand(scores[..., None]))).permute(2, 0, 1)  # [heads, kinds, kinds]
         kinds = input_ids.clamp(max=TOKENS.index("N")).masked_fill(selected, len(TOKENS))
         one_hot = functional.one_hot(kinds, len(SCORES)).to(table.dtype)[:, None]  # [batch, 1, length, kinds]
-        return one_hot @ table @ one_hot.mT  # [batch, heads, length, length]
+        return one_hot @ table @ one_hot.transpose(-1, -2)  # [batch, heads, length, length]
 
 
 class Attention(nn.Module):
@@ -77,7 +78,7 @@ class Attention(nn.Module):
         key, value = key.repeat_interleave(self.group, 1), value.repeat_interleave(self.group, 1)
         weights = None
         if eager:
-            weights = (query * self.head_dim**-0.5 @ key.mT + bias).softmax(-1)
+            weights = (query * self.head_dim**-0.5 @ key.transpose(-1, -2) + bias).softmax(-1)
             mixed = weights @ value
         else:
             mixed = functional.scaled_dot_product_attention(query, key, value, bias)
@@ -167,6 +168,29 @@ class RnaPreTrainedModel(PreTrainedModel):
             initialization.normal_(module.weight, std=module.in_features**-0.5)
 
 
+def _start_on_neighbours(model: "RnaModel") -> None:
+    """The first layer starts as a convolution: its heads attend to the bases at +1, -1, +2, -2 and so on.
+
+    From even attention, a label that depends on a motif gives almost no gradient for the first thousand steps. Here
+    all embeddings share a first entry, which queries and keys read, and the rotary angles do the rest.
+    """
+    config = model.config
+    embeddings, attention = model.embed_tokens.weight, model.layers[0].self_attn
+    shared = config.initializer_range * config.hidden_size**0.5  # as long as the rest of an embedding
+    gain = (NEIGHBOUR_LOGIT * config.head_dim**0.5 * 2 / config.hidden_size) ** 0.5
+    pairs = torch.arange(config.head_dim // 2)
+    frequencies, gains = config.rope_theta ** (-2 * pairs / config.head_dim), gain * (pairs < FAST_PAIRS)
+    heads = torch.arange(config.num_attention_heads)
+    angles = ((heads // 2 + 1) * (-1) ** heads)[:, None] * frequencies
+    columns = {
+        embeddings: torch.full((len(embeddings),), shared),
+        attention.q_proj.weight: torch.cat([gains * angles.cos(), gains * angles.sin()], 1).flatten(),
+        attention.k_proj.weight: torch.cat([gains, 0 * gains]).repeat(config.num_key_value_heads),
+    }
+    for weight, column in columns.items():
+        weight.data[:, 0] = column
+
+
 class RnaModel(RnaPreTrainedModel):
     def __init__(self, config: RnaConfig) -> None:
         super().__init__(config)
@@ -175,6 +199,8 @@ class RnaModel(RnaPreTrainedModel):
         self.layers = nn.ModuleList(RnaLayer(config) for _ in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_init()
+        if config.local_init:
+            _start_on_neighbours(self)
 
     @can_return_tuple
     def forward(

@@ -15,6 +15,7 @@ from torch import Tensor
 from stillhouse.batch import Batch, moved
 from stillhouse.config.loading import flatten
 from stillhouse.config.schema import Recipe
+from stillhouse.data.columns import renamed
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.readers import plain_text
@@ -26,7 +27,8 @@ from stillhouse.errors import InputError
 from stillhouse.models import matmul, unpadded
 from stillhouse.models.head import Head
 from stillhouse.models.loading import ModelSource
-from stillhouse.models.saved_head import saved_head
+from stillhouse.models.rna.config import RnaConfig
+from stillhouse.models.saved_head import saved_head, saved_keys
 from stillhouse.tasks.base import Task, vocabulary_size
 from stillhouse.tasks.heads import cells
 from stillhouse.tasks.heads.answer import Answer, as_json
@@ -60,6 +62,7 @@ class HeadTask(Task):
     fields = ("text", "text_pair", "image", "audio", "label", "probabilities", "task", "difficulty")
     own_keys = ("head.*",)
     kept_keys = ("model.head", "head.*", "data.max_length", "data.max_unusable")
+    noted_keys = ("data.columns.*",)
     not_cacheable = None
 
     keeps_head = True  # the student's checkpoint has the head that is wanted
@@ -72,6 +75,8 @@ class HeadTask(Task):
         }
         self.medium, self.saved = medium_of(student.config), saved_head(student)
         self._refuse_keys()
+        if student.random and isinstance(student.config, RnaConfig) and "local_init" not in recipe.model.config:
+            student.config.local_init = True
         self.derive({"model.head": self.head})
         if not self.training and self.saved.head != self.head and self.head != "embed":
             raise InputError(
@@ -86,6 +91,8 @@ class HeadTask(Task):
         self.packs = all(map(self._unpads, filter(None, (student, teacher))))
         self._notices: set[str] = set()
         self._reviewed = False
+        saved = {} if self.training or recipe.data.columns else saved_keys(student)
+        self._trained_columns = {key.split(".")[2]: str(saved[key]) for key in saved if key.startswith("data.columns.")}
         self._label_columns = recipe.head.labels  # those that the user named, before any are derived
 
     @classmethod
@@ -151,7 +158,7 @@ class HeadTask(Task):
             return folders
         source = super().open(spec, key, split)
         if self.medium != "text":
-            return MediaSource(source, [*INPUTS[self.medium], *self.recipe.data.columns.values()])
+            return MediaSource(source, [*INPUTS[self.medium], *self._named_columns.values()])
         if isinstance(source, FileSource):
             files = {path: read_lines if read is plain_text.read else read for path, read in source.files.items()}
             return replace(source, files=files)
@@ -163,7 +170,7 @@ class HeadTask(Task):
 
     def fingerprint(self) -> Any:
         readers = [one.fingerprint() for one in (self.preprocessor, self.teacher_preprocessor) if one]
-        return [REVISION, self.head, readers, self.recipe.head.separator, self._label_columns]
+        return [REVISION, self.head, readers, self.recipe.head.separator, self._label_columns, self._trained_columns]
 
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         self._notices = set()
@@ -173,9 +180,20 @@ class HeadTask(Task):
             except UnusableRow as reason:
                 yield Problem(record.file, record.line, str(reason))
 
+    @property
+    def _named_columns(self) -> dict[str, str]:
+        return self.recipe.data.columns or self._trained_columns
+
+    def as_in_training(self, record: Record) -> Record:
+        """Where a row has a column that `data.columns` named in training, it plays the same part."""
+        if "labelled" in record.fields:  # `label` wrote it, under our names
+            return record
+        named = self._trained_columns.items()
+        return renamed(record, {ours: theirs for ours, theirs in named if theirs.strip().lower() in record.fields})
+
     def with_columns(self, records: Iterable[Record], labelled: bool) -> Iterator[tuple[Record, Columns]]:
         """Each file's columns follow from its first rows, and are found again where new fields or labels begin."""
-        for file, of_file in groupby(records, lambda record: record.file):
+        for file, of_file in groupby(map(self.as_in_training, records), lambda record: record.file):
             columns, names = Columns(()), set[str]()
             while chunk := list(islice(of_file, SAMPLE_ROWS)):
                 table = Table([record.fields for record in chunk], file, self.medium)
@@ -183,9 +201,7 @@ class HeadTask(Task):
                     columns = table.columns(self.head, self._label_columns or (), labelled)
                     names.update(table.names)
                 if unread := [name for name in columns.unread if name not in self.recipe.data.group_by]:
-                    read = ", ".join(
-                        self.recipe.data.columns.get(name, name) for name in columns.inputs + columns.labels
-                    )
+                    read = ", ".join(self._named_columns.get(name, name) for name in columns.inputs + columns.labels)
                     self._notices.add(f"The columns {read} are read. These are not: {', '.join(unread[:20])}.")
                 yield from ((record, columns) for record in chunk)
 

@@ -6,7 +6,7 @@ NARROW = 128  # a model no wider than this needs the rate and the epochs of rand
 
 
 def training_defaults(rows: int, medium: str, width: int, random: bool, lora: bool) -> dict[str, Any]:
-    """A few texts need more epochs to make enough updates: 9 at 400 rows, 3 at 10,000 and 1 from 200,000."""
+    """A few texts need more epochs to make enough updates: 9 at 400 rows, 3 at 10,000 and 1 from 80,000."""
     epochs = min(20, max(1, round(3 * (10_000 / rows) ** (1 / 3))))
     if random or width <= NARROW:
         epochs, lr = 2 * epochs, 1e-3

@@ -34,7 +34,7 @@ class ClassLabeller(Labeller):
 
     def questions(self, record: Record) -> list[Question]:
         """A label that the row had stays in it, as `given_label`."""
-        task, fields = self.task, record.fields
+        task, fields = self.task, self.task.as_in_training(record).fields
         columns = Table([fields], record.file, task.medium).columns(task.head, labelled=False).inputs
         if task.medium != "text":
             asked: Fields = {task.medium: media.find(fields[columns[0]], record.file)}

@@ -90,6 +90,7 @@ def tag_scores(words: Sequence[Sequence[str]], truths: Sequence[list[str]], gues
         "accuracy": float(right[:, 0].sum() / len(truth)),
         "accuracy_interval": interval(len(right), lambda rows: right[rows, 0].sum() / right[rows, 1].sum()),
         "baseline_accuracy": max(Counter(truth).values()) / len(truth),
+        "accuracy_per": "token",
     }
     if not any(ENTITY_TAG.fullmatch(tag) for tag in {*truth, *guess}):
         return _word_scores(truths, guesses) | metrics
