@@ -16,6 +16,7 @@ nav:
       - speech.md
       - vision.md
       - rna.md
+      - task-models.md
   - Make it small:
       - shrinking.md
       - labelling.md

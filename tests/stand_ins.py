@@ -9,11 +9,16 @@ import re
 from itertools import pairwise
 from pathlib import Path
 
+from transformers import AutoModel
+
+from stillhouse.models.embedding import Embedding, write_embedding
 from tests import tiny, tiny_rna
+from tests.tasks.heads import tiny_heads
 from tests.tasks.speech import whisper
 from tests.tasks.vision import tiny_vision
 
 ROWS = 6
+TAGGED = [(word, topic) for topic, words in tiny_heads.TOPICS.items() for word in words]
 
 
 def modality_of(*models):
@@ -26,7 +31,10 @@ def make_model(name, task):
     folder = Path(name)
     if name == "rna-small" or folder.exists():
         return
-    if task == "speech":
+    if "MiniLM" in name:
+        tiny_heads.save_encoder(folder, AutoModel, seed=len(name))
+        write_embedding(Embedding(), 32, folder)
+    elif task == "speech":
         whisper.save(folder, len(name), decoder_layers=4, max_target_positions=32)
     elif task == "vision":
         tiny_vision.save(folder, *tiny_vision.smolvlm(), seed=len(name))
@@ -61,6 +69,8 @@ def make_data(name, task):
         tiny_vision.counting_video(path)
     elif path.suffix == ".txt":
         path.write_text(" ".join(map(str, range(seed, seed + 300))))
+    elif path.suffix == ".conll":
+        path.write_text("\n".join(f"{word}\tB-{topic}\nsaw\tO\n" for word, topic in TAGGED))
     elif path.suffix == ".fasta":
         tiny_rna.write_fasta(path, tiny_rna.sequences(4 * ROWS, seed=seed))
     else:
@@ -86,6 +96,10 @@ def write_rows(path, rows, task):
 
 def _rows(path, task, seed):
     numbers = range(ROWS)
+    if labelled := {"banking77": tiny_heads.classes, "stsb": tiny_heads.pairs}.get(path.parent.name):
+        return labelled(ROWS, seed)
+    if path.parent.name == "utr_mrl":
+        return [{"utr": one, "rl": n + 0.5} for n, one in enumerate(tiny_rna.sequences(ROWS, seed=seed))]
     if task == "speech":
         return [{"audio": f"{path.stem}/{n}.wav", "text": whisper.WORDS[n], "speaker": seed + n // 2} for n in numbers]
     if task == "masked":
