@@ -11,7 +11,6 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-import yaml
 from huggingface_hub import constants, file_download, set_client_factory
 from huggingface_hub.utils import _http
 
@@ -149,13 +148,15 @@ def move_on(hub, tmp_path):
     hub.branches = {"main": LATER, "v1": COMMIT}
 
 
-@pytest.mark.parametrize("keys", [{"model.name": NAME, "lora.rank": 2}, {"teacher.name": NAME}])
+@pytest.mark.parametrize(
+    "keys", [{"model.name": NAME, "lora.rank": 2}, {"teacher.name": NAME}, {"teachers.0.name": NAME}]
+)
 def test_a_run_keeps_to_the_commit_that_it_began_with(hub, recipe, validation, tmp_path, monkeypatch, keys):
     recipe |= keys | {"optim": {"lr": 1e-2, "schedule": "constant", "warmup": 0}, "data.validation": validation}
     tiny.run(recipe, tmp_path / "unbroken", train__epochs=2)
     tiny.run(recipe, tmp_path / "run")
-    section = next(iter(keys)).split(".")[0]
-    assert yaml.safe_load((tmp_path / "run" / "recipe.yaml").read_bytes())[section]["revision"] == COMMIT
+    section = next(iter(keys)).removesuffix(".name")
+    assert (tmp_path / "run" / "recipe.yaml").read_text().count(f"revision: {COMMIT}") == 1
 
     move_on(hub, tmp_path)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another-machine"))

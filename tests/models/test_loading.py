@@ -131,10 +131,10 @@ FAMILIES = {
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_recurrent_and_expert_models_take_lora_by_default_and_resume(recipe, tmp_path, caplog, kind):
+def test_recurrent_and_expert_models_take_lora_by_default_and_resume(recipe, tmp_path, kind):
     recipe |= {"model.name": tiny.save(tmp_path / kind, tiny.causal_lm(kind, **FAMILIES[kind])), "lora.rank": 2}
     result = tiny.run(recipe, tmp_path / "run", data__validation=recipe["data.train"])
     assert result.after["validation"]["loss"] < result.before["validation"]["loss"]
     assert ("balance" in tiny.metrics(result.output)[0]) == (kind == "mixtral")
-    assert ("routed experts" in caplog.text) == (kind in ("mixtral", "llama4_text"))
+    assert any(".experts." in name for name in tiny.last_tensors(result.output)) == (kind in ("mixtral", "llama4_text"))
     assert tiny.run(recipe, tmp_path / "run", data__validation=recipe["data.train"]) == result

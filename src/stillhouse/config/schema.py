@@ -79,7 +79,7 @@ class Lora(Section):
     dropout: float = Field(default=0.0, ge=0, lt=1)
     """Dropout on the adapter's input."""
     targets: Names | None = None
-    """Names of the modules to adapt, such as `q_proj`. Default: every linear layer but the head."""
+    """Names of the modules to adapt, such as `q_proj`, or `experts`. Default: all but the head and routers."""
 
 
 class DataTask(Section):
@@ -199,7 +199,8 @@ class Loss(Section):
     hidden: float = Field(default=0.0, ge=0)
     """The weight of hidden-state matching."""
     hidden_layers: list[tuple[int, int]] = []
-    """Pairs `[student layer, teacher layer]` to match; 0 is the embedding. Default: the final states."""
+    """Pairs `[student layer, teacher layer]` to match; 0 is the embedding. Default: the final states.
+    Where a model has several residual streams, their mean is matched."""
     focal: float = Field(default=0.0, ge=0)
     """Focal loss's gamma (usually 2); 0 is plain cross-entropy."""
     class_weights: ClassWeights = {}

@@ -142,6 +142,15 @@ def at_revision(name: str, revision: str | None, key: str) -> str:
         return pinned(name, revision)
 
 
+def with_pinned_teachers(recipe: Recipe) -> Recipe:
+    """Those of a mixture are looked up again later, and must then be the same."""
+    for number, settings in enumerate(recipe.teachers):
+        key = f"teachers.{number}"
+        name = at_revision(located(settings.name, f"{key}.name"), settings.revision, f"{key}.name")
+        recipe = recipe.updated({f"{key}.revision": revision_of(name)})
+    return recipe
+
+
 def revisions(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> dict[str, str | None]:
     """The commits of the hub ids that the recipe names, by their keys."""
     if recipe.model.adapter:

@@ -2,11 +2,11 @@
 
 import difflib
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
-from peft.tuners.lora import LoraLayer
+from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
@@ -15,9 +15,12 @@ from stillhouse.errors import InputError
 from stillhouse.models.files import model_file
 from stillhouse.models.hub import revision_of
 from stillhouse.models.loading import ModelSource, explained
+from stillhouse.models.matmul import is_linear_in_name_only
 from stillhouse.models.quantized import bitsandbytes
 
 log = logging.getLogger(__name__)
+
+EXPERTS = "experts"  # as a target: the routed experts, whose matrices are stacked in one weight
 
 
 def make_trainable(
@@ -38,8 +41,6 @@ def make_trainable(
         if lora:
             lora = _adopted(lora, model.peft_config["default"], source.adapter)
     elif lora:
-        if any("experts" in name and weight.ndim == 3 for name, weight in model.named_parameters()):
-            log.warning("LoRA does not adapt this model's routed experts: they stay frozen.")
         bitsandbytes()
         with explained("lora.targets", f"an adapter onto {source.base}"):
             lora, config = _config(model, lora, freeze, task_type, list(whole))
@@ -51,6 +52,9 @@ def make_trainable(
     if isinstance(model, PeftModel):
         config = model.peft_config["default"]
         config.base_model_name_or_path, config.revision = str(source.base), revision_of(source.base)
+        if stacked_experts(model):  # PEFT has shortened the paths to names, which it would read as the experts' too
+            layers = model.get_base_model().named_modules()
+            config.target_modules = {name for name, layer in layers if _adapts_a_module(layer)}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if _within(name, freeze):
             parameter.requires_grad_(False)
@@ -64,10 +68,12 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     bitsandbytes()
     with explained(key, f"the adapter {source.adapter} onto {source.base}"):
         folder = str(model_file(source.adapter or "", "adapter_model.safetensors").parent)  # never a pickle
-        if not isinstance(PeftConfig.from_pretrained(folder), LoraConfig):
+        if not isinstance(config := PeftConfig.from_pretrained(folder), LoraConfig):
             raise ValueError("it is not a LoRA adapter")
-        model = PeftModel.from_pretrained(model, folder, is_trainable=trainable, torch_device="cpu")
         stored = load_peft_weights(folder, device="cpu").keys()
+        if stacked_experts(model) and not config.target_parameters:
+            config.target_modules = _stored_paths(model, stored) or config.target_modules
+        model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable, torch_device="cpu")
     # PEFT only warns when tensors are missing, and says nothing of those that it did not use.
     wanted = get_peft_model_state_dict(model, save_embedding_layers=False).keys()
     if odd := sorted(name for name in stored ^ wanted if "lora_" in name):
@@ -78,6 +84,27 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
     return model
 
 
+def stacked_experts(model: Any) -> list[str]:
+    """The names of the weights [experts, rows, columns]."""
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if "expert" in f"{path} {type(module).__name__}".lower()
+        for name, weight in module.named_parameters(recurse=False)
+        if weight.ndim == 3
+    ]
+
+
+def _adapts_a_module(layer: nn.Module) -> bool:
+    return isinstance(layer, LoraLayer) and not isinstance(layer, ParamWrapper)
+
+
+def _stored_paths(model: Any, tensors: Iterable[str]) -> set[str]:
+    """The modules that an adapter's tensors belong to. Empty if PEFT must first convert them from an older layout."""
+    paths = {name.removeprefix("base_model.model.").partition(".lora_")[0] for name in tensors if ".lora_" in name}
+    return paths if paths <= dict(model.named_modules()).keys() else set()
+
+
 def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None, whole: list[str]) -> tuple[Lora, Any]:
     head = model.get_output_embeddings()
     kinds = (nn.Linear, Conv1D) if lora.targets is None else (nn.Linear, Conv1D, nn.Embedding, nn.Conv1d, nn.Conv2d)
@@ -85,21 +112,32 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None, wh
     mixers = [name for name, module in model.named_modules() if hasattr(module, "A_log")]
     unfit = {f"{name}.{part}" for name in mixers for part in ("out_proj", "conv1d", "dt_proj")}
     unfit |= {name for name, _ in model.named_modules() if name.endswith(".router")}
+    unfit |= {name for name, module in model.named_modules() if is_linear_in_name_only(module)}
     usable = {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, kinds) and module is not head and not _within(name, freeze + whole) and name not in unfit
     }
-    targets = sorted({name.rsplit(".", 1)[-1] for name in usable}) if lora.targets is None else lora.targets
+    experts = [name for name in stacked_experts(model) if not _within(name, freeze)]
+    if (targets := lora.targets) is None:
+        targets = sorted({name.rsplit(".", 1)[-1] for name in usable})
+        if experts and lora.dropout:
+            log.warning("With lora.dropout, PEFT cannot adapt the routed experts, so they stay frozen.")
+        elif experts:
+            targets.append(EXPERTS)
+    if EXPERTS not in targets:
+        experts = []
+    elif experts and lora.dropout:
+        raise InputError("lora.dropout: PEFT cannot apply it to routed experts. Remove it, or the target `experts`.")
     chosen = []
-    for target in targets:
+    for target in (target for target in targets if not (experts and target == EXPERTS)):
         if not (found := [name for name in usable if f".{name}".endswith(f".{target}")]):
             raise InputError(
-                f"lora.targets: '{target}' matches no layer that can be adapted (the head, routers, experts "
+                f"lora.targets: '{target}' matches no layer that can be adapted (the head, routers "
                 f"and frozen modules cannot). Did you mean {_nearest(target, list(usable))}?"
             )
         chosen += found
-    if not chosen:
+    if not (chosen or experts):
         raise InputError("lora.targets is empty, or model.freeze covers every layer. Leave something to adapt.")
     lora = lora.updated({"targets": targets, "alpha": lora.alpha or 2.0 * lora.rank})
     return lora, LoraConfig(
@@ -107,6 +145,7 @@ def _config(model: Any, lora: Lora, freeze: list[str], task_type: str | None, wh
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
         target_modules=chosen,
+        target_parameters=experts or None,
         fan_in_fan_out=any(isinstance(usable[name], Conv1D) for name in chosen),
         task_type=task_type,
         modules_to_save=whole or None,
@@ -118,7 +157,8 @@ def _adopted(lora: Lora, config: Any, adapter: str) -> Lora:
     for key, value in stored.items():
         if key in lora.model_fields_set and getattr(lora, key) not in (None, value):
             raise InputError(f"lora.{key} is {getattr(lora, key)}, but {adapter} has {value}. Remove the key.")
-    theirs = {name.rsplit(".", 1)[-1] for name in config.target_modules}
+    theirs = {name.rsplit(".", 1)[-1] for name in config.target_modules or ()}
+    theirs |= {EXPERTS} if config.target_parameters else set()
     if lora.targets and {name.rsplit(".", 1)[-1] for name in lora.targets} != theirs:
         raise InputError(f"lora.targets differs from the modules that {adapter} adapts. Remove the key.")
     return lora.updated(stored)

@@ -50,8 +50,24 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
         part += matmul(rows, weight)
 
 
+def is_linear_in_name_only(module: nn.Module) -> bool:
+    """Some subclasses of `nn.Linear` take their inputs in groups, or return a router's choices."""
+    if (
+        not isinstance(module, nn.Linear)
+        or type(module).forward is nn.Linear.forward
+        or "weight" not in module._parameters
+    ):
+        return False
+    try:
+        with torch.no_grad():
+            output = module(module.weight.new_ones(1, 3, module.in_features))
+    except (RuntimeError, TypeError, ValueError, IndexError):
+        return True
+    return not isinstance(output, Tensor) or output.shape != (1, 3, module.out_features)
+
+
 def speed_up(model: nn.Module) -> None:
-    """Routes the model's linear layers through `product`."""
+    """Routes the model's linear layers through `matmul`."""
     if uses_onednn():
         for module in model.modules():
             if type(module) is nn.Linear:

@@ -14,6 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from stillhouse.errors import InputError, first_line
+from stillhouse.models.matmul import is_linear_in_name_only
 from stillhouse.pruning.shape import Shape
 
 LINEAR = (nn.Linear, Conv1D)
@@ -68,6 +69,8 @@ class Stack:
             maps = {name: one for name, one in small.named_modules() if isinstance(one, LINEAR)}
             inputs = {name: columns(one).shape[1] for name, one in maps.items()}
             fewer = {name: n for name, n in inputs.items() if n != columns(layer.get_submodule(name)).shape[1]}
+            if any(is_linear_in_name_only(layer.get_submodule(name)) for name in fewer):
+                break
             if len(fewer) > 1 or (not fewer and count_parameters(small) != count_parameters(layer)):
                 break
             found.append(fewer)

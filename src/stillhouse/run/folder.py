@@ -1,6 +1,7 @@
 """A run's folder: who may write to it, whether it holds this run, and the files that describe the run."""
 
 import json
+import re
 import shlex
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -37,11 +38,6 @@ FREE = (
     *("train.log_every", "train.save_every", "train.keep", "train.eval_every", "train.patience"),
 )
 LATE = ("lora.", "loss.balance")  # resolved from the loaded model
-REVISIONS = {
-    "model.revision": "model.name",
-    "model.adapter_revision": "model.adapter",
-    "teacher.revision": "teacher.name",
-}
 LENGTH = ("train.epochs", "train.max_steps")
 
 
@@ -90,13 +86,17 @@ class RunFolder:
         except (OSError, ValueError, KeyError, TypeError, AttributeError):  # `check_same_run` says so
             return []
 
-    def revisions(self, recipe: Recipe) -> dict[str, str]:
-        """The commits that the run began with, for the hub models that the recipe names without one."""
+    def as_begun(self, recipe: Recipe) -> dict[str, Any]:
+        """For keys that the recipe leaves open, and whose default may have moved: their values when the run began."""
         if not (steps_in(self.checkpoints) and (self.path / "recipe.yaml").exists()):
             return {}
-        old, new = _flat(load_recipe(self.path / "recipe.yaml")), _flat(recipe)
-        same = [key for key, name in REVISIONS.items() if old.get(name) == new.get(name)]
-        return {key: old[key] for key in same if old.get(key) and not new.get(key)}
+        begun = load_recipe(self.path / "recipe.yaml")
+        old, new = _flat(begun), _flat(recipe)
+        names = {key: key.replace("_revision", "").replace("revision", "name") for key in new if _is_revision(key)}
+        keys = [key for key, name in names.items() if old.get(name) == new[name]]
+        if recipe.lora and "revision" not in begun.model.model_fields_set:  # the first release adapted no experts
+            keys.append("lora.targets")
+        return {key: old[key] for key in keys if old.get(key) and not new[key]}
 
     def check_same_run(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str] | None) -> None:
         """`digests` are of the encoded data, by recipe key. Data counts by its content, so its files may move.
@@ -115,7 +115,7 @@ class RunFolder:
         old, new = _flat(load_recipe(self.path / "recipe.yaml")), _flat(recipe)
         changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
         changed = [key for key in changed if weights is not None or not key.startswith(LATE)]
-        changed = [key for key in changed if key not in REVISIONS or old.get(key)]  # the first release recorded none
+        changed = [key for key in changed if old.get(key) or not _is_revision(key)]  # the first release recorded none
         paths = [key for key in changed if key in digests | before or key in ("data.train", "data.validation")]
         differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
         if not differences:
@@ -177,4 +177,9 @@ class RunFolder:
 
 
 def _flat(recipe: Recipe) -> dict[str, Any]:
-    return flatten(recipe.model_dump(mode="json"))
+    tree = recipe.model_dump(mode="json")
+    return flatten(tree | {"teachers": {str(number): one for number, one in enumerate(tree["teachers"])}})
+
+
+def _is_revision(key: str) -> bool:
+    return re.fullmatch(r"(model|teacher|teachers\.\d+)\.(adapter_)?revision", key) is not None

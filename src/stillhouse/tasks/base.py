@@ -14,6 +14,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from stillhouse.batch import Batch
 from stillhouse.config.loading import flatten
@@ -84,9 +85,12 @@ class Task(ABC):
         """The one way in for keys that follow from the models or the data. `recipe.yaml` records them."""
         self.recipe = self.recipe.updated(values)
 
+    def model_class(self, source: ModelSource) -> Any:
+        return self.auto_class
+
     def load(self, source: ModelSource, dtype: Any) -> Any:
         """The student's or the teacher's model, before any adapter."""
-        model = load_model(source, self.auto_class, dtype)
+        model = load_model(source, self.model_class(source), dtype)
         speed_up(model)
         return model
 
@@ -193,6 +197,12 @@ class Task(ABC):
 
 def vocabulary_size(source: ModelSource) -> int:
     return source.config.get_text_config(decoder=True).vocab_size
+
+
+def sees_images(config: Any) -> bool:
+    """Whether it is a causal language model with a vision tower."""
+    listed = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return listed and hasattr(config, "vision_config") and not getattr(config, "is_encoder_decoder", False)
 
 
 def same_but_for_rounding(fast: Tensor, plain: Tensor, control: Tensor, precision: str) -> bool:

@@ -29,7 +29,7 @@ from stillhouse.losses.divergences import make_divergence
 from stillhouse.losses.fused import fused
 from stillhouse.losses.objective import Objective
 from stillhouse.losses.terms import term_named
-from stillhouse.models.loading import ModelSource, check_quantizing, find_model, revisions
+from stillhouse.models.loading import ModelSource, check_quantizing, find_model, revisions, with_pinned_teachers
 from stillhouse.models.lora import make_trainable
 from stillhouse.models.quantized import count_weights
 from stillhouse.models.vocabulary import Match
@@ -81,6 +81,7 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
     student.trains = training
     if student.random and recipe.lora:
         raise InputError(f"lora: {student.base} has no weights yet, so LoRA would train nothing useful. Remove it.")
+    recipe = with_pinned_teachers(recipe)
     kind = teacher_class(recipe)
     settings = kind.collated_for(recipe) if kind else recipe.teacher
     teacher = find_model(settings, "teacher") if settings else None

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from stillhouse.batch import Batch
@@ -22,7 +22,7 @@ from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match, identity_match, related
-from stillhouse.tasks.base import Task, same_but_for_rounding, vocabulary_size
+from stillhouse.tasks.base import Task, same_but_for_rounding, sees_images, vocabulary_size
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
@@ -36,6 +36,21 @@ from stillhouse.tasks.text.scoring import SCORES, reply_start, score_replies, wh
 from stillhouse.tasks.text.structured import JsonSchema
 
 log = logging.getLogger(__name__)
+
+# Before a vision-language model's chat template, which may take a message only as a list of parts.
+AS_PARTS = (
+    "{%- set wrapped = namespace(messages=[]) -%}{%- for one in messages -%}"
+    "{%- set parts = [{'type': 'text', 'text': one.content}] if one.content is string else one.content -%}"
+    "{%- set wrapped.messages = wrapped.messages + [dict(one, content=parts)] -%}"
+    "{%- endfor -%}{%- set messages = wrapped.messages -%}"
+)
+
+
+def _tokenizer(source: ModelSource) -> Any:
+    tokenizer = source.processor(AutoTokenizer)
+    if not Text.accepts(source.config) and isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = AS_PARTS + tokenizer.chat_template
+    return tokenizer
 
 
 class Text(Task):
@@ -51,8 +66,8 @@ class Text(Task):
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
-        self.tokenizer = student.processor(AutoTokenizer)
-        self.teacher_tokenizer = teacher and teacher.processor(AutoTokenizer)
+        self.tokenizer = _tokenizer(student)
+        self.teacher_tokenizer = teacher and _tokenizer(teacher)
         max_length = self.limit_length(2048)
         self.encoder = TextEncoder(self.tokenizer, self.recipe.data, max_length)
         self.tally, self.reads, self.check_columns = self.encoder.tally, self.encoder.reads, self.encoder.check_columns
@@ -110,8 +125,18 @@ class Text(Task):
         other = getattr(config, "is_encoder_decoder", False) or hasattr(config, "vision_config")
         return remote or (causal and not encoder and not other)
 
+    @classmethod
+    def takes_teacher(cls, teacher: ModelSource) -> bool:
+        return cls.accepts(teacher.config) or sees_images(teacher.config)
+
+    def model_class(self, source: ModelSource) -> Any:
+        return self.auto_class if self.accepts(source.config) else AutoModelForImageTextToText
+
     def load(self, source: ModelSource, dtype: Any) -> Any:
         model = super().load(source, dtype)
+        if not self.accepts(source.config):  # a vision-language teacher: `check` finds out whether it takes packs
+            self.shares = False
+            return model
         if source.attention is None:
             attend_by_document(model)
         if mix_by_document(model):

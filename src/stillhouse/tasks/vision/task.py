@@ -10,7 +10,6 @@ from typing import Any, ClassVar
 import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText
-from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
@@ -22,7 +21,7 @@ from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits, warn_of_overlap
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource, explained
-from stillhouse.tasks.base import Task
+from stillhouse.tasks.base import Task, sees_images
 from stillhouse.tasks.text.generation import stop_tokens
 from stillhouse.tasks.text.packing import padded
 from stillhouse.tasks.vision.answering import answer
@@ -90,8 +89,7 @@ class VisionLanguage(Task):
 
     @classmethod
     def accepts(cls, config: Any) -> bool:
-        listed = config.model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        return listed and hasattr(config, "vision_config") and not getattr(config, "is_encoder_decoder", False)
+        return sees_images(config)
 
     def _tower_name(self) -> str:
         with explained("model.name", self.student.base), torch.device("meta"):
