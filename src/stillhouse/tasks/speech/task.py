@@ -1,4 +1,4 @@
-"""The speech modality: Whisper, in any size, multilingual or English-only."""
+"""The speech task: Whisper, in any size, multilingual or English-only."""
 
 import json
 import logging
@@ -38,7 +38,7 @@ from stillhouse.tasks.speech.attention import attend_by_head
 from stillhouse.tasks.speech.audio import stream_audio, windows
 from stillhouse.tasks.speech.corpora import open_corpus
 from stillhouse.tasks.speech.cues import CuedSource
-from stillhouse.tasks.speech.decoding import decode, detect_language, listen
+from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
 from stillhouse.tasks.speech.encoding import SUBFOLDERS, SpeechEncoder
 from stillhouse.tasks.speech.features import log_mel, spec_augment
 from stillhouse.tasks.speech.frozen_encoder import STRIDE, FrozenAudioEncoder
@@ -227,7 +227,7 @@ class Speech(Task):
             heard = listen(model, log_mel(self.extractor, self._clips(examples)))
         starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
         most = (self.recipe.data.max_length or 0) - len(starts[0])
-        return list(map(self.text, decode(model, heard, starts, self.prompts, most)))
+        return [self.text(reply.content) for reply in transcribe(model, heard, starts, self.prompts, most)]
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return self.scorer(examples, answers)
@@ -251,10 +251,10 @@ class Speech(Task):
             if np.abs(clip).max() < SILENCE:
                 continue
             heard = listen(model, log_mel(self.extractor, [clip]))
-            language = language or detect_language(model, heard, self.prompts)
+            language = language or detect_languages(model, heard, self.prompts)[0]
             start = self.prompts(language, task)
             most = min(max_new_tokens, model.config.max_target_positions - len(start))
-            [tokens] = decode(model, heard, [start], self.prompts, most)
+            tokens = transcribe(model, heard, [start], self.prompts, most)[0].content
             if len(tokens) == most:
                 log.warning("%s: a window's text was cut at %d tokens. See --max-new-tokens.", path, most)
             texts.append(self.text(tokens))

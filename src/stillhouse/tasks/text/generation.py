@@ -1,4 +1,4 @@
-"""Batched generation, from token ids to token ids.
+"""Batched generation, from token ids to token ids: the one way to decode, for text, speech and vision.
 
 Greedy, it gives the tokens of transformers' `generate`, whatever the model's own generation settings say: a penalty
 would hide a student that loops. It is faster because a row leaves the batch when it has ended, and because the cache
@@ -18,12 +18,13 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import LogitsProcessorList
 from transformers.cache_utils import DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-ROWS, PROMPT_TOKENS = 64, 8192  # the most in one batch; the second bounds the first pass's memory
+ROWS, PROMPT_TOKENS = 64, 8192  # the most in one batch; the second bounds the prefill's memory
 SPARE = 64  # positions by which the cache grows at a time
 # For transformers' `generate`, in place of a model's own settings.
 GREEDY = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, "use_cache": True}
 
 Choose = Callable[[Tensor, list[int]], Tensor]  # logits [rows, vocab] and the rows' prompt numbers -> tokens [rows]
+Media = Callable[[list[int], Tensor], dict[str, Any]]  # a batch's prompt numbers and ids -> the model's other inputs
 
 
 @dataclass
@@ -82,10 +83,6 @@ def sampler(seeds: Sequence[Any], temperature: float = 1.0, top_p: float = 1.0) 
     return sample
 
 
-def log_probabilities(logits: Tensor, chosen: Tensor) -> list[float]:
-    return logits.float().log_softmax(-1).gather(1, chosen[:, None])[:, 0].tolist()
-
-
 @torch.no_grad()
 def generate(
     model: Any,
@@ -95,6 +92,9 @@ def generate(
     rows: int | None = None,
     choose: Choose = greedy,
     top_k: int = 0,
+    media: Media = lambda *_: {},
+    banned: Sequence[int] = (),
+    banned_first: Sequence[int] = (),
 ) -> list[Reply]:
     """A reply to each prompt, up to a stop token, `most` tokens or the model's last position, `rows` at a time.
 
@@ -102,6 +102,8 @@ def generate(
     must be gathered first.
     """
     limit, replies = positions(model.config), [Reply() for _ in prompts]
+
+    never, not_first = (torch.tensor(ids, dtype=torch.long, device=model.device) for ids in (banned, banned_first))
 
     def length(number: int) -> int:
         return len(prompts[number]) + len(replies[number].tokens)
@@ -114,9 +116,12 @@ def generate(
         live = [row for row, number in enumerate(numbers) if is_open(number)]
         tokens = torch.full((len(numbers),), stops[0], device=logits.device)
         if live:
-            logits = logits[live].float()
+            logits = logits[live].float().index_fill_(1, never, -torch.inf)
+            if not replies[numbers[0]].tokens:
+                logits.index_fill_(1, not_first, -torch.inf)
             tokens[live] = chosen = choose(logits, [numbers[row] for row in live])
-            for row, token, score in zip(live, chosen.tolist(), log_probabilities(logits, chosen), strict=True):
+            scores = logits.log_softmax(-1).gather(1, chosen[:, None])[:, 0]
+            for row, token, score in zip(live, chosen.tolist(), scores.tolist(), strict=True):
                 replies[numbers[row]].add(token, score, stops)
             if top_k:
                 scores, ids = logits.log_softmax(-1).topk(min(top_k, logits.shape[1]))
@@ -130,47 +135,55 @@ def generate(
         given = [torch.tensor([*prompts[number], *replies[number].tokens], device=model.device) for number in numbers]
         ids = pad_sequence(given, batch_first=True, padding_value=stops[0], padding_side="left")
         mask = pad_sequence(list(map(torch.ones_like, given)), batch_first=True, padding_side="left")
-        run = _decode if has_plain_cache(model) else _decode_by_transformers
-        run(model, ids, mask, numbers, min(most, limit - ids.shape[1]), step, stops)
+        inputs, steps = media(numbers, ids), min(most, limit - ids.shape[1])
+        if model.config.is_encoder_decoder or (not inputs and has_plain_cache(model)):
+            _decode(model, ids, mask, inputs.get("encoder_states"), numbers, steps, step)
+        else:
+            _decode_by_transformers(
+                model, {"input_ids": ids, "attention_mask": mask} | inputs, numbers, steps, step, stops
+            )
     return replies
 
 
 Step = Callable[[Tensor, list[int]], tuple[Tensor, list[int]]]
 
 
-def _decode(model: Any, ids: Tensor, mask: Tensor, numbers: list[int], steps: int, step: Step, _: Any) -> None:
-    cache = DynamicCache(config=model.config)
-    cache.layers = [_GrowingLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
+def _decode(
+    model: Any, ids: Tensor, mask: Tensor, states: Tensor | None, numbers: list[int], steps: int, step: Step
+) -> None:
+    """`states` are an encoder's, whose decoder's prompts must be equally long."""
+    cache: Any = None
+    if states is None:
+        cache = DynamicCache(config=model.config)
+        cache.layers = [_GrowingLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
     places = (mask.cumsum(1) - 1).clamp(min=0)
+    staying = 0.875 if states is None else 0.5  # leaving costs a copy of the cache, so rows leave in groups
     for _ in range(steps):
-        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": places, "cache": cache}
-        tokens, live = step(model(**inputs, use_cache=True, logits_to_keep=1).logits[:, -1], numbers)
+        inputs = {"input_ids": ids, "attention_mask": mask, "position_ids": places, "logits_to_keep": 1}
+        if states is not None:
+            inputs = {"decoder_input_ids": ids, "encoder_outputs": (states,)}
+        output = model(**inputs, cache=cache, use_cache=True)
+        cache, (tokens, live) = output.cache, step(output.logits[:, -1], numbers)
         if not live:
             return
         ids, places, mask = tokens[:, None], places[:, -1:] + 1, torch.cat([mask, mask.new_ones(len(mask), 1)], 1)
-        if len(live) <= 0.875 * len(numbers):  # leaving costs a copy of the cache, so rows leave in groups
+        if len(live) <= staying * len(numbers):
             kept = torch.tensor(live, device=ids.device)
             cache.batch_select_indices(kept)
             ids, places, mask, numbers = ids[kept], places[kept], mask[kept], [numbers[row] for row in live]
+            states = None if states is None else states[kept]
 
 
 def _decode_by_transformers(
-    model: Any, ids: Tensor, mask: Tensor, numbers: list[int], steps: int, step: Step, stops: Sequence[int]
+    model: Any, inputs: dict[str, Any], numbers: list[int], steps: int, step: Step, stops: Sequence[int]
 ) -> None:
-    """For recurrent, hybrid and other models, whose state only their own code knows how to carry."""
+    """For recurrent, hybrid and vision-language models, whose state only their own code knows how to carry."""
 
     def force(_: Tensor, logits: Tensor) -> Tensor:
         return torch.full_like(logits, -torch.inf).scatter(1, step(logits, numbers)[0][:, None], 0.0)
 
-    model.generate(
-        input_ids=ids,
-        attention_mask=mask,
-        max_new_tokens=steps,
-        **GREEDY,
-        eos_token_id=list(stops),
-        pad_token_id=stops[0],
-        logits_processor=LogitsProcessorList([force]),
-    )
+    ends = {"eos_token_id": list(stops), "pad_token_id": stops[0]}
+    model.generate(**inputs, max_new_tokens=steps, **GREEDY, **ends, logits_processor=LogitsProcessorList([force]))
 
 
 def has_plain_cache(model: Any) -> bool:

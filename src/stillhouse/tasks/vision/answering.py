@@ -3,15 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import LogitsProcessorList
 
 from stillhouse.batch import moved
 from stillhouse.data.example import Example
 from stillhouse.data.words import words
-from stillhouse.tasks.text.generation import GREEDY, Choose, greedy
+from stillhouse.tasks.text.generation import Choose, generate, greedy
 from stillhouse.tasks.vision.encoding import frames_of, in_own_pixels, pictures_of
 from stillhouse.tasks.vision.frozen_encoder import FEATURES, VisionTower, connected
 from stillhouse.tasks.vision.scoring import FIELD_NAME, Answer
@@ -22,44 +19,32 @@ def answer(
 ) -> list[Answer]:
     """Each example's last reply is generated anew, from the tokens before it."""
     processor, tokenizer = tower.processor, tower.processor.tokenizer
-    prompts = [torch.from_numpy(example.tokens[: example.details["prompt"]]).long() for example in examples]
-    ids = pad_sequence(prompts, batch_first=True, padding_value=stops[0], padding_side="left")
-    mask = pad_sequence(list(map(torch.ones_like, prompts)), batch_first=True, padding_side="left")
-    known = tower.known(examples) or []
-    pictures = [] if known else [picture for example in examples for picture in pictures_of(example)]
-    inputs = {"input_ids": ids, "attention_mask": mask} | processor.inputs(ids, pictures) | tower.inputs(known)
-    inputs = moved(inputs, model.device)
-    if known:
-        inputs["mm_encoder_outputs"] = connected(model, inputs.pop(FEATURES))
     yes, no = (_openings(tokenizer, word) for word in ("yes", "no"))
-    odds: list[Tensor] = []  # for each step, [batch]
-    best: list[Tensor] = []  # likewise: the chosen token's log-probability
+    odds: list[list[Tensor]] = [[] for _ in examples]  # of yes against no, at each step
 
-    def note(_: Tensor, logits: Tensor) -> Tensor:
-        odds.append(logits[:, yes].float().logsumexp(-1) - logits[:, no].float().logsumexp(-1))
-        tokens = choose(logits.float(), list(range(len(logits))))[:, None]
-        best.append(logits.float().log_softmax(-1).gather(1, tokens)[:, 0])
-        return torch.full_like(logits, -torch.inf).scatter(1, tokens, 0.0)
+    def pictures(numbers: list[int], ids: Tensor) -> dict[str, Any]:
+        some = [examples[number] for number in numbers]
+        known = tower.known(some) or []
+        decoded = [] if known else [picture for example in some for picture in pictures_of(example)]
+        inputs = moved(processor.inputs(ids.cpu(), decoded) | tower.inputs(known), model.device)
+        if known:
+            inputs["mm_encoder_outputs"] = connected(model, inputs.pop(FEATURES))
+        return inputs
 
-    config = model.config.get_text_config()
-    room = (getattr(config, "max_position_embeddings", None) or 2**31) - ids.shape[1]
-    outputs = model.generate(
-        **inputs,
-        max_new_tokens=min(most, room),
-        **GREEDY,
-        eos_token_id=stops,
-        pad_token_id=stops[0],
-        suppress_tokens=[model.config.image_token_id],
-        logits_processor=LogitsProcessorList([note]),
-    )[:, ids.shape[1] :].tolist()
-    answers, chosen = [], torch.stack(best, 1)
-    for row, output in enumerate(outputs):
-        step = _deciding_step(tokenizer, output)
-        text = tokenizer.decode([token for token in output if token not in stops]).strip()
-        text = in_own_pixels(processor, text, frames_of(examples[row]), examples[row].details.get("pixels", 0))
-        end = next((step + 1 for step, token in enumerate(output) if token in stops), None)
-        confidence = chosen[row, :end].mean().exp().item()
-        answers.append(Answer(text, odds[step][row].cpu().double().sigmoid().item(), confidence, end is not None))
+    def noting_odds(logits: Tensor, numbers: list[int]) -> Tensor:
+        for number, value in zip(numbers, logits[:, yes].logsumexp(-1) - logits[:, no].logsumexp(-1), strict=True):
+            odds[number].append(value)
+        return choose(logits, numbers)
+
+    prompts = [example.tokens[: example.details["prompt"]].tolist() for example in examples]
+    banned = [model.config.image_token_id]
+    replies = generate(model, prompts, stops, most, choose=noting_odds, media=pictures, banned=banned)
+    answers = []
+    for example, reply, own in zip(examples, replies, odds, strict=True):
+        first = _deciding_step(tokenizer, reply.tokens)
+        text = tokenizer.decode(reply.content).strip()
+        text = in_own_pixels(processor, text, frames_of(example), example.details.get("pixels", 0))
+        answers.append(Answer(text, own[first].cpu().double().sigmoid().item(), reply.confidence, reply.ended))
     return answers
 
 
