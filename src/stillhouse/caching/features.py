@@ -1,4 +1,4 @@
-"""The features of the student's frozen encoder or vision tower: from the cache, or computed and then stored."""
+"""The features of the student's frozen encoder: from the cache, or computed and then stored."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,4 @@
-"""Figures of the encoded data: each set's lengths, its overlap with training, and the rows that are left out.
+"""Statistics of the encoded data: each set's lengths, its overlap with training, and the rows that are left out.
 
 An `identical` example has the tokens and media of a training example, under any file name. A `related` one shares only
 its first user message, its recording, its first image or its `data.group_by` field.

@@ -22,7 +22,7 @@ from stillhouse.training.validation import validate
 
 log = logging.getLogger(__name__)
 
-SCANNED = 100_000  # updates of the plan that are weighed; of a longer plan, an even sample
+SCANNED = 100_000  # updates that are weighed; of a longer run, an even sample
 CANDIDATES = 32
 QUICK_SECONDS, QUICK_UPDATES = 5, 6  # quick updates are too noisy to time alone, so more of them are made
 VALIDATED = 8  # examples of each set, per rank
@@ -30,7 +30,7 @@ VALIDATED = 8  # examples of each set, per rank
 
 @dataclass
 class Load:
-    """What the plan asks. Sizes are those of `Example.size`."""
+    """What the sampler asks. Sizes are those of `Example.size`."""
 
     heaviest: int  # the position of the update with the largest forward pass
     size: float  # of all updates together
@@ -46,7 +46,7 @@ class Times:
 
 @dataclass
 class Trial:
-    first: dict[str, Any]  # the figures of the run's first update
+    first: dict[str, Any]  # the metrics of the run's first update
     updates: int
     pace: Times  # seconds per unit of size
     validation: Times  # seconds for all sets, once
@@ -64,8 +64,8 @@ def weigh(trainer: Trainer, sampler: Sampler) -> Load:
 
     def weight(position: int) -> tuple[int, int]:
         own = sizes[sampler[position]]
-        passes = [own[numbers] for rank in trainer.loader.split(own.tolist()) for numbers in rank]
-        return max(one.sum() if trainer.task.packs else len(one) * one.max() for one in passes), own.sum()
+        batches = [own[numbers] for rank in trainer.loader.split(own.tolist()) for numbers in rank]
+        return max(one.sum() if trainer.task.packs else len(one) * one.max() for one in batches), own.sum()
 
     candidates = {*np.lexsort((totals, largest))[-CANDIDATES:], *np.argsort(totals)[-CANDIDATES:]}
     heaviest = max(positions[sorted(candidates)].tolist(), key=weight)
@@ -120,5 +120,5 @@ def _time_validation(trainer: Trainer, name: str, forget: Callable[[], None], tw
     forget()
     metrics, cold = scored(sample)
     if name == next(iter(trainer.splits.validation)) and (key := trainer.recipe.train.best_by) not in metrics:
-        State().judge({name: scored(examples)[0]}, key, 1)  # refuses, unless only the sample lacked that figure
+        State().judge({name: scored(examples)[0]}, key, 1)  # refuses, unless only the sample lacked that metric
     return Times(cold, scored(sample)[1] if twice else cold)

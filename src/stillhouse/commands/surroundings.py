@@ -12,8 +12,8 @@ from stillhouse.errors import InputError, StillhouseError, disk_explained, first
 from stillhouse.models.hub import hub_remedy, hub_session
 from stillhouse.terminal import show_notices
 
-# On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes, and nearly every pass has new ones: that grew
-# a Whisper run by 20 MB a step. 64 hold a pass's shapes. Both are read when the first product is made.
+# On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes, and most batches have new ones: that grew
+# a Whisper run by 20 MB a step. 64 hold a batch's shapes. Both are read when the first matmul is made.
 KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
 SMALLER = "engine.precision=bf16 or model.quantize=4"
 LESS_MEMORY = {

@@ -44,7 +44,7 @@ class Result:
     model: Path
     steps: int
     best_step: int | None  # the step whose weights are in `model`; None without validation, when the last are
-    before: dict[str, dict[str, Any]]  # each validation set's figures at step 0
+    before: dict[str, dict[str, Any]]  # each validation set's metrics at step 0
     after: dict[str, dict[str, Any]]  # and those of `model`
 
 

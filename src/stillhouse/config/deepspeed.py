@@ -16,7 +16,7 @@ from stillhouse.errors import InputError
 log = logging.getLogger(__name__)
 
 ZERO = "zero_optimization."
-MICRO, PASSES = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
+MICRO, ACCUMULATION = "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"
 PER_DEVICE = 8  # examples in a micro-batch, where only their number is given
 # DeepSpeed's keys that are ours under another name.
 SAME = {
@@ -87,19 +87,21 @@ def _unrepeated(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return dict(pairs)
 
 
-def merge_deepspeed(recipe: Recipe, passes: int | None = None) -> Recipe:
+def merge_deepspeed(recipe: Recipe, accumulation: int | None = None) -> Recipe:
     """Moves the JSON's settings to the keys that mean the same, unless the recipe sets those otherwise.
 
     Only what is DeepSpeed's own stays in `engine.deepspeed_config`, so `recipe.yaml` resumes on any number of ranks.
-    `passes` is --gradient_accumulation_steps, which has no key.
+    `accumulation` is --gradient_accumulation_steps, which has no key.
     """
     if (given := recipe.engine.deepspeed_config) is None:
         return recipe
     place = given if isinstance(given, str) else "engine.deepspeed_config"
     written = flatten(read_config(given))
     theirs = {key: value for key, value in written.items() if value not in ("auto", None)}
-    if passes and theirs.setdefault(PASSES, passes) != passes:
-        raise InputError(f"{place}: {PASSES} is {theirs[PASSES]}, but --{PASSES} is {passes}. Remove one.")
+    if accumulation and theirs.setdefault(ACCUMULATION, accumulation) != accumulation:
+        raise InputError(
+            f"{place}: {ACCUMULATION} is {theirs[ACCUMULATION]}, but --{ACCUMULATION} is {accumulation}. Remove one."
+        )
     kept = _own_part(theirs, place)
     ours = flatten(recipe.model_dump(mode="json", exclude_unset=True))
     ours = {key: value for key, value in ours.items() if value not in ("auto", None)}
@@ -141,7 +143,7 @@ def _own_part(theirs: dict[str, Any], place: str) -> dict[str, Any]:
         if key in FIXED and (str(value).lower() if key == "optimizer.type" else value) not in FIXED[key]:
             choices = " or ".join(map(json.dumps, FIXED[key]))
             raise InputError(f"{place}: {key} is {json.dumps(value)}, which is not supported. Use {choices}.")
-        if key in (*SAME, *FIXED, PASSES) and key != f"{ZERO}offload_param.device":
+        if key in (*SAME, *FIXED, ACCUMULATION) and key != f"{ZERO}offload_param.device":
             continue
         if key in SECTIONS:
             raise InputError(f"{place}: {key} is a section, not a value. Write it as an object.")
@@ -150,7 +152,7 @@ def _own_part(theirs: dict[str, Any], place: str) -> dict[str, Any]:
         elif key.startswith(UNUSED):
             unused += [key] if theirs.get(f"{key.split('.')[0]}.enabled") is not False else []
         else:
-            near = difflib.get_close_matches(key, [*SAME, *FIXED, *PASSED, PASSES], n=1, cutoff=0.8)
+            near = difflib.get_close_matches(key, [*SAME, *FIXED, *PASSED, ACCUMULATION], n=1, cutoff=0.8)
             remedy = f"Did you mean {near[0]}?" if near else "Remove it."
             raise InputError(f"{place}: {key} is not supported. {remedy}")
     if unused:
@@ -166,14 +168,14 @@ def _own_part(theirs: dict[str, Any], place: str) -> dict[str, Any]:
 def _claims(theirs: dict[str, Any], ours: dict[str, Any], ranks: int, place: str) -> list[tuple[str, str, Any]]:
     """(their key, our key, the value that follows for ours)"""
     claims = [(name, key, theirs[name]) for name, key in SAME.items() if name in theirs]
-    for name in ("train_batch_size", MICRO, PASSES):
+    for name in ("train_batch_size", MICRO, ACCUMULATION):
         if name in theirs and not (type(theirs[name]) is int and theirs[name] > 0):
             raise InputError(f"{place}: {name} is {json.dumps(theirs[name])}. Use a whole number above 0.")
     size = theirs.get("train_batch_size", ours.get("train.batch_size"))
     micro = theirs.get(MICRO, ours.get("train.micro_batch_size"))
-    if MICRO in theirs or PASSES in theirs:
-        keys = batch_keys(size, micro, theirs.get(PASSES), ranks)
-        claims += [(f"{MICRO} x {PASSES} x {ranks} ranks", key, value) for key, value in keys.items()]
+    if MICRO in theirs or ACCUMULATION in theirs:
+        keys = batch_keys(size, micro, theirs.get(ACCUMULATION), ranks)
+        claims += [(f"{MICRO} x {ACCUMULATION} x {ranks} ranks", key, value) for key, value in keys.items()]
     if "scheduler.type" in theirs:
         claims.append(("scheduler.type", "optim.schedule", SCHEDULES[theirs["scheduler.type"]]))
     claims += [(f"{h}.enabled", "engine.precision", h) for h in ("fp16", "bf16") if theirs.get(f"{h}.enabled")]
@@ -182,15 +184,17 @@ def _claims(theirs: dict[str, Any], ours: dict[str, Any], ranks: int, place: str
     return claims
 
 
-def batch_keys(size: int | None, micro: int | None, passes: int | None, ranks: int) -> dict[str, int]:
-    """DeepSpeed's rule, size = micro x passes x ranks, solved for what is missing."""
-    if size and micro and not passes:
+def batch_keys(size: int | None, micro: int | None, accumulation: int | None, ranks: int) -> dict[str, int]:
+    """DeepSpeed's rule, size = micro x accumulation x ranks, solved for what is missing."""
+    if size and micro and not accumulation:
         return {}
-    passes = passes or 1
-    if size and not micro and size % (passes * ranks):
-        raise InputError(f"A batch of {size} does not divide into {passes} {PASSES} x {ranks} ranks. Change either.")
-    micro = micro or (size // (passes * ranks) if size else PER_DEVICE)
-    return {"train.micro_batch_size": micro, "train.batch_size": micro * passes * ranks}
+    accumulation = accumulation or 1
+    if size and not micro and size % (accumulation * ranks):
+        raise InputError(
+            f"A batch of {size} does not divide into {accumulation} {ACCUMULATION} x {ranks} ranks. Change either."
+        )
+    micro = micro or (size // (accumulation * ranks) if size else PER_DEVICE)
+    return {"train.micro_batch_size": micro, "train.batch_size": micro * accumulation * ranks}
 
 
 def halves_weights(recipe: Recipe) -> bool:
@@ -208,7 +212,7 @@ def deepspeed_config(recipe: Recipe) -> dict[str, Any]:
         defaults |= {f"{ZERO}stage3_{name}": size for name, size in sizes.items()}
         defaults[f"{ZERO}sub_group_size"] = 2**26
     # The loader cuts the micro-batches and says which is the last, so DeepSpeed's batch sizes are never read.
-    fixed: dict[str, Any] = {MICRO: 1, PASSES: 1, f"{ZERO}stage": engine.stage}
+    fixed: dict[str, Any] = {MICRO: 1, ACCUMULATION: 1, f"{ZERO}stage": engine.stage}
     fixed["gradient_clipping"] = recipe.optim.clip if engine.stage else 0.0
     fixed[f"{ZERO}leaf_module.classes"] = []  # blocks take their place
     if engine.offload:

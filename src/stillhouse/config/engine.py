@@ -25,7 +25,7 @@ class Engine(Section):
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Default: CUDA, else MPS, else the CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
-    """The precision of products. Default: bf16 on GPUs that have it, fp16 on older ones, else fp32."""
+    """The precision of matmuls. Default: bf16 on GPUs that have it, fp16 on older ones, else fp32."""
     compile: Literal["auto"] | bool = "auto"
     """Fuse the loss's element-wise steps with `torch.compile`. Default: on CUDA."""
 

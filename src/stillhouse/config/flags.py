@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from stillhouse.config.deepspeed import MICRO, PASSES, batch_keys, merge_deepspeed, read_config
+from stillhouse.config.deepspeed import ACCUMULATION, MICRO, batch_keys, merge_deepspeed, read_config
 from stillhouse.config.engine import launcher_number
 from stillhouse.config.foreign import advice
 from stillhouse.config.loading import load_training_recipe
@@ -62,8 +62,10 @@ def recipe_from_words(words: list[str], output: str | None = None) -> Recipe:
     if recipe.train.max_steps and "epochs" in flags:
         log.warning("The run has %d steps, whatever the number of epochs says.", recipe.train.max_steps)
     config = read_config(recipe.engine.deepspeed_config)
-    if any(config.get(name) not in ("auto", None) for name in ("train_batch_size", MICRO, PASSES)):
-        recipe = merge_deepspeed(recipe, flags.get(PASSES))  # which solves for the batch, with the file's part of it
+    if any(config.get(name) not in ("auto", None) for name in ("train_batch_size", MICRO, ACCUMULATION)):
+        recipe = merge_deepspeed(
+            recipe, flags.get(ACCUMULATION)
+        )  # which solves for the batch, with the file's part of it
     else:
         recipe = merge_deepspeed(load_training_recipe(recipe, _batch(recipe, flags, "train.batch_size" in overridden)))
     if (every := flags.get("ds_steps_per_print")) is not None:
@@ -129,15 +131,15 @@ def _set_rank(name: str, variable: str, value: int) -> None:
 
 
 def _batch(recipe: Recipe, flags: dict[str, Any], size_given: bool) -> dict[str, int]:
-    """Scripts give a batch per device and pass. Ours is the whole update's, so it follows from the number of ranks."""
-    train, passes = recipe.train, flags.get("gradient_accumulation_steps")
-    if passes is None and "per_device_train_batch_size" not in flags:
+    """Scripts give a micro-batch's size. Ours is the whole update's, so it follows from the number of ranks."""
+    train, accumulation = recipe.train, flags.get("gradient_accumulation_steps")
+    if accumulation is None and "per_device_train_batch_size" not in flags:
         return {}
     size = train.batch_size if "batch_size" in train.model_fields_set else None
-    keys = batch_keys(size, train.micro_batch_size, passes, ranks := recipe.engine.world_size())
+    keys = batch_keys(size, train.micro_batch_size, accumulation, ranks := recipe.engine.world_size())
     if size_given and keys.get("train.batch_size", size) != size:
         raise InputError(
-            f"train.batch_size is {size}, but {train.micro_batch_size} per device x {passes} accumulation steps x "
-            f"{ranks} ranks is {keys['train.batch_size']}. Remove one of them."
+            f"train.batch_size is {size}, but {train.micro_batch_size} per device x {accumulation} accumulation "
+            f"steps x {ranks} ranks is {keys['train.batch_size']}. Remove one of them."
         )
     return keys

@@ -237,7 +237,7 @@ class Train(Section):
     patience: int | None = Field(default=None, ge=1)
     """Stop after this many validations without a better score."""
     best_by: Text = "loss"
-    """The validation figure that picks the best model, such as `loss`, `forward_kl` or `accuracy`."""
+    """The validation metric that picks the best model, such as `loss`, `forward_kl` or `accuracy`."""
 
 
 class Optim(Section):

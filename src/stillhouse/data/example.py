@@ -1,4 +1,4 @@
-"""The unit of training data, the same for every modality."""
+"""The unit of training data, the same for every task."""
 
 import hashlib
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ class Example:
     file: str
     line: int
     group: int  # examples of one group stay on one side of a held-out split; see `group_of`
-    details: dict[str, Any] = field(default_factory=dict)  # what else the modality needs, as JSON
+    details: dict[str, Any] = field(default_factory=dict)  # what else the task needs, as JSON
     size: int = 0  # its cost in a forward pass, in tokens; 0 stands for its length
     task: str = ""
     difficulty: str = ""

@@ -52,7 +52,7 @@ class Encoder(Protocol):
 
 
 class Labels:
-    """Gives the examples of any modality their rows' task, difficulty and group. An encoder may read ahead."""
+    """Gives examples their rows' task, difficulty and group. An encoder may read ahead."""
 
     def __init__(self, data: Data, task: str, split: str = "validation") -> None:
         """`split` is what the source is for."""

@@ -79,7 +79,9 @@ def open_source(spec: str, key: str, split: str = "train") -> Source:
     try:
         paths = _find(Path(spec).expanduser().absolute(), key, split)
     except (OSError, RuntimeError) as error:  # RuntimeError is pathlib's for an unknown ~user.
-        raise InputError(f"{key}: cannot open {spec} ({first_line(error)}). Check the path and its rights.") from error
+        raise InputError(
+            f"{key}: cannot open {spec} ({first_line(error)}). Check the path and its permissions."
+        ) from error
     files = {}
     for path in paths:
         if (read := reader_for(path)) is None:

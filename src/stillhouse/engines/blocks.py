@@ -1,4 +1,4 @@
-"""Divides a model for sharding: into blocks, each gathered while it runs, and the rest, gathered for a whole pass.
+"""Divides a model for sharding: into blocks, each gathered while it runs, and the rest, gathered throughout.
 
 Gathering is a collective, so a block must be something that every rank calls. What one rank may skip and another
 not (a vision tower, layers under LayerDrop) belongs to the rest. Experts are inside their block.

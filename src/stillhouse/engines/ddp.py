@@ -29,7 +29,7 @@ class Ddp(Engine):
 
     def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         super().__init__(recipe, world, student)
-        # Which weights are used can differ by rank: a pass without images, an expert without tokens.
+        # Which weights are used can differ by rank: a micro-batch without images, an expert without tokens.
         self.wrapped = DistributedDataParallel(
             _WithSpare(student), forward_sync_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
         )

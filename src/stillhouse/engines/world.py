@@ -163,7 +163,7 @@ def choose_device(name: str, grouped: bool = False) -> torch.device:
 
 
 def choose_precision(name: Any, device: torch.device) -> Any:
-    """Never bf16 on a CPU by default: without units for it, its products can be 100 times slower than fp32's."""
+    """Never bf16 on a CPU by default: without units for it, its matmuls can be 100 times slower than fp32's."""
     if device.type != "cuda":
         return "fp32" if name == "auto" else name
     native = torch.cuda.is_bf16_supported(including_emulation=False)

@@ -46,7 +46,7 @@ class Merged:
         self.examples = samples.examples(task)
 
     def write(self, folder: Path) -> dict[str, Any]:
-        """Returns the comparison's figures. One fp32 model is in memory at a time."""
+        """Returns the comparison's metrics. One fp32 model is in memory at a time."""
         source = self.task.student.adapter or self.task.student.base
         stage = folder / "merged" if self.converts else folder
         model = self.task.load_frozen(self.task.student, torch.float32)
@@ -141,8 +141,8 @@ def _save(model: Any, task: Task, folder: Path) -> None:
     task.save(folder, set())
     if task.name == "speech" and optional_file(source, "generation_config.json"):  # with the language it learnt
         GenerationConfig.from_pretrained(source, revision=revision_of(source)).save_pretrained(folder)
-    if notes := optional_file(source, METADATA_FILE):
-        shutil.copyfile(notes, folder / METADATA_FILE)
+    if metadata := optional_file(source, METADATA_FILE):
+        shutil.copyfile(metadata, folder / METADATA_FILE)
 
 
 def _built_in(task: Task) -> list[Example]:

@@ -46,7 +46,7 @@ class Samples:
     _read_before: bool = False
 
     def examples(self, task: Task) -> list[Example]:
-        """As this modality's processor encodes them."""
+        """As this task's processor encodes them."""
         try:
             return self._read(task)
         except InputError as error:

@@ -72,7 +72,7 @@ def _media_files(spec: str, reader: QuestionReader) -> list[Path]:
                 return []
             found = list(_walk(path, set()))
         except OSError as error:
-            raise InputError(f"DATA: cannot open {error.filename}: {error.strerror}. Check its rights.") from None
+            raise InputError(f"DATA: cannot open {error.filename}: {error.strerror}. Check its permissions.") from None
         if not any(reader_for(file) or file.suffix.lower() in reader.suffixes for file in found):
             raise InputError(f"DATA: {path} holds no manifest, and no file that ends in {', '.join(reader.suffixes)}.")
         if len(splits := {_split_of(file.parent, path) for file in found} - {None}) > 1:

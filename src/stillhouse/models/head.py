@@ -19,15 +19,15 @@ class Head:
     scale: float = 1.0
     cap: float | None = None
 
-    def finish(self, product: Tensor) -> Tensor:
+    def finish(self, raw: Tensor) -> Tensor:
         """The linear layer's output [rows, vocab] as logits, in at least fp32."""
-        return widened(self.adjust(product))
+        return widened(self.adjust(raw))
 
-    def adjust(self, product: Tensor) -> Tensor:
+    def adjust(self, raw: Tensor) -> Tensor:
         """As `finish`, but what needs no arithmetic keeps its dtype."""
         if self.cap is not None:
-            return self.cap * torch.tanh(widened(product) * (self.scale / self.cap))
-        return product if self.scale == 1 else widened(product) * self.scale
+            return self.cap * torch.tanh(widened(raw) * (self.scale / self.cap))
+        return raw if self.scale == 1 else widened(raw) * self.scale
 
 
 def widened(values: Tensor) -> Tensor:
@@ -116,9 +116,9 @@ class HeadHook:
 
         hidden, output = self(inputs, rows=4)
         theirs, head = output.logits[0].float(), self.head()
-        product = nn.functional.linear(hidden[: len(theirs)], head.weight, head.bias)
-        ours = head.finish(product)
-        tolerance = (1e-4 if product.dtype == torch.float32 else 5e-2) * theirs.abs().max().item()
+        raw = nn.functional.linear(hidden[: len(theirs)], head.weight, head.bias)
+        ours = head.finish(raw)
+        tolerance = (1e-4 if raw.dtype == torch.float32 else 5e-2) * theirs.abs().max().item()
         if not theirs.isfinite().all():
             raise InputError("The model's logits are not finite. Check its weights, or set engine.precision=fp32.")
         if ours.shape != theirs.shape or (ours - theirs).abs().max() > tolerance:

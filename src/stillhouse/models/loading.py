@@ -236,7 +236,7 @@ def load_model(
         widen_buffers(model)
     if source.quantize:
         quantize(model, source.quantize, model.dtype if isinstance(dtype, str) else dtype)
-    _mend_generation_config(model, source)
+    _fix_generation_config(model, source)
     if source.reshaped and report["unexpected_keys"]:
         log.warning("model.config leaves out %d of the tensors of %s.", len(report["unexpected_keys"]), source.base)
     return model
@@ -284,7 +284,7 @@ def _without_hub_kernels(config: Any) -> None:
         _without_hub_kernels(part)
 
 
-def _mend_generation_config(model: Any, source: ModelSource) -> None:
+def _fix_generation_config(model: Any, source: ModelSource) -> None:
     """transformers loads settings that it refuses to save. Those that have no effect are dropped."""
     if (settings := getattr(model, "generation_config", None)) is None:
         return

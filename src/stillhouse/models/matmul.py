@@ -1,4 +1,4 @@
-"""Faster fp32 matrix products on AMD processors.
+"""Faster fp32 matmuls on AMD processors.
 
 torch multiplies with MKL, which leaves AVX-512 unused on AMD's. oneDNN, which torch also ships, uses it: about twice
 the speed on an EPYC, with the same result to rounding. The choice follows from the processor, not from a timing, so

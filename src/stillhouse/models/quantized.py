@@ -1,6 +1,6 @@
 """Frozen linear layers held in 4 or 8 bits, in bitsandbytes' formats: NF4 (QLoRA, Dettmers et al. 2023) and int8 rows.
 
-Only the weights are rounded: each is unpacked for its product, forward and backward. bitsandbytes' own layers are
+Only the weights are rounded: each is unpacked for its matmul, forward and backward. bitsandbytes' own layers are
 not used. Its 8-bit one also rounds the inputs, by columns that depend on the rest of the batch, and on some CPUs its
 4-bit one repacks itself during validation into a form that passes no gradient.
 """

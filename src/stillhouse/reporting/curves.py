@@ -120,7 +120,7 @@ def _draw(axes: Any, line: Line) -> None:
 
 
 def _line(label: str, number: int, rows: Iterable[Metrics], *path: str) -> list[Line]:
-    """One line, or none if no row has that figure."""
+    """One line, or none if no row has that metric."""
     points = []
     for row in rows:
         value: Any = row

@@ -4,7 +4,7 @@
 
     modality, steps   the kind of model, and the updates planned
     medium            what a model with a head reads: text, image or audio
-    scores            the figures that come from generated answers; -1 where higher is better
+    scores            the metrics that come from generated answers; -1 where higher is better
     sets              each validation set's digest
     samples           for each set, a list of {file, line, task, input, reference, audio, images}, with media in
                       base64, and the flags `masked` and `letters` (of a sequence)
@@ -72,14 +72,14 @@ class Run:
         return found if role != "after" or found.get("step") == self.step else {}
 
     def metrics(self, role: str, name: str) -> Metrics:
-        """One model's figures on one set, flat: a task's are `tasks.TASK.FIGURE`."""
+        """One model's metrics on one set, flat: a task's are `tasks.TASK.METRIC`."""
         rows = self.validation.get(name, {})
         if role != "teacher":
             return flatten(rows.get(0 if role == "before" else self.step or -1, {}))
         taught = {}
         for key, value in flatten(rows[min(rows)] if rows else {}).items():
             place, dot, metric = key.rpartition(".")
-            # Where `accuracy` is of generated answers, the teacher's accuracy per token is another figure.
+            # Where `accuracy` is of generated answers, the teacher's accuracy per token is another metric.
             if metric.startswith("teacher_") and (metric := metric[8:]) not in self.findings.get("scores", {}):
                 taught[place + dot + metric] = value
         return taught | flatten(self.model("teacher").get("scores", {}).get(name, {}))
@@ -133,7 +133,7 @@ def read_rows(path: Path, fields: dict[str, type]) -> Iterator[Metrics]:
     except FileNotFoundError:
         return
     except OSError as error:
-        raise InputError(f"Cannot read {path}: {error.strerror}. Check its rights.") from None
+        raise InputError(f"Cannot read {path}: {error.strerror}. Check its permissions.") from None
 
 
 def _read_object(path: Path, version: int | None) -> dict[str, Any]:

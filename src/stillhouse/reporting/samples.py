@@ -46,7 +46,7 @@ def choose(examples: Examples, count: int) -> list[Example]:
 
 
 class View:
-    """For any modality: its own answer if that is a text, else the likeliest token at each supervised position."""
+    """For any task: its own answer if that is a text, else the likeliest token at each supervised position."""
 
     def __init__(self, task: Any) -> None:
         self.task, self.tokenizer = task, task.tokenizer

@@ -19,7 +19,7 @@ class Metric:
         return f"{value:.1%}" if self.share else f"{value:.3f}" if abs(value) >= 0.01 or not value else f"{value:.2g}"
 
 
-# In the order of the columns: the task's own figures come first.
+# In the order of the columns: the task's own metrics come first.
 METRICS = {
     "wer": Metric("Word error rate", 1),
     "cer": Metric("Character error rate", 1),
@@ -90,7 +90,7 @@ class Table:
 
 
 def metrics_of(runs: Sequence[Run]) -> dict[str, Metric]:
-    """With those of a user's own modality."""
+    """With those of a user's own task."""
     scores = {key: direction for run in runs for key, direction in run.findings.get("scores", {}).items()}
     answers = "accuracy" in scores or any(
         "majority_accuracy" in r.metrics("before", s) for r in runs for s in r.validation
@@ -112,7 +112,7 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
             elif role == "before":
                 random = model.init == "random"
                 entry = Entry(run, role, f"{student} before", run.base + ", random weights" * random)
-                taught = run.weights.get("teacher.name")  # its distance from the teacher is among its figures
+                taught = run.weights.get("teacher.name")  # its distance from the teacher is among its metrics
                 start = (
                     run.weights.get("model.name"),
                     str(sorted(model.config.items())),
@@ -260,7 +260,7 @@ def warnings(run: Run) -> list[str]:
 
 
 def headline(run: Run) -> str:
-    """The figure that matters most, on the set that picks the model, and what the student saves."""
+    """The metric that matters most, on the set that picks the model, and what the student saves."""
     if run.step is None:
         return "The run has not saved a model yet."
     if not run.validation:

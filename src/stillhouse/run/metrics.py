@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, written as the run goes, and the memory figures in it."""
+"""`metrics.jsonl`, written as the run goes, and the memory use in it."""
 
 import json
 import math
@@ -37,7 +37,7 @@ class MetricsFile:
 
 
 def finite(value: Any) -> Any:
-    """JSON has no NaN: such a figure becomes null."""
+    """JSON has no NaN: such a value becomes null."""
     if isinstance(value, dict):
         return {key: finite(item) for key, item in value.items()}
     return None if isinstance(value, float) and not math.isfinite(value) else value

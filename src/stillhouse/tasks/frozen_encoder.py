@@ -1,4 +1,4 @@
-"""What a modality provides so that the part of its model that hears or sees runs only once while it is frozen."""
+"""What a task provides so that the part of its model that hears or sees runs only once while it is frozen."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ class FrozenEncoder(ABC):
 
     name: str  # in messages
     not_cacheable: str | None = None  # why the same piece gives other features at another time, if it does
-    bulky = False  # most of an example's size is this module's work, so a pass without it may hold more
+    bulky = False  # most of an example's size is this module's work, so a micro-batch without it may hold more
 
     def __init__(self) -> None:
         # For generation: the features of the examples' pieces, if the cache has them all.

@@ -80,7 +80,7 @@ class Checkpointer:
         return lambda name: world.lead(lambda: checkpoint.read(name))
 
     def record(self, split: str, metrics: dict[str, Any]) -> None:
-        """Memory figures are those of the fullest rank."""
+        """Memory use is that of the fullest rank."""
         ranks = self.trainer.world.gather(memory(self.trainer.world.device))
         used: dict[str, Any] = {name: max(rank[name] for rank in ranks) for name in ranks[0]}
         if len(ranks) > 1:
@@ -137,8 +137,8 @@ class Checkpointer:
         trainer = self.trainer
         model = trainer.objective.model
         weights = trainer.engine.weights(model)
-        notes = {"version": METADATA_VERSION, "settings": self._kept}
-        notes |= {"shrunk": self._shrunk} if self._shrunk else {}
+        metadata = {"version": METADATA_VERSION, "settings": self._kept}
+        metadata |= {"shrunk": self._shrunk} if self._shrunk else {}
 
         def write() -> None:
             with replacing(self.folder.model) as aside:
@@ -147,7 +147,7 @@ class Checkpointer:
                 if not adapter:
                     _save_config(model.config, weights, aside)
                 trainer.task.save(aside, trainer.splits.notices(training=True))
-                (aside / METADATA_FILE).write_text(json.dumps(notes | {"step": self.state.step}), encoding="utf-8")
+                (aside / METADATA_FILE).write_text(json.dumps(metadata | {"step": self.state.step}), encoding="utf-8")
                 with warning_only("The model card"):
                     write_card(replace(read_run(self.folder.path), step=self.state.step), aside)
 

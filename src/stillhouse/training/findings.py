@@ -121,7 +121,7 @@ class Finder:
         if match is None or not len(match.teacher):  # it has no head, and so no output
             with self._loaded(self.run.task, source, "teacher") as (_, found):
                 return found
-        # The same modality with the teacher in the student's place: its own tokenizer, processor and stop tokens.
+        # The same task with the teacher in the student's place: its own tokenizer, processor and stop tokens.
         recipe = self.recipe.updated({"teacher": None, "model.config": {}, "loss.balance": 0.0})
         task = type(self.run.task)(recipe, source, None)
         return self._try_as_student(task, lambda example: self.run.task.as_teachers(example, match))

@@ -18,7 +18,7 @@ BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps
 
 
 def saved_settings(name: str, patterns: Iterable[str], revision: str | None = None) -> dict[str, Any]:
-    """Only the keys that match: a downloaded model's notes must not be able to set such as trust_remote_code."""
+    """Only the keys that match: a downloaded model's metadata must not be able to set such as trust_remote_code."""
     return _matching(_metadata(name, revision)["settings"], patterns)
 
 

@@ -9,7 +9,7 @@ T = TypeVar("T")
 
 class Prefetcher:
     def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "stillhouse-ahead")
+        self._thread = ThreadPoolExecutor(1, "stillhouse-prefetch")
         self._pending: tuple[Any, Future[Any]] | None = None
 
     def __call__(self, make: Callable[[Any], T], wanted: Any, following: Any | None) -> T:

@@ -22,7 +22,7 @@ class State:
 
     @property
     def position(self) -> int:
-        """The place in the plan: a skipped update uses up its data, but not its place in the schedule."""
+        """The place in the sampler's order: a skipped update uses up its data, but not its place in the schedule."""
         return self.step + self.skipped
 
     def judge(self, scores: Scores, key: str, sign: int) -> bool:
@@ -32,7 +32,7 @@ class State:
         """
         name = next(iter(scores))
         if key not in scores[name]:
-            raise InputError(f"train.best_by: the answers in '{name}' give no {key}. Choose another figure.")
+            raise InputError(f"train.best_by: the answers in '{name}' give no {key}. Choose another metric.")
         self.validated_at = self.step
         if self.step == 0:
             self.first = scores

@@ -1,4 +1,4 @@
-"""FASTA: a `>` header, then the sequence on any number of lines. Its letters are left for the modality to judge.
+"""FASTA: a `>` header, then the sequence on any number of lines. Its letters are left for the task to judge.
 
 A record's `id` is the first word of its header, and `description` the rest. Spaces, blank lines and comments (`;` or
 `#`) are left out. A record without a sequence is skipped.

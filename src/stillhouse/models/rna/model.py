@@ -52,7 +52,7 @@ class PairingPrior(nn.Module):
         self.to_heads = PriorLinear(6, config.num_attention_heads, bias=False)  # softmax would cancel a bias
 
     def forward(self, input_ids: Tensor, selected: Tensor, dtype: torch.dtype) -> Tensor:
-        # M depends only on the two tokens, so the MLP runs on SCORES and two products spread it over the positions.
+        # M depends only on the two tokens, so the MLP runs on SCORES and two matmuls spread it over the positions.
         scores = torch.tensor(SCORES, dtype=dtype, device=input_ids.device)
         table = self.to_heads(functional.gelu(self.expand(scores[..., None]))).permute(2, 0, 1)  # [heads, kinds, kinds]
         kinds = input_ids.clamp(max=TOKENS.index("N")).masked_fill(selected, len(TOKENS))
@@ -128,7 +128,7 @@ class Experts(nn.Module):
             output = output.index_add(0, rows, (expert(tokens[rows]) * gates[rows, number, None]).to(output.dtype))
 
         # E * sum(f * P) is not linear in the tokens. Taken per sequence and averaged by length, it is the same
-        # however an update is split over passes and ranks.
+        # however an update is split over micro-batches and ranks.
         lengths = real.sum(1, keepdim=True).clamp(min=1)
         shares, means = picked.sum(1) / (self.top * lengths), (probabilities * real[..., None]).sum(1) / lengths
         balance = len(self.routed) * (shares * means * lengths).sum() / real.sum().clamp(min=1)

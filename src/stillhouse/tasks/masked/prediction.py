@@ -23,7 +23,7 @@ from stillhouse.tasks.masked.masking import model_inputs
 from stillhouse.terminal import progress
 
 PASS_TOKENS = 4096
-SORTED_TOGETHER = 512  # records, so that a pass holds like lengths
+SORTED_TOGETHER = 512  # records, so that a batch holds like lengths
 
 Windows = list[tuple[np.ndarray, np.ndarray]]  # each one's tokens, and the positions of those that could be predicted
 

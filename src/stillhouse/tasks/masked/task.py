@@ -1,4 +1,4 @@
-"""The masked modality: our RNA model, or any masked language model of transformers."""
+"""The masked task: our RNA model, or any masked language model of transformers."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,6 +1,6 @@
 """The encoder's attention in bf16 on AMD processors.
 
-There, sdpa multiplies with MKL, and is no faster in bf16 than in fp32. Plain products go through oneDNN and use the
+There, sdpa multiplies with MKL, and is no faster in bf16 than in fp32. Plain matmuls go through oneDNN and use the
 bf16 units, and one head's 1,500 x 1,500 scores stay in the cache. It rounds as `eager` does, and like `eager` keeps
 the scores for the backward pass: 4.5 MB for each head, layer and clip.
 """

@@ -1,4 +1,4 @@
-"""The text modality: any causal language model of transformers."""
+"""The text task: any causal language model of transformers."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""The vision modality: image-text-to-text models of transformers that put image tokens among a decoder's own."""
+"""The vision task: image-text-to-text models of transformers that put image tokens among a decoder's own."""
 
 import copy
 import inspect
