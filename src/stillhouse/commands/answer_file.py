@@ -10,8 +10,8 @@ from typing import IO, Any
 from stillhouse.config.loading import flatten
 from stillhouse.errors import InputError, disk_explained
 from stillhouse.run.files import replacing
-from stillhouse.tasks.heads.answer import Answer
 from stillhouse.tasks.heads.cells import is_number
+from stillhouse.tasks.heads.predicting import Answer
 
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 

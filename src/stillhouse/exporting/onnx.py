@@ -22,6 +22,7 @@ from stillhouse.exporting.samples import Samples
 from stillhouse.models.classifier import head_modules
 from stillhouse.tasks import Task
 from stillhouse.tasks.heads.base import HeadTask
+from stillhouse.tasks.heads.predicting import in_batches
 from stillhouse.terminal import progress
 
 log = logging.getLogger(__name__)
@@ -110,7 +111,7 @@ class Onnx(Merged):
         """The outputs for all rows; and their score, with the median time for one row alone."""
         task, outputs, answers = self.task, [], []
         with progress(f"Running in {title}", len(self.rows)) as advance:
-            for examples in task.in_batches(self.rows):
+            for examples in in_batches(self.rows):
                 batch = task.collate(examples, None)
                 outputs.append(run(batch.inputs).flatten(0, -2)[batch.positions])
                 if not outputs[-1].isfinite().all():

@@ -62,8 +62,8 @@ def head_modules(model: Any) -> dict[str, nn.Module]:
 
 def output_layer(model: Any) -> nn.Linear:
     """The layer that makes the logits. Where PEFT keeps a trained copy of it, that copy."""
-    layers = [layer for module in head_modules(model).values() for layer in module.modules()]
-    layers = [layer for layer in layers if isinstance(layer, nn.Linear)]
+    modules = [layer for module in head_modules(model).values() for layer in module.modules()]
+    layers = [layer for layer in modules if isinstance(layer, nn.Linear)]
     layers = [layer for layer in layers if layer.out_features == model.config.num_labels]
     if not layers:
         raise InputError(f"{type(model).__name__} does not end in a linear layer, so it cannot be used here.")
@@ -115,7 +115,7 @@ def add_averaging_layer(model: Any) -> list[str]:
             module.weight.data = gain * torch.eye(*module.weight.shape, dtype=module.weight.dtype)
             module.bias.data = torch.zeros_like(module.bias)
         if hasattr(module, "layer_idx"):
-            module.layer_idx = len(layers)  # type: ignore[assignment]
+            module.layer_idx = len(layers)
     layers.append(layer)
     model.config.num_hidden_layers = len(layers)
     return [name for name, _ in model.named_parameters() if "pooler" in name.split(".")]

@@ -21,6 +21,7 @@ from tests.tasks.heads.tiny_heads import classes, named, save_encoder
 
 LEARNS = {"train.epochs": 12, "train.batch_size": 16, "optim.lr": 5e-3, "train.eval_every": 100}
 BRIEFLY = {"train.max_steps": 2, "train.batch_size": 4}
+UNTRAINED = {"train.max_steps": 1, "optim.lr": 0}
 
 
 def fields(model, *inputs):
@@ -215,6 +216,32 @@ def test_numbers_count_into_the_names_of_the_model(run, tmp_path):
     result = run(rows, model__name=folder, train__max_steps=1, optim__lr=0)
     assert recipe_of(result)["head"]["labels"] == ["z", "y", "x"]
     assert fields(result.output, "a cat") == fields(folder, "a cat")
+
+
+def test_numbers_take_the_names_that_datasets_stored(run, tmp_path):
+    library = pytest.importorskip("datasets")
+    rows = [{"text": row["text"], "label": number % 3} for number, row in enumerate(classes(6))]
+    table = library.Dataset.from_list(rows).cast_column("label", library.ClassLabel(names=["z", "y", "x"]))
+    table.to_parquet(tmp_path / "classes.parquet")
+    result = run(tmp_path / "classes.parquet", train__max_steps=1)
+    assert recipe_of(result)["head"]["labels"] == ["z", "y", "x"]
+    assert stillhouse.train(result.output / "recipe.yaml", {"train.max_steps": 2}).steps == 2
+
+    tags = library.List(library.ClassLabel(names=["O", "B-place"]))
+    table = library.Dataset.from_list([{"tokens": ["saw", "Rome"], "ner_tags": [0, 1]}] * 2)
+    table.cast_column("ner_tags", tags).save_to_disk(tmp_path / "tags")
+    assert recipe_of(run(tmp_path / "tags", "tagger", train__max_steps=1))["head"]["labels"] == ["O", "B-place"]
+
+
+@pytest.mark.parametrize("kind", ["distilbert", "roberta", "modernbert"])
+def test_other_encoders_classify_by_their_mean_in_transformers_too(run, tmp_path, kind):
+    own = {"distilbert": {"hidden_dim": 48}, "modernbert": {"cls_token_id": 2, "sep_token_id": 3}}.get(kind, {})
+    folder = save_encoder(tmp_path / kind, kind=kind, bos_token_id=2, eos_token_id=3, **own)
+    validation = tiny.write_rows(tmp_path / "validation.jsonl", rows := classes(30))
+    result = run(rows, model__name=folder, head__pooling="mean", data__validation=validation, **UNTRAINED)
+    found = pipeline("text-classification", str(result.model))([row["text"] for row in rows])
+    right = [one["label"] == row["label"] for one, row in zip(found, rows, strict=True)]
+    assert np.mean(right) == result.after["validation"]["accuracy"] > 0.6
 
 
 @pytest.mark.parametrize(

@@ -42,11 +42,27 @@ def _groups(path: Path, table: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
 def read_arrow(path: Path) -> Iterator[Record | Problem]:
     """Both forms: the stream that `datasets` writes, and the file that Feather and Polars write."""
     with _open(path, "Arrow") as file:
-        is_stream = file.read(6) != b"ARROW1"
-        file.seek(0)
-        table = pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
+        table = _arrow_reader(file)
+        is_stream = not isinstance(table, pa.ipc.RecordBatchFileReader)
         batches = table if is_stream else map(table.get_batch, range(table.num_record_batches))
         yield from read_batches(str(path), batches)
+
+
+def schema_of(path: Path) -> pa.Schema | None:
+    """None for a file of another format."""
+    if path.suffix.lower() == ".parquet":
+        with _open(path, "Parquet") as file:
+            return pq.read_schema(file)
+    if path.suffix.lower() == ".arrow":
+        with _open(path, "Arrow") as file:
+            return _arrow_reader(file).schema
+    return None
+
+
+def _arrow_reader(file: pa.NativeFile) -> Any:
+    is_stream = file.read(6) != b"ARROW1"
+    file.seek(0)
+    return pa.ipc.open_stream(file) if is_stream else pa.ipc.open_file(file)
 
 
 def read_batches(file: str, batches: Iterable[pa.RecordBatch | pa.Table]) -> Iterator[Record | Problem]:

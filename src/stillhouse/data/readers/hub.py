@@ -37,6 +37,10 @@ class HubSource:
         # As Arrow, images and audio stay the bytes that were stored, just as in a Parquet file.
         return columnar.read_batches(self.name, self._dataset.with_format("arrow").iter(columnar.BATCH_ROWS))
 
+    @property
+    def schema(self) -> Any:
+        return self._dataset.features.arrow_schema
+
     @cached_property
     def _dataset(self) -> Any:
         import datasets

@@ -5,6 +5,7 @@ experts in place of each feed-forward block.
 """
 
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -175,7 +176,7 @@ def _start_on_neighbours(model: "RnaModel") -> None:
     all embeddings share a first entry, which queries and keys read, and the rotary angles do the rest.
     """
     config = model.config
-    embeddings, attention = model.embed_tokens.weight, model.layers[0].self_attn
+    embeddings, attention = model.embed_tokens.weight, cast(RnaLayer, model.layers[0]).self_attn
     shared = config.initializer_range * config.hidden_size**0.5  # as long as the rest of an embedding
     gain = (NEIGHBOUR_LOGIT * config.head_dim**0.5 * 2 / config.hidden_size) ** 0.5
     pairs = torch.arange(config.head_dim // 2)

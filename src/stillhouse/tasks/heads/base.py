@@ -30,27 +30,26 @@ from stillhouse.models.loading import ModelSource
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.saved_head import saved_head, saved_keys
 from stillhouse.tasks.base import Task, vocabulary_size
-from stillhouse.tasks.heads import cells
-from stillhouse.tasks.heads.answer import Answer, as_json
+from stillhouse.tasks.heads import cells, predicting
 from stillhouse.tasks.heads.choice import NAMES, SAMPLE_ROWS, medium_of
 from stillhouse.tasks.heads.columns import INPUTS, Columns, Table
 from stillhouse.tasks.heads.defaults import training_defaults
 from stillhouse.tasks.heads.holdout import FEW_ROWS, stratified
 from stillhouse.tasks.heads.preprocessors import PREPROCESSORS, Details
 from stillhouse.tasks.heads.sources import class_folders, read_lines
-from stillhouse.tasks.inputs import input_rows
 
 log = logging.getLogger(__name__)
 
 REVISION = 1  # of how rows are encoded
 DEFAULT_LENGTH = 512
 FEW_HELD_OUT = 100  # rows: with fewer, an accuracy is uncertain by about ten points
-BATCH_TOKENS, BATCH_ROWS = 2048, 64  # of a forward pass outside the loop
 UNPADDED_TOKENS = 4096  # of a micro-batch; each further one makes a gradient for the whole embedding table
 MISTAKES, SHOWN_CHARACTERS = 10, 300
 # Keys that are for models that write, or for one kind of head.
-IDLE = ("loss.on_policy", "loss.top_k", "data.mode", "data.language", "teacher.prompt", "teacher.url", "teachers")
-IDLE += ("loss.hidden_layers",)
+IDLE = (
+    *("loss.on_policy", "loss.top_k", "loss.hidden_layers", "data.mode", "data.language"),
+    *("teacher.prompt", "teacher.url", "teachers"),
+)
 
 
 class HeadTask(Task):
@@ -59,7 +58,7 @@ class HeadTask(Task):
     head = ""
     media: ClassVar[tuple[str, ...]] = ("text",)
     head_keys: ClassVar[tuple[str, ...]] = ()  # the `head` keys that apply
-    fields = ("text", "text_pair", "image", "audio", "label", "probabilities", "task", "difficulty")
+    fields: ClassVar[tuple[str, ...]] = (*INPUTS, "text_pair", "label", "probabilities", "task", "difficulty")
     own_keys = ("head.*",)
     kept_keys = ("model.head", "head.*", "data.max_length", "data.max_unusable")
     noted_keys = ("data.columns.*",)
@@ -83,14 +82,14 @@ class HeadTask(Task):
                 f"MODEL: {student.base} has no trained {self.head} head. Train one first, or remove model.head."
             )
         self.preprocessor = PREPROCESSORS[self.medium](student)
-        self.teacher_preprocessor = PREPROCESSORS[self.medium](teacher) if teacher else None
+        self.teacher_preprocessor: Any = PREPROCESSORS[self.medium](teacher) if teacher else None
         self.tokenizer = self.preprocessor.processor if self.medium == "text" else None
         self.teacher_tokenizer = self.teacher_preprocessor.processor if self.tokenizer and teacher else None
         if self.medium == "text":
             self._limit_length()
         self.packs = all(map(self._unpads, filter(None, (student, teacher))))
         self._notices: set[str] = set()
-        self._reviewed = False
+        self._reviewed, self.training_sources = False, list[Source]()
         saved = {} if self.training or recipe.data.columns else saved_keys(student)
         self._trained_columns = {key.split(".")[2]: str(saved[key]) for key in saved if key.startswith("data.columns.")}
         self._label_columns = recipe.head.labels  # those that the user named, before any are derived
@@ -157,6 +156,7 @@ class HeadTask(Task):
         if folders := class_folders(spec, key, split, self.medium):
             return folders
         source = super().open(spec, key, split)
+        self.training_sources += [source] if split == "train" else []
         if self.medium != "text":
             return MediaSource(source, [*INPUTS[self.medium], *self._named_columns.values()])
         if isinstance(source, FileSource):
@@ -347,6 +347,10 @@ class HeadTask(Task):
     def describe(self, example: Example, answer: Any) -> tuple[str, dict[str, Any]]:
         """The answer as a line of text, and as the fields of a row that `train` reads."""
 
+    @abstractmethod
+    def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
+        """Empty for rows without labels."""
+
     def reference(self, example: Example) -> str:
         """The row's own label as a line of text."""
         label = example.details.get("label")
@@ -361,65 +365,12 @@ class HeadTask(Task):
         inputs = moved(batch.inputs, model.device)
         return self.answers_from(examples, self.output(model, inputs).flatten(0, -2).float().cpu()[batch.positions])
 
-    def in_batches(self, examples: Sequence[Example]) -> Iterator[list[Example]]:
-        """In their order. Sorted by size, they waste least on padding."""
-        batch: list[Example] = []
-        for example in examples:
-            size = max(one.size for one in (*batch, example))
-            if batch and (len(batch) == BATCH_ROWS or size * (len(batch) + 1) > BATCH_TOKENS):
-                yield batch
-                batch = []
-            batch.append(example)
-        yield from [batch] if batch else []
-
-    def answer_rows(self, model: Any, rows: Sequence[list[Example]]) -> list[Answer]:
-        """`rows` has each row's examples."""
-        examples = sorted((example for row in rows for example in row), key=lambda example: example.size)
-        answers = [answer for batch in self.in_batches(examples) for answer in self.generate(model, batch)]
-        found = dict(zip(map(id, examples), answers, strict=True))
-        results = []
-        for row in rows:
-            text, fields = self.describe(*self.joined(row, [found[id(example)] for example in row]))
-            results.append(Answer(text))
-            results[-1].fields, results[-1].columns = fields, {}
-        return results
-
     def joined(self, examples: Sequence[Example], answers: Sequence[Any]) -> tuple[Example, Any]:
         """A row and its answer, from its parts."""
         return examples[0], answers[0]
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
-        named, cut = self._named_rows(inputs), list[str]()
-        while chunk := list(islice(named, 4 * SAMPLE_ROWS)):
-            rows = []
-            for (name, _), (record, columns) in zip(
-                chunk, self.with_columns((row for _, row in chunk), False), strict=True
-            ):
-                try:
-                    items = list(self.examples(record, columns))
-                except UnusableRow as reason:
-                    raise InputError(f"{name[:200]}: {reason}. Fix that input.") from None
-                rows.append([item for item in items if isinstance(item, Example)])
-                cut += [f"{name[:60]}: {item.reason}" for item in items if isinstance(item, Problem)]
-            for (name, record), answer in zip(chunk, self.answer_rows(model, rows), strict=True):
-                answer.columns = {} if name in record.fields.values() else as_json(record.fields)
-                yield name, answer
-        if cut:
-            log.warning(f"{len(cut):,} inputs were cut, such as {cut[0]}.")
-
-    def _named_rows(self, inputs: Sequence[str]) -> Iterator[tuple[str, Record]]:
-        def open_rows(spec: str) -> Source:
-            return self.open(spec, "INPUT", "test")
-
-        for word in inputs:
-            if self.medium != "text" and Path(word).expanduser().is_dir():
-                for record in open_rows(word).records():
-                    if isinstance(record, Problem):
-                        log.warning(f"{record.file} is left out: {record.reason}.")
-                    else:
-                        yield record.file, record
-            else:
-                yield from input_rows([word], open_rows, self.recipe.data.columns, self.medium)
+        return predicting.predict(self, model, inputs)
 
     def mistakes(self, examples: Sequence[Example], answers: Sequence[Any], ranks: Sequence[float]) -> list[Details]:
         """The examples of the highest rank above 0."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stillhouse.data.class_names import class_names
 from stillhouse.data.example import Example
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
@@ -16,6 +17,7 @@ from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_head
 from stillhouse.models.vocabulary import Match
 from stillhouse.tasks.heads import cells
+from stillhouse.tasks.heads.columns import CLASSES, TAGS
 from stillhouse.tasks.heads.linear import LinearHeadTask
 
 log = logging.getLogger(__name__)
@@ -65,6 +67,9 @@ class ClassTask(LinearHeadTask):
 
     def _choose_classes(self, train: Examples) -> None:
         own = self.saved.labels if self.saved.head == self.head and not self.student.random else []
+        if stored := self._stored_names():
+            self._numbered = stored
+            self.classes = self.classes or (own if {*own} == {*stored} else stored)
         counts = self.count_classes(train)
         if not self.classes:
             covered = counts.keys() <= {*own} or counts.keys() == {*map(str, range(len(own)))}
@@ -94,6 +99,16 @@ class ClassTask(LinearHeadTask):
         spellings = Counter(name.casefold() for name in self.classes)
         if alike := [name for name in self.classes if spellings[name.casefold()] > 1]:
             log.warning(f"The labels {listed(alike)} differ only in case, and are different classes.")
+
+    def _stored_names(self) -> list[str]:
+        """Those that the training data keeps for the numbers in its label column."""
+        if self._label_columns:
+            return []
+        stored = {column: names for source in self.training_sources for column, names in class_names(source).items()}
+        usual = TAGS if self.head == "tag" else CLASSES
+        named = self.recipe.data.columns.get(usual[0])
+        wanted = [named.strip().lower()] if named else [*usual, *(stored if len(stored) == 1 else ())]
+        return next((list(map(cells.class_name, stored[column])) for column in wanted if column in stored), [])
 
     def _weight_keys(self) -> dict[str, dict[str, float]]:
         of_tasks = {

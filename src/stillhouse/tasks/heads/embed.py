@@ -211,7 +211,7 @@ def _search(
     examples: Sequence[Example], answers: Sequence[np.ndarray]
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray], list[tuple[str, str]]]:
     """The queries' vectors, the passages' vectors, and which passage answers which query."""
-    queries, passages, pairs = {}, {}, []
+    queries, passages, pairs = {}, dict[str, np.ndarray](), []
     for example, vectors in zip(examples, answers, strict=True):
         query, *others = example.details["texts"]
         queries[query] = vectors[0]

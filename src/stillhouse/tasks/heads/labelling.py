@@ -11,6 +11,7 @@ from stillhouse.data.records import Record, UnusableRow
 from stillhouse.errors import InputError
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.columns import WORDS, Columns, Table
+from stillhouse.tasks.heads.predicting import answer_rows
 from stillhouse.tasks.heads.sources import SUFFIXES
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
@@ -59,7 +60,9 @@ class ClassLabeller(Labeller):
             if len(rows[-1]) < len(items):
                 self.notices.add("Some inputs are over the model's limit, and are labelled by their beginning.")
             labels.append(Label(self.name, ended=True))
-        for label, answer in zip((one for one in labels if one.ended), self.task.answer_rows(model, rows), strict=True):
+        for label, answer in zip(
+            (one for one in labels if one.ended), answer_rows(self.task, model, rows), strict=True
+        ):
             label.confidence = answer.fields.get("confidence")
             label.fields = {name: answer.fields[name] for name in WRITTEN if name in answer.fields}
         return [[label] for label in labels]

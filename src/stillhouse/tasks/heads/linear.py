@@ -41,7 +41,7 @@ class LinearHeadTask(HeadTask):
     pools: ClassVar[bool] = True
 
     @property
-    def auto_class(self) -> Any:  # type: ignore[override]
+    def auto_class(self) -> Any:
         return AUTO_CLASSES[self.medium] if self.pools else AutoModelForTokenClassification
 
     @property
