@@ -182,6 +182,7 @@ def test_messages_name_the_right_remedy(read, tmp_path):
     ("name", "content", "columns", "listed"),
     [
         ("a.csv", "Nr.;Q (1);A [2]\n1;a;x\n2;b;y\n", {"prompt": "Q (1)", "completion": "A [2]"}, []),
+        ("a.csv", "Texts,,Notes,\nprompt,completion,weight,id\na,x,1E+00,1\nb,z,0.00,2\nc,y,1,3\n", {}, [4]),
         ("a.tsv", "#\tprompt\tcompletion\n1\ta\tx\n2\tb\ty\n", {}, []),
         ("a.tsv", 'prompt\tcompletion\n"a\tx\nb\tc\td\ne"\ty\n', {}, [3]),
         ("a.csv", "prompt,completion\né,x\nb,\udcff\nc,y\n", {}, [3]),

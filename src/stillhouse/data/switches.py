@@ -74,7 +74,9 @@ def polarity(name: str) -> int:
 
 def as_flag(value: Any) -> bool | None:
     """True or false however a format spells it, or None for any other value."""
-    return FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    if not isinstance(value, str | int | float):
+        return None
+    return {0.0: False, 1.0: True}.get(float(value)) if _is_number(value) else FLAGS.get(str(value).strip().lower())
 
 
 def turned_off(fields: dict[str, Any]) -> str | None:

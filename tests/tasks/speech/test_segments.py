@@ -165,3 +165,10 @@ def test_what_a_kaldi_folder_lacks_is_listed_and_no_command_is_run(speech, folde
         assert reason in problem.reason
     with pytest.raises(InputError, match="text:2: 'a' is on line 1 too"):
         read(speech, kaldi(folder / "set", text="a low\na high\n"))
+
+
+@pytest.mark.parametrize("suffix", [".srt", ".vtt"])
+def test_a_number_that_ends_a_cue_is_kept(speech, folder, suffix):
+    text = "1\n00:00:00.000 --> 00:00:00.400\nPart\n7\n\n2\n00:00:00.400 --> 00:00:00.800\nPart\n8\n"
+    (path := folder / f"low{suffix}").write_text("WEBVTT\n\n" * (suffix == ".vtt") + text)
+    assert [one.details["text"] for one in read(speech, path)] == ["Part 7", "Part 8"]

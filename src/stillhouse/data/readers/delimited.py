@@ -97,6 +97,8 @@ def find_header(sample: list[Row]) -> Row | None:
         width = len(row.filled) + (row.cells[0] == "")  # pandas gives its index no name
         if width < 2 or sum(other.fits(row) for other in below) * 3 < len(below) or (above and not below):
             continue
+        if below and below[0].is_identifiers and len(below[0].filled) >= 2 * width:
+            continue  # each of its cells names a group of columns
         is_prose = row.cells[1].startswith(" ")
         if is_prose and any(len(other.cells) == 1 and other.is_identifiers for other in above):
             continue  # under a lone name such as `text`, "Hello, world" is a row of one column

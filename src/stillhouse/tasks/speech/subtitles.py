@@ -13,6 +13,7 @@ from stillhouse.decoding import open_text, refuse_damage
 from stillhouse.errors import InputError, first_line
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
+NEXT_CUE = "\n\n0\n"
 RECORDINGS = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".aac", ".mp4", ".mkv", ".webm", ".mov", ".avi")
 
 
@@ -33,7 +34,8 @@ def cues_of(path: Path) -> list[dict[str, Any] | str]:
     with open_text(path) as file:
         text = refuse_damage(file.read(), path, 1)
     is_web = path.suffix.lower() == ".vtt"
-    text = _cue_blocks(text) if is_web else text
+    # pysubs2 takes a number at the end of a cue for that of the next, so each cue is given one that follows it.
+    text = (_cue_blocks(text) if is_web else text.rstrip("\x1a")) + NEXT_CUE
     try:
         cues = [cue for cue in pysubs2.SSAFile.from_string(text, path.suffix.lower()[1:]) if not cue.is_comment]
     except (pysubs2.Pysubs2Error, ValueError, IndexError) as error:
@@ -48,7 +50,7 @@ def cues_of(path: Path) -> list[dict[str, Any] | str]:
 def _cue_blocks(text: str) -> str:
     """WebVTT without its notes, styles and cue names, which pysubs2 would add to the text of the cue before."""
     timed = (re.search(r"^.*-->(?s:.*)", block, re.MULTILINE) for block in re.split(r"\n{2,}", text))
-    return "\n\n".join(block[0] for block in timed if block)
+    return NEXT_CUE.join(block[0] for block in timed if block)
 
 
 def _fields(cue: pysubs2.SSAEvent, text: str) -> dict[str, Any] | str:
