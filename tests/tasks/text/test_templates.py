@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import numpy as np
 import pytest
@@ -75,7 +76,14 @@ def test_a_reply_closes_a_block_that_the_prompt_opens(source, message, expected)
 
 @pytest.mark.parametrize(
     ("source", "reason"),
-    [(prefilled("<|begin_of_thought|>"), "prompt differs"), (template("empty-channel"), "turns reasoning off")],
+    [
+        (prefilled("<|begin_of_thought|>"), "prompt differs"),
+        (template("empty-channel"), "turns reasoning off"),
+        (
+            prefilled("</think>").replace("{{ m.content", "{{ '</think>' if m.role == 'assistant' }}{{ m.content"),
+            "turns reasoning off",
+        ),
+    ],
 )
 def test_a_reply_that_cannot_follow_its_prompt_is_listed(source, reason):
     (problem,) = encode({"messages": [QUESTION, REASONED]}, words=tiny.tokenizer(source))
@@ -149,6 +157,22 @@ def test_reasoning_around_a_call_is_learnt_in_the_templates_markup(name, form):
         form.format("Ask the tide.") + 'CALL tide {"port": "Eastquay"}' + END,
         form.format("Three metres will do.") + "Yes." + END,
     ]
+
+
+def test_a_template_that_takes_arguments_only_as_text_shows_its_own_calls():
+    source = template("tools")
+    (row,), joining = rows("chats/tool-call"), re.sub(r"(\S*arguments) \| tojson", r"'' + \1", source)
+    assert joining != source
+    (ours,), (expected,) = (encode(row, words=tiny.tokenizer(one)) for one in (joining, source))
+    assert ours.tokens.tolist() == expected.tokens.tolist()
+
+
+def test_reasoning_in_a_channel_of_its_own_is_split_from_the_answer():
+    reasoning = "{{ '<c>why<m>' ~ m.thinking ~ '<end>' if m.thinking }}{{ '<c>final<m>' if m.role == 'assistant' }}"
+    words = tiny.tokenizer(tiny.CHATML.replace("{{ m.content }}", reasoning + "{{ m.content }}"))
+    for message in (REASONED, {"role": "assistant", "content": "Black."}):
+        (text,) = said(words, encode({"messages": [QUESTION, message]}, words=words))
+        assert TextEncoder(words, Data(), 99).template.split_reply(text.removesuffix(END)) == message
 
 
 @pytest.mark.parametrize(

@@ -179,6 +179,8 @@ def _reply(chat: _Prepared, turn: int, prompt: str) -> str:
             raise UnusableRow("the chat template drops the reasoning of a reply; remove it, or put it in the content")
         prefill = prefill or _reasoning_prefill(prompt)
         reply = markup.opening + reasoning + markup.closing + reply
+    if not prefill and reply.lstrip().startswith("<think>") and prompt.rstrip().endswith("</think>"):
+        prefill = "</think>"
     return _after_prefill(template, prefill, reply, bool(reasoning)) if prefill else reply
 
 

@@ -63,6 +63,7 @@ class Template:
         self.tokenizer, self.arguments = tokenizer, arguments
         self.source = re.sub(r"""strftime_now\((["'])(.*?)\1\)""", lambda call: repr(DATE.strftime(call[2])), source)
         self._default_tools = [TOOL] if needs_tools else None
+        self._takes_text = False
         self._is_plain = (
             not needs_tools and type(tokenizer).apply_chat_template is PreTrainedTokenizerBase.apply_chat_template
         )
@@ -76,8 +77,10 @@ class Template:
         self._appended = "" if ends else self.end_token
         self._trailer = tail.partition(self.end_token)[2] if ends else tail
 
-        exchange = self._probe([USER, CALLER, RESULT, REPLY])
-        self.shows_calls = f"{MARK}Call" in exchange and f"{MARK}Result" in exchange
+        self.shows_calls = self._shows_calls()
+        if not self.shows_calls:  # DeepSeek's templates take a call's arguments only as JSON text
+            self._takes_text = True
+            self.shows_calls = self._takes_text = self._shows_calls()
         self.shows_tools = f"{MARK}Tool" in self._probe([USER], [TOOL], prompt=True)
         self.shows_system = f"{MARK}Rule" in self._probe([SYSTEM, USER], prompt=True)
         self.frame = self._probe([SYSTEM, USER, REPLY]) + self._probe([USER, REPLY, USER, REPLY])
@@ -93,7 +96,7 @@ class Template:
                 )
                 return "".join(compiled.root_render_func(context))
             return self.tokenizer.apply_chat_template(
-                messages,
+                list(map(_with_text_arguments, messages)) if self._takes_text else messages,
                 tools=tools or self._default_tools,
                 chat_template=self.source,
                 tokenize=False,
@@ -120,6 +123,10 @@ class Template:
         except UnusableRow:
             return ""
 
+    def _shows_calls(self) -> bool:
+        exchange = self._probe([USER, CALLER, RESULT, REPLY])
+        return f"{MARK}Call" in exchange and f"{MARK}Result" in exchange
+
     def _turn(self, *reply: Message) -> str:
         """What follows a user's words: this reply or, without one, the generation prompt."""
         asked = USER | {"content": f"{MARK}Asked"}
@@ -139,7 +146,11 @@ class Template:
                 before, found, after = self._turn(reply | {key: "Qx7Why"}).partition("Qx7Why")
                 if found:
                     self.reasoning_key = key
-                    return _opening(before, plain), after.partition(MARK)[0]
+                    has_own_header = (
+                        before.startswith(prompt) and plain.startswith(prompt) and prompt not in (before, plain)
+                    )  # as gpt-oss
+                    opening = before.removeprefix(prompt).lstrip() if has_own_header else _opening(before, plain)
+                    return opening, after.partition(MARK)[0]
         opening = _opening(prompt, plain)
         if (tag := open_tag(opening)) and not tag.endswith("|>"):
             return opening, f"\n{closing_tag(tag)}\n\n" if opening.endswith("\n") else closing_tag(tag)
@@ -156,6 +167,14 @@ class Template:
             return loose.replace(f"{MARK}Call", r"(?P<name>[\w.-]+?)").replace(CALL_ID, r"\w+")
 
         return CallMarkup(pattern(before) + "(?={)", pattern(after.replace(f"{MARK}Call", CALL_ID)))
+
+
+def _with_text_arguments(message: Message) -> Message:
+    def as_text(function: Message) -> Message:
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+
+    calls = [call | {"function": as_text(call["function"])} for call in message.get("tool_calls", [])]
+    return message | {"tool_calls": calls} if calls else message
 
 
 def _opening(text: str, plain: str) -> str:
