@@ -199,3 +199,9 @@ def test_a_speech_model_on_text_asks_for_a_language_model(tmp_path):
     with pytest.raises(InputError, match="choose a language model") as raised:
         stillhouse.evaluate(whisper.save(tmp_path), tiny.CASES / "plain.jsonl")
     assert "data.columns" not in str(raised.value) and "data.validation" not in str(raised.value)
+
+
+def test_an_rna_model_reads_viennas_sequences(tmp_path):
+    keys = {"model.name": "rna-small", "data.train": str(tiny.CASES / "files/vienna.fasta"), "data.validation_share": 0}
+    with indexed(resolve_run(load_recipe(keys))) as splits:
+        assert splits.train.column("tokens").tolist() == [15] * 4

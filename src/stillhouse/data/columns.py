@@ -30,6 +30,29 @@ LANGUAGE = ("language", "locale", "lang", "source_lang")
 
 SEQUENCES = ("sequence", "seq", "rna", "text")
 
+# For task models. In each list the first name is the one for `data.columns`, and it wins over the others.
+INPUTS = {
+    "text": (
+        *("text", "sentence", "utterance", "content", "review", "message", "comment", "comment_text", "tweet"),
+        *("document", "body", "input", "query", "question", "prompt", "sequence", "seq"),
+    ),
+    "image": ("image", "img", "image_path", "file_name", "filename", "path", "file"),
+    "audio": ("audio", "audio_path", "audio_filepath", "file_name", "filename", "path", "file", "wav"),
+}
+PAIRS = (
+    *(("text", "text_pair"), ("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("text1", "text2")),
+    *(("text_a", "text_b"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
+)
+RETRIEVAL = (
+    *(("query", "passage"), ("question", "passage"), ("anchor", "positive"), ("query", "positive")),
+    *(("query", "document"), ("question", "context"), ("question", "answer"), ("query", "answer")),
+)
+WORDS = ("tokens", "words")
+CLASSES = ("label", "labels", "label_text", "class", "category", "intent", "sentiment", "emotion", "topic")
+NUMBERS = ("score", "similarity", "rating", "stars", "target", "value", "y")
+TAGS = ("tags", "ner_tags", "ner", "labels", "label", "pos_tags", "upos", "structure")
+SPANS = ("spans", "entities")
+
 _WHOLE = (*TURNS, "text", "input_ids")
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from stillhouse.batch import Batch, moved
 from stillhouse.config.loading import flatten
 from stillhouse.config.schema import Recipe
-from stillhouse.data.columns import renamed
+from stillhouse.data.columns import INPUTS, renamed
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
 from stillhouse.data.readers import plain_text
@@ -32,7 +32,7 @@ from stillhouse.models.saved_head import saved_head, saved_keys
 from stillhouse.tasks.base import Task, vocabulary_size
 from stillhouse.tasks.heads import cells, predicting
 from stillhouse.tasks.heads.choice import NAMES, SAMPLE_ROWS, medium_of
-from stillhouse.tasks.heads.columns import INPUTS, Columns, Table
+from stillhouse.tasks.heads.columns import Columns, Table
 from stillhouse.tasks.heads.defaults import training_defaults
 from stillhouse.tasks.heads.holdout import FEW_ROWS, stratified
 from stillhouse.tasks.heads.preprocessors import PREPROCESSORS, Details

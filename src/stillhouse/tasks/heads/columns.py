@@ -9,33 +9,12 @@ from dataclasses import dataclass
 from statistics import mean
 from typing import Any
 
+from stillhouse.data.columns import CLASSES, INPUTS, NUMBERS, PAIRS, RETRIEVAL, SPANS, TAGS, WORDS
 from stillhouse.errors import InputError
 from stillhouse.tasks.heads import cells
 
 Fields = dict[str, Any]
 
-# In each list the first name is the one for `data.columns`, and it wins over the others.
-INPUTS = {
-    "text": (
-        *("text", "sentence", "utterance", "content", "review", "message", "comment", "comment_text", "tweet"),
-        *("document", "body", "input", "query", "question", "prompt", "sequence", "seq"),
-    ),
-    "image": ("image", "img", "image_path", "file_name", "filename", "path", "file"),
-    "audio": ("audio", "audio_path", "audio_filepath", "file_name", "filename", "path", "file", "wav"),
-}
-PAIRS = (
-    *(("text", "text_pair"), ("sentence1", "sentence2"), ("sentence_a", "sentence_b"), ("text1", "text2")),
-    *(("text_a", "text_b"), ("premise", "hypothesis"), ("question1", "question2"), ("question", "sentence")),
-)
-RETRIEVAL = (
-    *(("query", "passage"), ("question", "passage"), ("anchor", "positive"), ("query", "positive")),
-    *(("query", "document"), ("question", "context"), ("question", "answer"), ("query", "answer")),
-)
-WORDS = ("tokens", "words")
-CLASSES = ("label", "labels", "label_text", "class", "category", "intent", "sentiment", "emotion", "topic")
-NUMBERS = ("score", "similarity", "rating", "stars", "target", "value", "y")
-TAGS = ("tags", "ner_tags", "ner", "labels", "label", "pos_tags", "upos", "structure")
-SPANS = ("spans", "entities")
 # A language model's rows. With one of these, `label` is a verdict on the reply and no class.
 REPLIES = {"messages", "conversations", "conversation", "completion", "response", "output", "answer", "chosen"}
 TRANSCRIPTS = {"text", "sentence", "transcript", "transcription", "subtitles"}

@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.data import media
+from stillhouse.data.columns import WORDS
 from stillhouse.data.example import Example
 from stillhouse.data.records import Record, UnusableRow
 from stillhouse.errors import InputError
 from stillhouse.tasks.heads.base import HeadTask
-from stillhouse.tasks.heads.columns import WORDS, Columns, Table
+from stillhouse.tasks.heads.columns import Columns, Table
 from stillhouse.tasks.heads.predicting import answer_rows
 from stillhouse.tasks.heads.sources import SUFFIXES
 from stillhouse.tasks.label_options import LabelOptions

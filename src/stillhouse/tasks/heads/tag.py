@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from stillhouse.batch import Batch
+from stillhouse.data.columns import WORDS
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.splits import Splits
@@ -19,7 +20,7 @@ from stillhouse.errors import InputError
 from stillhouse.models.head import Head
 from stillhouse.tasks.heads import cells, words
 from stillhouse.tasks.heads.classes import ClassTask
-from stillhouse.tasks.heads.columns import WORDS, Columns
+from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.heads.preprocessors import Details
 from stillhouse.tasks.heads.regression import fit_head
 
