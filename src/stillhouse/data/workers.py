@@ -22,6 +22,7 @@ CHUNK_ROWS, CHUNK_SIZE = 512, 500_000
 CHUNK_PIECES = 4  # of one document. A longer one is a stream, which the tokenizer's own threads encode
 MAX_WORKERS = 32  # one process reads for all, and cannot feed more
 SERIAL_CHUNKS = 2  # a small source is done before workers would have started
+THREADS = "TOKENIZERS_PARALLELISM"
 
 Chunk = Iterable[Record | Problem]
 Encode = Callable[[Chunk], Iterator[Part]]
@@ -89,8 +90,13 @@ def _start(workers: int, encode: Encode) -> ProcessPoolExecutor:
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _prepare, (encode,))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # of forking beside threads, none of which a worker needs
-        os.environ.setdefault("TOKENIZERS_PARALLELISM", "true")  # as by default, but without a warning at each fork
-        pool.submit(int)  # the first task starts them all
+        before = os.environ.get(THREADS)
+        os.environ[THREADS] = "false"  # a tokenizer's threads do not survive a fork
+        try:
+            pool.submit(int)  # the first task starts them all
+        finally:
+            del os.environ[THREADS]
+            os.environ.update({} if before is None else {THREADS: before})
     return pool
 
 
@@ -107,7 +113,6 @@ def _result(future: Future[list[Part]]) -> list[Part]:
 def _prepare(encode: Encode) -> None:
     global _encode
     _encode = encode
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
     if torch := sys.modules.get("torch"):
         torch.set_num_threads(1)  # a thread pool does not survive a fork
     signal.signal(signal.SIGINT, signal.SIG_IGN)
