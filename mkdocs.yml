@@ -18,6 +18,7 @@ nav:
       - rna.md
       - task-models.md
   - Make it small:
+      - distill.md
       - shrinking.md
       - labelling.md
       - distillation.md

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from stillhouse.commands.report import report
     from stillhouse.commands.shrink import shrink
     from stillhouse.commands.train import Result, train
-    from stillhouse.commands.use import predict
+    from stillhouse.commands.use import load, predict
 
 __all__ = [
     "InputError",
@@ -33,6 +33,7 @@ __all__ = [
     "evaluate",
     "export",
     "label",
+    "load",
     "predict",
     "report",
     "shrink",
@@ -47,6 +48,7 @@ _COMMANDS = {
     "evaluate": "evaluate",
     "export": "export",
     "label": "label",
+    "load": "use",
     "predict": "use",
     "report": "report",
     "shrink": "shrink",

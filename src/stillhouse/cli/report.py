@@ -1,11 +1,12 @@
 """The `report` command."""
 
+import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stillhouse.cli.app import app
+from stillhouse.cli.app import AsJson, app
 
 
 @app.command()
@@ -14,8 +15,12 @@ def report(
     output: Annotated[
         Path | None, typer.Option(help="Default: report.html in the run's folder, or comparison.html for several.")
     ] = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Write a run's report again, or compare several runs in one."""
+    """Write a run's report again, or compare several runs in one. --json also names the best."""
     from stillhouse.commands.report import report
+    from stillhouse.reporting.ranking import ranking
+    from stillhouse.reporting.record import read_run
 
-    print(report(runs, output))
+    page = report(runs, output)
+    print(json.dumps({"report": str(page)} | ranking(list(map(read_run, runs)))) if as_json else page)

@@ -1,6 +1,8 @@
 """The commands that put a model to work."""
 
 import json
+import sys
+from collections.abc import Iterator
 from typing import Annotated, Any
 
 import typer
@@ -105,22 +107,64 @@ def _show(metrics: dict[str, Any], as_json: bool) -> None:
 @app.command()
 def predict(
     model: Model,
-    inputs: Annotated[list[str], typer.Argument(metavar="INPUT ... [key=value ...]", help="Prompts or files.")],
+    inputs: Annotated[
+        list[str] | None, typer.Argument(metavar="INPUT ... [key=value ...]", help="Prompts, media or files of rows.")
+    ] = None,
     max_new_tokens: Annotated[int, typer.Option(min=1, help="The most tokens in an output.")] = 256,
+    system: Annotated[str | None, typer.Option(help="The system message of chats that have none.")] = None,
+    temperature: Annotated[float, typer.Option(help="Above 0, a text model samples.")] = 0.0,
+    top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this mass.")] = 1.0,
+    seed: Annotated[int, typer.Option(help="Decides the samples.")] = 0,
+    interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Answer each line that is typed.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per input.")] = False,
     output: Annotated[str | None, typer.Option(metavar="FILE", help="Write a .csv or .jsonl file instead.")] = None,
 ) -> None:
-    """Print a model's greedy output for each input. --json and --output give a classifier's probabilities too."""
+    """Print a model's output for each input. --json and --output give a classifier's probabilities too."""
     from stillhouse.commands.answer_file import answer_row, write_answers
     from stillhouse.commands.use import predictions
+    from stillhouse.tasks.text.predicting import Decoding
 
-    overrides = [word for word in inputs if KEY.match(word)]
-    inputs = [word for word in inputs if not KEY.match(word)]
-    if not inputs:
-        raise InputError("predict needs at least one input after the model.")
-    answers = predictions(model, inputs, overrides, max_new_tokens)
+    overrides = [word for word in inputs or [] if KEY.match(word)]
+    inputs = [word for word in inputs or [] if not KEY.match(word)]
+    decoding = Decoding(system, temperature, top_p, seed)
+    if interactive and (inputs or output):
+        raise InputError("--interactive answers what is typed. Remove it, or the inputs and --output.")
+    if not (inputs or interactive):
+        raise InputError("predict needs at least one input after the model, or --interactive.")
+    if interactive:
+        answers = _typed(model, overrides, vars(decoding) | {"max_new_tokens": max_new_tokens})
+    else:
+        answers = predictions(model, inputs, overrides, max_new_tokens, decoding)
     if output:
         print(f"{write_answers(answers, output):,} answers are in {output}")
         return
     for given, answer in answers:
         print(json.dumps(answer_row(given, answer)) if as_json else answer, flush=True)
+
+
+def _typed(name: str, overrides: list[str], options: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Each line of standard input with its answer. A chat model remembers the turns, until an empty line."""
+    from stillhouse.commands.use import load
+    from stillhouse.terminal import console
+
+    model, turns = load(name, overrides), list[dict[str, str]]()
+    if is_typed := sys.stdin.isatty():
+        console.print(f"Ctrl-D ends.{' An empty line begins a new chat.' * model.converses}")
+    while True:
+        console.print("> " * is_typed, end="")
+        if not (line := sys.stdin.readline()):
+            return
+        if not (text := line.strip()):
+            turns = []
+            continue
+        asked = [*turns, {"role": "user", "content": text}]
+        try:
+            answer = model(asked if model.converses and turns else text, **options)
+        except InputError as error:
+            if not is_typed:
+                raise
+            console.print(str(error))
+            continue
+        turns = [*asked, {"role": "assistant", "content": str(answer)}]
+        yield from ((text, one) for one in (answer if isinstance(answer, list) else [answer]))
+        options["seed"] += 1

@@ -25,6 +25,7 @@ from stillhouse.models.loading import explained
 from stillhouse.models.vocabulary import PRUNED_FROM
 from stillhouse.tasks import Task
 from stillhouse.tasks.text.generation import generate, positions
+from stillhouse.tasks.text.questions import put_first
 from stillhouse.tasks.text.scoring import whole_replies
 from stillhouse.tasks.text.task import Text
 
@@ -92,8 +93,15 @@ class Gguf(Merged):
             with self.programs.serving(folder / FILE, context) as ask:
                 metrics["quantized"] = {"megabytes": megabytes(folder / FILE)} | self._effect(ask)
         stop = self.tokenizer.convert_ids_to_tokens(self.stops[0])
-        (folder / "Modelfile").write_text(modelfile(FILE, self._render if self.chat else None, start, stop), "utf-8")
+        (folder / "Modelfile").write_text(modelfile(FILE, self._prompted if self.chat else None, start, stop), "utf-8")
         return metrics
+
+    def _prompted(self, chat: list[dict[str, str]]) -> str:
+        """With the prompt of the model's task, so that Ollama's users need not type it."""
+        data, chat = self.task.recipe.data, [dict(message) for message in chat]
+        if (task := data.tasks.get(data.task or "")) and task.prompt:
+            put_first(chat, task.prompt)
+        return self._render(chat)
 
     def _prepare(self, stage: Path) -> str:
         """Adds what the converter reads and transformers no longer saves. Returns the start token that is added."""

@@ -10,6 +10,7 @@ import yaml
 from stillhouse.credentials import scrubber
 from stillhouse.reporting.privacy import short_name
 from stillhouse.reporting.record import Run
+from stillhouse.reporting.usage import HEADING, usage
 from stillhouse.reporting.verdict import Table, set_tables, warnings
 from stillhouse.run.files import replacing
 
@@ -60,7 +61,9 @@ def write_card(run: Run, folder: Path) -> None:
     lines = ["---", yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False) + "---", ""]
     lines += [f"# {_plain(run.name)}", "", f"{'A LoRA adapter' if adapter else 'A model'}{BY_US}", ""]
     lines += _markdown([["Fact or key", "Value"], *map(list, facts.items())])
-    lines += _pruning(json.loads((folder / "stillhouse.json").read_bytes()).get("shrunk"))
+    metadata = json.loads((folder / "stillhouse.json").read_bytes())
+    lines += usage(run.findings.get("modality", ""), run.findings.get("medium"), metadata["settings"], folder)
+    lines += _pruning(metadata.get("shrunk"))
     lines += ["## Scores", ""]
     if not run.validation:
         lines += ["The run had no validation set, so there are none.", ""]
@@ -116,7 +119,9 @@ def carry_card(card: Path, folder: Path, format: str) -> None:
         library = "transformers" if format == "merged" else format
         header = re.sub(r"(?<=^library_name: ).*", library, found[1], flags=re.M)
         source = f"A model{BY_US} This is its `{format}` export; the scores are those before export or quantisation."
-        (folder / "README.md").write_text(f"---\n{header}---\n{found[2]}{source}{found[3]}", encoding="utf-8")
+        example = rf"(?ms)^{HEADING}\n\n```python\n.*?^```\n\n"  # another runtime does not load as it says
+        rest = found[3] if format == "merged" else re.sub(example, "", found[3])
+        (folder / "README.md").write_text(f"---\n{header}---\n{found[2]}{source}{rest}", encoding="utf-8")
 
 
 def _data_label(key: str) -> str:

@@ -49,6 +49,7 @@ METRICS = {
     "agreement": Metric("Agrees with teacher", -1),
     "hidden": Metric("Hidden-state error", 1, share=False),
 }
+HEADLINES = ("wer", "field_accuracy", "call_accuracy", "number_accuracy", "exact_match", "accuracy")
 GUESSES = ("baseline_", "majority_", "chance_")
 
 
@@ -268,8 +269,7 @@ def headline(run: Run) -> str:
     name, known, best_by = next(iter(run.validation)), metrics_of([run]), run.recipe.train.best_by
     teacher, before, after = (run.metrics(role, name) for role in ("teacher", "before", "after"))
     # Free text is seldom matched exactly, by any model: a score that is 0 for all says nothing.
-    headlines = ("wer", "field_accuracy", "call_accuracy", "number_accuracy", "exact_match", "accuracy")
-    scores = [key for key in headlines if key in run.findings.get("scores", ["wer"])]
+    scores = [key for key in HEADLINES if key in run.findings.get("scores", ["wer"])]
     scores = [key for key in scores if any(metrics.get(key) for metrics in (teacher, before, after))]
     wanted = [best_by] * (best_by != "loss") + scores + ["loss"]
     key = next((key for key in wanted if is_number(before.get(key)) and is_number(after.get(key))), None)

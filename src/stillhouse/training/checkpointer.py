@@ -34,9 +34,8 @@ class Checkpointer:
     def __init__(self, trainer: Trainer, folder: RunFolder, steps: int) -> None:
         """Resumes from the folder's newest checkpoint, if it has one."""
         self.trainer, self.folder, self.steps = trainer, folder, steps
-        self._kept = settings_to_save(
-            trainer.recipe, trainer.task.student, trainer.task.kept_keys + trainer.task.noted_keys
-        )
+        task, trained = trainer.task, trainer.splits.train.labelled("task")
+        self._kept = settings_to_save(trainer.recipe, task.student, task.kept_keys + task.noted_keys, trained)
         self._shrunk = how_shrunk(trainer.task.student)
         self.state, rows = State(), 0
         self._saved_at, self._saved_time = -1, time.monotonic()

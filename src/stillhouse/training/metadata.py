@@ -1,7 +1,7 @@
 """`stillhouse.json`, beside a saved model: the settings that `eval`, `predict` and a later stage take over from it."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,7 @@ from stillhouse.models.hub import pinned
 from stillhouse.models.loading import ModelSource, explained
 
 METADATA_FILE, METADATA_VERSION = "stillhouse.json", 1
+COLUMNS = "data.columns.*"  # saved for `predict`, which uses those that a file has
 BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps")
 
 
@@ -47,10 +48,22 @@ def inherited_budget(recipe: Recipe, source: ModelSource) -> dict[str, Any]:
     return {f"vision.{name}": getattr(earlier, name) for name in names}
 
 
-def settings_to_save(recipe: Recipe, source: ModelSource, patterns: tuple[str, ...]) -> dict[str, Any]:
-    """With the tasks of earlier stages, so that `eval` can tell whether they were forgotten."""
+def settings_to_save(
+    recipe: Recipe, source: ModelSource, patterns: tuple[str, ...], trained: Collection[str]
+) -> dict[str, Any]:
+    """With the tasks of earlier stages, so that `eval` can tell whether they were forgotten.
+
+    `trained` are the tasks of the training rows. A model that knows one prompted task alone gets it as `data.task`.
+    """
     tasks = _earlier(source, [pattern for pattern in patterns if pattern.startswith("data.tasks.")])
-    return tasks | _matching(flatten(recipe.model_dump(mode="json")), patterns)
+    settings = tasks | _matching(flatten(recipe.model_dump(mode="json")), (*patterns, COLUMNS))
+    settings.pop("data.task", None)
+    prompted = {
+        key.split(".")[2] for key, prompt in settings.items() if fnmatchcase(key, "data.tasks.*.prompt") and prompt
+    }
+    if len(prompted) == 1 and prompted == {*trained} - {"mix"}:
+        settings["data.task"] = min(prompted)
+    return settings
 
 
 def _earlier(source: ModelSource, patterns: Iterable[str]) -> dict[str, Any]:

@@ -26,11 +26,12 @@ from stillhouse.tasks.base import Task, same_but_for_rounding, sees_images, voca
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
-from stillhouse.tasks.text.formats import Chat, Message
+from stillhouse.tasks.text.formats import Message
 from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
 from stillhouse.tasks.text.grading import Answer
 from stillhouse.tasks.text.mixers import mix_by_document
 from stillhouse.tasks.text.packing import packed, padded
+from stillhouse.tasks.text.predicting import Decoding, predict_replies
 from stillhouse.tasks.text.rejoining import Rejoiner, rejoiner_for
 from stillhouse.tasks.text.scoring import SCORES, reply_start, score_replies, whole_replies
 from stillhouse.tasks.text.structured import JsonSchema
@@ -58,7 +59,7 @@ class Text(Task):
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
     own_keys = ("text.*", "data.mode", "loss.on_policy*", "teacher.prompt")
-    kept_keys = ("data.tasks.*.prompt",)
+    kept_keys = ("data.tasks.*.prompt", "data.task")
     packs = True
     tested = ("packs", "shares")
     not_cacheable = None
@@ -83,7 +84,7 @@ class Text(Task):
         # Whether a prompt's opening is computed once for a whole pack.
         self.shares = not self.aligner
         self._has_chats = False
-        self._prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
+        self.prompts_as_chat = self.encoder.has_template and recipe.data.mode != "pretrain"
 
     def _align(self, teacher: ModelSource, prompt: str | None) -> None:
         loss = self.recipe.loss
@@ -253,24 +254,7 @@ class Text(Task):
         return sum(len(text.encode()) for text in texts)
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
-        """A greedy reply under the chat template or, for a model that has none, the text's continuation."""
-        limit = positions(model.config)
-        prompts = [self._prompt(text) for text in inputs]
-        for number, length in enumerate(map(len, prompts), 1):
-            if not 0 < length < limit:
-                raise InputError(f"Input {number} has {length} tokens; the model takes 1 to {limit - 1}.")
-        stops, size = self.stops(model, self._prompts_as_chat), self.recipe.train.batch_size
-        for start in range(0, len(prompts), size):
-            for number, reply in enumerate(generate(model, prompts[start : start + size], stops, max_new_tokens)):
-                yield inputs[start + number], self.tokenizer.decode(reply.content)
-
-    def _prompt(self, text: str) -> list[int]:
-        task = self.recipe.data.tasks.get(self.recipe.data.task or "")
-        if task and task.prompt:
-            text = f"{task.prompt}\n\n{text}".strip()
-        if self._prompts_as_chat:
-            return self.encoder.template.prompt_tokens(Chat([{"role": "user", "content": text}]))
-        return self.tokenizer(text, verbose=False)["input_ids"]
+        return predict_replies(self, model, inputs, max_new_tokens, Decoding())
 
     def save(self, folder: Path, notices: set[str]) -> None:
         super().save(folder, notices)

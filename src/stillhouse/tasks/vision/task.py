@@ -58,7 +58,14 @@ class VisionLanguage(Task):
             "vision.frame_rate",
             "vision.horizon",
         ),
-        *("vision.derive", "vision.max_new_tokens", "data.max_length", "data.tasks.*.prompt", "data.tasks.*.score"),
+        *(
+            "vision.derive",
+            "vision.max_new_tokens",
+            "data.max_length",
+            "data.task",
+            "data.tasks.*.prompt",
+            "data.tasks.*.score",
+        ),
     )
     scores: ClassVar[dict[str, int]] = dict.fromkeys(("accuracy", *AVERAGED), -1)
     not_cacheable = None
