@@ -37,9 +37,13 @@ class Ledger:
     def stage(self, name: str, work: Callable[[], Any]) -> Any:
         """The work's result, which is JSON. `work` must be able to go on from a kill."""
         if name not in self.stages:
-            self.stages[name] = json.loads(json.dumps(work()))
+            result = json.loads(json.dumps(work()))
+            self.stages[name] = result
             self.save()
         return self.stages[name]
+
+    def forget(self, prefix: str) -> None:
+        self.stages = {name: result for name, result in self.stages.items() if not name.startswith(prefix)}
 
     def save(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)

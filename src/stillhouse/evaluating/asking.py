@@ -59,13 +59,18 @@ def ask(model: LocalModel | ServedModel, questions: Questions, beside: Path | No
         journal.begin(settings, model.identity)
         due = {key: question for key, question in questions if key not in journal.places}
         answer_all(model, due.items(), options, journal, title, len(due))
-        if model.failed:
+        # A request that the server will never take, such as one that is too long, is an unusable row.
+        refused = model.refused if isinstance(model, ServedModel) else set()
+        if failed := [reason for key, reason in model.failed.items() if key not in refused]:
             again = "Run the same command again" if beside else "With --predictions, a second run asks only for those"
             raise StillhouseError(
-                f"{len(model.failed):,} requests got no answer ({next(iter(model.failed.values()))}), and a score "
+                f"{len(failed):,} requests got no answer ({failed[0]}), and a score "
                 f"without them would mislead. {again}."
             )
-        return {key: journal.labels(key)[0] for key, _ in questions}
+        if refused:
+            log.warning(f"The server refused {len(refused):,} requests ({model.failed[min(refused)]}).")
+        labels = {key: Label(problem=model.failed[key]) for key in refused}
+        return labels | {key: journal.labels(key)[0] for key, _ in questions if key not in refused}
 
 
 def answer_to(question: Question, said: Label, truth: Label | None = None) -> Answer:

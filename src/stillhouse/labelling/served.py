@@ -35,6 +35,7 @@ class ServedModel:
         self.pool = Pool(Client(recipe.model.url or "", recipe.model.name, recipe.server, key))
         self.identity = {"served": recipe.model.name}
         self.failed: dict[str, str] = {}  # why, by key
+        self.refused: set[str] = set()  # those of them in which the server found fault with the request itself
 
     @contextmanager
     def started(self, journal: Journal) -> Iterator[None]:
@@ -66,6 +67,7 @@ class ServedModel:
         for key, outcome in self.pool.run(requests()):
             if isinstance(outcome, Failure):
                 self.failed[key], failure = outcome.reason, outcome
+                self.refused |= {key} if outcome.refused else set()
             else:
                 yield {key: [self._label(outcome, options)]}
         yield unusable

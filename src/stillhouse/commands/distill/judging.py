@@ -2,6 +2,7 @@
 
 import json
 import logging
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -34,6 +35,7 @@ def judged(student: Student, keep: float, judging: dict[str, Any]) -> dict[str, 
     files["teacher"] = teacher.folder / "predictions" / "teacher.jsonl"
 
     def score(role: str) -> dict[str, Any]:
+        ledgers[role].forget(f"{role} scored")  # under another judge, whose predictions are about to be replaced
         log.info(f"Scoring the {'student without distillation' if role == 'undistilled' else role} on the test rows")
         if role == "teacher":
             found = teacher.score(test, files[role], server, **judge)
@@ -49,11 +51,13 @@ def judged(student: Student, keep: float, judging: dict[str, Any]) -> dict[str, 
     rows = {role: read_predictions(files[role]) for role in roles}
     metric = JUDGED if judge else "exact_match" if job.choices and job.writes else metrics["student"]["metric"]
     found = compare(metric, rows["student"], rows.get("teacher"))
-    baseline = metrics["student"].get(f"baseline_{metric}", 0.0)
+    baseline = metrics["student"].get(f"baseline_{metric}")  # a judge is not asked about one
+    if baseline is None and metric == "exact_match":
+        baseline = max(Counter(row["reference"] for row in rows["student"]).values()) / len(rows["student"])
     overfitted = (student.trained["best_step"] or student.steps) <= student.steps / 2
     was_cut_short = student.steps < student.pace["steps"]
     facts = Circumstances(metrics["student"], teacher.training_rows, was_cut_short, overfitted, not job.student)
-    verdict, remedy = decide(found, baseline, keep, facts)
+    verdict, remedy = decide(found, baseline or 0.0, keep, facts)
     control = compare(metric, rows["undistilled"], rows.get("teacher")).score if student.has_control else None
     return {
         "model": str(student.model),
@@ -67,6 +71,7 @@ def judged(student: Student, keep: float, judging: dict[str, Any]) -> dict[str, 
         "keep": keep,
         **student.ledger.stage("measured", lambda: _size_and_speed(student)),
         "teacher_tuned": teacher.is_tuned,
+        "teacher_cut_short": teacher.was_cut_short,
         **student.trained,
         "metrics": metrics,
         "predictions": {role: str(files[role]) for role in roles},
@@ -94,6 +99,8 @@ def summary(verdict: dict[str, Any]) -> str:
         kept += f" (95% interval {low:.1%} to {high:.1%}; {verdict['keep']:.0%} is wanted)."
     if verdict["against"] == "teacher":
         kept += " The rows have no answers, so this is agreement with the teacher, which may itself be wrong."
+    if verdict["teacher_cut_short"]:
+        kept += " --minutes cut the teacher's fine-tuning short, so a better teacher would set a higher mark."
     return f"{verdict['verdict'].capitalize()}. {kept}"
 
 

@@ -25,13 +25,14 @@ log = logging.getLogger(__name__)
 
 TUNING_SHARE = 0.35  # of --minutes
 PROBE_ROWS = 32
+MOST_FAILED = 0.05  # of the labelled rows. A few requests may fail every time, and must not hold up the job
 LARGEST_WITHOUT_LORA = 200e6  # parameters
 
 
 class Teacher:
     def __init__(self, plan: Plan, ledger: Ledger) -> None:
         self.plan, self.job, self.sets, self.ledger, self.folder = plan, plan.job, plan.sets, ledger, ledger.folder
-        self.name, self.is_tuned = self.job.teacher, False
+        self.name, self.is_tuned, self.was_cut_short = self.job.teacher, False, False
         self.files = {name: str(self.folder / "rows" / f"{name}.jsonl") for name in self.sets.named()}
         self.training_files = [self.files["given"]] if self.sets.given else []
         self.training_rows = len(self.sets.given)
@@ -40,7 +41,9 @@ class Teacher:
         """Afterwards `name` is the model to learn from, and all of `files` and `training_files` can be trained on."""
         plan, stage = self.plan, self.ledger.stage
         if plan.must_tune or (plan.may_tune and stage("lacks the task", self._lacks_task)):
-            stage("tuned", lambda: self._tune(stage("tuning steps", self._tuning_steps)))
+            pace = stage("pace", lambda: pace_of(self._tuning_recipe()))
+            steps = steps_within(pace, self.job.minutes and 60 * TUNING_SHARE * self.job.minutes)
+            self.was_cut_short = stage("tuned", lambda: self._tune(steps)) < pace["steps"]
             self.name, self.is_tuned = str(self.folder / "teacher" / "model"), True
         if self.job.head == "embed":  # vectors are not stored, but taught as the student trains
             self.training_files += [self.files["inputs"]] if self.sets.inputs else []
@@ -123,9 +126,6 @@ class Teacher:
             recipe["lora.rank"] = 16
         return recipe | {"output": str(self.folder / "teacher"), "track.samples": 0}
 
-    def _tuning_steps(self) -> int:
-        return steps_within(pace_of(self._tuning_recipe()), self.job.minutes and 60 * TUNING_SHARE * self.job.minutes)
-
     def _tune(self, steps: int) -> int:
         log.info(f"Fine-tuning the teacher for {steps:,} steps")
         return train(with_steps(self._tuning_recipe(), steps)).steps
@@ -144,7 +144,7 @@ class Teacher:
         found = label(
             self.name, data, keys, output=output, max_new_tokens=job.max_new_tokens, logprobs=logprobs, **options
         )
-        if failed := found["rejected"].get("failed"):
+        if (failed := found["rejected"].get("failed", 0)) > MOST_FAILED * found["kept"]:
             raise StillhouseError(f"{failed:,} requests got no answer. Run the same command again to ask for those.")
         if job.teacher_chooses or only_new:
             rows = list(map(json.loads, output.read_bytes().splitlines()))
