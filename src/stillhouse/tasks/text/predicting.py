@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from stillhouse.data.records import Record, UnusableRow
 from stillhouse.errors import InputError
-from stillhouse.tasks.heads.answer import Answer, as_json
+from stillhouse.tasks.heads.predicting import Answer, as_json
 from stillhouse.tasks.inputs import input_rows, names_rows
 from stillhouse.tasks.text.formats import Chat
 from stillhouse.tasks.text.generation import generate, greedy, positions, sampler
