@@ -69,7 +69,7 @@ def predict(task: "HeadTask", model: Any, inputs: Sequence[str]) -> Iterator[tup
             cut += [f"{name[:60]}: {item.reason}" for item in items if isinstance(item, Problem)]
         for (name, record), answer in zip(chunk, answer_rows(task, model, rows), strict=True):
             if name not in record.fields.values():  # else the input was no row
-                answer.columns = _as_json(record.fields)
+                answer.columns = as_json(record.fields)
             yield name, answer
     if cut:
         log.warning(f"{len(cut):,} inputs were cut, such as {cut[0]}.")
@@ -90,7 +90,7 @@ def _named_rows(task: "HeadTask", inputs: Sequence[str]) -> Iterator[tuple[str, 
             yield from input_rows([word], open_rows, task.recipe.data.columns, task.medium)
 
 
-def _as_json(columns: dict[str, Any]) -> dict[str, Any]:
+def as_json(columns: dict[str, Any]) -> dict[str, Any]:
     """Dates become text, and embedded media their size."""
 
     def shown(value: Any) -> str:
