@@ -20,6 +20,7 @@ from stillhouse.run import VERSION
 from stillhouse.run.checkpoint import steps_in
 from stillhouse.run.files import recover, replacing, writing
 
+OTHER_EXAMPLES = "its rows or the tokenizer changed, or the release that began the run misread them"
 OURS = (
     "recipe.yaml",
     "metrics.jsonl",
@@ -120,7 +121,7 @@ class RunFolder:
         differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
         if not differences:
             other = [key for key in digests | before if before.get(key) != digests.get(key)]
-            differences = [f"{key} has other examples: its rows or the tokenizer changed" for key in other]
+            differences = [f"{key} has other examples: {OTHER_EXAMPLES}" for key in other]
             then = header.get("weights", {})
             other = [key for key, digest in (weights or {}).items() if then.get(key, digest) != digest]
             differences += [f"{key} has other weights than when the run began" for key in other]

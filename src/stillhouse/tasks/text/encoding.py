@@ -215,7 +215,7 @@ class TextEncoder:
         if self.data.mode == "pretrain":  # the last one holds every turn
             found = found[-1:]
         items = self._limited(found, row.record, row.group, row.labels, row.chat)
-        if is_stored(stored := row.record.fields.get("logprobs")) and self.data.mode != "pretrain":
+        if is_stored(stored := row.record.fields.get("logprobs", {})) and self.data.mode != "pretrain":
             last = [item for item in items if isinstance(item, Example)][-1]
             last.details |= self.top_tokens.details(last, stored)
         return items

@@ -28,7 +28,7 @@ def mix_by_document(model: Any) -> bool:
         documents = _Documents()
         model.base_model.register_forward_pre_hook(documents.note, with_kwargs=True)
         for mixer in mixers:
-            mixer.forward = partial(documents.mix, mixer)  # type: ignore[method-assign]
+            mixer.forward = partial(documents.mix, mixer)
     return bool(mixers)
 
 
@@ -48,7 +48,8 @@ class _Documents:
         forward, lengths = partial(type(mixer).forward, mixer), self.lengths
         if len(lengths) < 2:
             return forward(hidden_states, *arguments, **options)
-        documents, mixed = hidden_states[0].split(lengths), {}
+        documents = hidden_states[0].split(lengths)
+        mixed: dict[int, Tensor] = {}
         for size in {length.bit_length() for length in lengths}:  # so that less than half of any row is padding
             numbers = [number for number, length in enumerate(lengths) if length.bit_length() == size]
             rows = pad_sequence([documents[number] for number in numbers], batch_first=True)

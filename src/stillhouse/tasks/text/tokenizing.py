@@ -159,7 +159,8 @@ class ChatTokenizer:
         for token in rules["added_tokens"]:
             token["content"] = self._swaps.get(token["content"], token["content"])
         literal = Tokenizer.from_str(json.dumps(rules))
-        return literal, {literal.token_to_id(self._swaps.get(token, token)): number for token, number in tokens}
+        ids = literal.get_vocab()
+        return literal, {ids[self._swaps.get(token, token)]: number for token, number in tokens}
 
 
 def plain_ids(tokenizer: Any, texts: list[str]) -> list[list[int]]:

@@ -85,7 +85,7 @@ class PixtralProcessor(ProcessorMixin):
         return self.image_break_token.join([self.image_token * columns] * rows) + self.image_end_token
 
 
-class _TileOptions(ImagesKwargs, total=False):
+class _TileOptions(ImagesKwargs, total=False):  # type: ignore[call-arg]
     max_patches: int
     resize_to_max_canvas: bool
 
@@ -100,7 +100,7 @@ class Llama4ImageProcessor(PilBackend):
     do_resize = do_rescale = do_normalize = do_convert_rgb = True
     max_patches, resize_to_max_canvas = 16, False
 
-    def _preprocess(self, images: list[np.ndarray], **options: Any) -> BatchFeature:  # type: ignore[override]
+    def _preprocess(self, images: list[np.ndarray], **options: Any) -> BatchFeature:
         side, enlarges = options["size"].height, options["resize_to_max_canvas"]
         tiles, grids = [], []
         for image in images:
