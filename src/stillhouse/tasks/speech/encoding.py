@@ -195,7 +195,8 @@ class SpeechEncoder:
         samples = read_audio(audio, self.rate, offset, min(seconds or math.inf, window + 2 * CODEC_PADDING), channel)
         if len(samples) > self.window + CODEC_PADDING * self.rate:
             what = f"the segment at {offset:g} s" if seconds else "the audio"
-            raise UnusableRow(f"{what} is longer than the model's {window:g} s; split it, or give it `subtitles`")
+            remedy = "split it and its transcript" + ("" if seconds else ", or give the row `subtitles`")
+            raise UnusableRow(f"{what} is longer than the model's {window:g} s; {remedy}")
         if seconds and len(samples) < (seconds - CODEC_PADDING) * self.rate:
             raise UnusableRow(f"the audio ends before offset + duration, {offset + seconds:g} s")
         if not len(samples) or (has_speech and not samples.any()):

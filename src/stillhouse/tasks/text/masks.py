@@ -27,7 +27,7 @@ class LazyMask(Tensor):
         self.make, self.options = make, options | {"allow_is_causal_skip": False, "allow_is_bidirectional_skip": False}
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operation: Any, _: Any, arguments: Any = (), options: Any = None) -> Any:
         arguments, options = tree_map_only(cls, lambda mask: mask.whole, (arguments, options or {}))
         return operation(*arguments, **options)
 
