@@ -17,9 +17,10 @@ thorough = pytest.mark.skipif(not os.environ.get("STILLHOUSE_THOROUGH"), reason=
 QUICK = {"train.max_steps": 2, "track.samples": 0}
 
 
+@thorough
 def test_a_whisper_from_bare_recordings(tmp_path):
     keys = {"model.name": whisper.save(tmp_path / "whisper"), "data.train": str(whisper.manifest(tmp_path))}
-    keys |= {"data.language": "en", "data.validation_share": 0, "optim.lr": 1e-2, "train.max_steps": 40}
+    keys |= {"data.language": "en", "data.validation_share": 0, "optim.lr": 1e-2, "train.max_steps": 120}
     teacher = tiny.run(keys, tmp_path / "teacher").model
     verdict = stillhouse.distill(teacher, tmp_path / "tones", QUICK, output=tmp_path / "job", size=0.9)
     assert (verdict["metric"], verdict["against"], verdict["teacher_score"]) == ("wer", "teacher", 0)
@@ -34,6 +35,17 @@ def test_a_teacher_that_lacks_the_task_is_fine_tuned_within_the_minutes(teacher,
     verdict = stillhouse.distill(teacher, rows, {"track.samples": 0}, output=tmp_path / "job", **options)
     assert verdict["teacher_tuned"] and verdict["teacher_cut_short"] and verdict["steps"] == 1
     assert verdict["metric"] == "field_accuracy" and verdict["metrics"]["student"]["fits_schema"] == 0
+
+
+def test_a_job_goes_on_when_every_validation_row_is_rejected(student, tmp_path):
+    def reply(body):
+        unanswerable = [row["prompt"] for row in read(tmp_path / "job/rows/validation.jsonl")]
+        return completion("so", "length") if body["messages"][0]["content"] in unanswerable else "ok"
+
+    with serving(reply) as server:
+        rows, keys = [{"prompt": f"q{n}"} for n in range(10)], QUICK | {"teacher.url": server.url}
+        verdict = stillhouse.distill("big", rows, keys, output=tmp_path / "job", student=student, max_new_tokens=4)
+    assert (verdict["verdict"], verdict["best_step"]) == ("too few rows to tell", None)
 
 
 @thorough

@@ -63,7 +63,7 @@ class Student:
         """After the verdict is saved, which a missing converter must not cost."""
         target = self.folder / "-".join(filter(None, (format, quantize)))
         if not target.exists():
-            keys, data = self.keys((*LOADING, *ROWS)), self.teacher.files["validation"]
+            keys, data = self.keys((*LOADING, *ROWS)), self.teacher.validation or self.teacher.training_files[0]
             export(self.model, keys, format=format, output=target, quantize=quantize, data=data)
         return json.loads((target / "export.json").read_bytes()) | {"output": str(target)}
 
@@ -81,7 +81,8 @@ class Student:
                 section.pop(key, None)
             recipe |= section | {"teacher.name": teacher.name}
         recipe |= self._loading() | {"model.name": self.start, "output": str(self.folder / name)}
-        return recipe | {"data.train": teacher.training_files, "data.validation": teacher.files["validation"]}
+        recipe |= {"data.validation": teacher.validation} if teacher.validation else {"data.validation_share": 0}
+        return recipe | {"data.train": teacher.training_files}
 
     def _seconds(self, share: float) -> float | None:
         minutes = self.job.minutes
@@ -98,9 +99,11 @@ class Student:
 
     def _trial_steps(self) -> int:
         """0 where the user has chosen the rate, or the run is too short for a trial to be worth it."""
+        if not self.teacher.validation or self.job.keys.get("optim.lr") is not None:
+            return 0
         whole = steps_within(self.pace, self._seconds(1 - TRIAL_SHARE))
         steps = min(LONGEST_TRIAL, whole // 10, steps_within(self.pace, self._seconds(TRIAL_SHARE / TRIALS), 1))
-        return steps if steps >= SHORTEST_TRIAL and self.job.keys.get("optim.lr") is None else 0
+        return steps if steps >= SHORTEST_TRIAL else 0
 
     def _best_rate(self) -> float:
         """The default and three times that, and then one more in the direction that was better."""

@@ -34,11 +34,12 @@ class Teacher:
         self.plan, self.job, self.sets, self.ledger, self.folder = plan, plan.job, plan.sets, ledger, ledger.folder
         self.name, self.is_tuned, self.was_cut_short = self.job.teacher, False, False
         self.files = {name: str(self.folder / "rows" / f"{name}.jsonl") for name in self.sets.named()}
+        self.validation: str | None = self.files["validation"]  # None if the teacher could answer none of it
         self.training_files = [self.files["given"]] if self.sets.given else []
         self.training_rows = len(self.sets.given)
 
     def prepare(self) -> None:
-        """Afterwards `name` is the model to learn from, and all of `files` and `training_files` can be trained on."""
+        """Afterwards `name` is the model to learn from, and the sets have its answers where they had none."""
         plan, stage = self.plan, self.ledger.stage
         if plan.must_tune or (plan.may_tune and stage("lacks the task", self._lacks_task)):
             pace = stage("pace", lambda: pace_of(self._tuning_recipe()))
@@ -51,9 +52,12 @@ class Teacher:
             if not plan.has_references:
                 self.files["test"] = str(self.folder / stage("test pairs", self._pair_test_texts))
             return
-        for name in ("validation", "test"):  # the small sets first: they show a fault before the bulk is paid for
-            if not self.sets.named()[name][0].answered:
-                self.files[name] = str(self.folder / stage(f"{name} labelled", lambda n=name: self._label(n))["file"])
+        # The small sets first: they show a fault before the bulk is paid for.
+        if not plan.has_references:
+            self.files["test"] = str(self.folder / stage("test labelled", lambda: self._label("test"))["file"])
+        if not plan.validates_on_answers:
+            file = stage("validation labelled", self._label_validation)
+            self.validation = file and str(self.folder / file)
         if plan.labels:
             found = stage("inputs labelled", lambda: self._label("inputs"))
             self.training_files += [str(self.folder / found["file"])] if found["kept"] else []
@@ -153,6 +157,16 @@ class Teacher:
             write_rows(map(_for_classifier, rows) if job.teacher_chooses else rows, output)
             found["kept"] = len(rows)
         return found | {"file": str(output.relative_to(self.folder))}
+
+    def _label_validation(self) -> str | None:
+        """A small job has so few of these rows that every one may be rejected."""
+        try:
+            return self._label("validation")["file"]
+        except StillhouseError as error:
+            if "Every row was rejected" not in str(error):
+                raise
+            log.warning(f"The student trains without validation. {error}")
+            return None
 
     def _pair_test_texts(self) -> str:
         """Each text with its nearest and a random other, scored by the teacher's cosine."""
