@@ -1,5 +1,6 @@
 """Pruning with a refit. Students are loaded by plain transformers."""
 
+import copy
 import json
 import re
 
@@ -17,9 +18,11 @@ from transformers import (
 import stillhouse
 from stillhouse.config.loading import load_recipe
 from stillhouse.pruning.allocation import Option, allocate, combinations
+from stillhouse.pruning.calibration import Calibration
 from stillhouse.pruning.examples import drawn
 from stillhouse.pruning.least_squares import FLOOR, RIDGE, LeastSquares
 from stillhouse.pruning.request import parameters_for
+from stillhouse.pruning.rescaling import rescale
 from tests import tiny, tiny_rna
 from tests.pruning.test_shrink import IDS, logits, silence
 from tests.tasks.speech import whisper
@@ -261,3 +264,16 @@ def test_several_files_give_equal_shares_of_the_tokens(tmp_path, student):
     fitted = drawn(recipes, 2, 1000, None)[1].fitted
     shares = [sum(len(row.tokens) for row in fitted if row.file == file) for file in files]
     assert shares == pytest.approx([500, 500], abs=60)
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma", "gpt2"])
+def test_logits_that_are_too_sure_are_scaled_to_the_teachers(tmp_path, rows, kind):
+    teacher = tiny.causal_lm(kind, **({"head_dim": 8} if kind == "gemma" else {}))
+    task, examples = drawn(
+        [load_recipe({"model.name": tiny.save(tmp_path / "t", teacher), "data.train": rows})], 2, 0, None
+    )
+    student = copy.deepcopy(teacher)
+    student.lm_head.weight = torch.nn.Parameter(teacher.lm_head.weight / 0.8)
+    with torch.no_grad():
+        assert rescale(student, Calibration(task, teacher, examples.measured, [])) == 0.8
+        torch.testing.assert_close(student(IDS).logits, teacher(IDS).logits)

@@ -3,12 +3,15 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import stillhouse
+from stillhouse.data.example import Example
+from stillhouse.pruning.tokens import TokenRanking
 from stillhouse.pruning.vocabulary import Vocabulary
 from tests import tiny
 from tests.tasks.speech import whisper
@@ -165,3 +168,12 @@ def test_a_whisper_with_fewer_tokens_and_a_shorter_window_is_taught(tmp_path):
     whisper.write(tmp_path / "long.wav", whisper.tone(seconds=2.5))
     one_window = stillhouse.predict(student, str(tmp_path / "tones" / "0.wav"), max_new_tokens=2)[0]
     assert len(stillhouse.predict(student, str(tmp_path / "long.wav"), max_new_tokens=2)[0]) >= 3 * len(one_window) > 0
+
+
+@pytest.mark.parametrize(("used", "last"), [("жи", "no"), ("yes", "ляш")])
+def test_tokens_of_a_script_that_the_data_lacks_go_first(used, last):
+    words = {token: n for n, token in enumerate(["[UNK]", *"жиляшyesno", "ляш", "жи", "yes", "no"])}
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordPiece(words, unk_token="[UNK]")))
+    ranking = TokenRanking(tokenizer, tiny.causal_lm(vocab_size=len(words)))
+    ranking.rank([[Example(np.array([words[used]]), np.ones(1, bool), "", 1, 1)]], [])
+    assert words[last] in ranking.order[-2:] and words[{"no": "ляш", "ляш": "no"}[last]] not in ranking.order[-2:]

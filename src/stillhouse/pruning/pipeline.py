@@ -19,6 +19,7 @@ from stillhouse.pruning.planning import SURVEY_TOKENS, VOCABULARY, Planner
 from stillhouse.pruning.predictions import Predictor
 from stillhouse.pruning.refit import refit
 from stillhouse.pruning.request import POSITIONS_PER_SECOND, Request, parameters_for
+from stillhouse.pruning.rescaling import rescale
 from stillhouse.pruning.stack import Stack, count_parameters, parts_of
 from stillhouse.pruning.surgery import (
     keep_experts,
@@ -202,6 +203,8 @@ class Pruner:
             if is_damaged or cut.sizes or len(cut.layers) < depth:
                 self._refit_part(part, cut)
                 is_damaged = True
+        if is_damaged and self.task.head == "language":
+            self.facts["logit_scale"] = rescale(self.student, self.calibration)
 
     def _refit_part(self, part: str | None, cut: Cut) -> None:
         calibration, sizes = self.calibration, dict(cut.sizes)

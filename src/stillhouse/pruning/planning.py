@@ -24,8 +24,8 @@ MOST_SIZES = 48  # of one axis
 DEEPEST = 0.75  # the largest share of an axis that a trial cut takes
 SURVEY_TOKENS = 8192
 # The share of a trial cut's damage that the refit leaves: it has more examples, and each layer repairs the earlier
-# ones. Nothing repairs a smaller vocabulary, so without this that would be cut too far.
-UNREPAIRED = 0.55
+# ones. Measured on SmolLM2-135M-Instruct. Nothing repairs a smaller vocabulary, which would else be cut too far.
+UNREPAIRED = 0.8
 LAYER_EXAMPLES = 4  # every layer is tried, so on few examples
 NAMES = {"layers": "layers", "ffn_width": "feed-forward width", "heads": "attention heads", "experts": "experts"}
 

@@ -1,5 +1,6 @@
 """Ranks a vocabulary by how often the user's text will need each token, and measures what losing tokens costs."""
 
+import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -19,12 +20,13 @@ from stillhouse.tasks import Task
 HELD_OUT = 5  # one group of examples in this many shows how often new text needs a token that the rest does not
 PRIOR_TOKENS = 2000  # the weight of the estimate beside those held-out counts
 TRIED_SHARE = 0.05  # of the tokens are split, to measure what one split costs
+USED_SCRIPT, UNUSED_SCRIPT_WEIGHT = 0.01, 0.01  # a script in this share of the tokens counts in full
 NATS_PER_SPLIT = 7.0  # where it cannot be measured. SmolLM2-135M-Instruct loses about this on English chats
 
 
 class TokenRanking:
     def __init__(self, tokenizer: Any, model: Any) -> None:
-        self.vocabulary = Vocabulary(tokenizer)
+        self.vocabulary, self.decode = Vocabulary(tokenizer), tokenizer.backend_tokenizer.decode_batch
         self.rows: int = model.config.get_text_config(decoder=True).vocab_size  # of the embedding
         self.count = max(self.rows, max(self.vocabulary.tokens) + 1)
         self.required = self.vocabulary.required() | (token_settings(model) & self.vocabulary.tokens.keys())
@@ -45,6 +47,7 @@ class TokenRanking:
         for temperature in (1, 2) if log_probs else ():
             mass = sum((rows / temperature).softmax(-1).sum(0).cpu() for rows in log_probs)
             prior[: self.rows] += _shares(np.asarray(mass, np.float64))
+        prior = prior.sum() * _shares(prior * self._script_weights(counts.sum(0)))
 
         def ranked(seen: np.ndarray) -> tuple[np.ndarray, list[int]]:
             frequencies = _shares(prior + _shares(seen))
@@ -55,6 +58,17 @@ class TokenRanking:
         needs = _shares((counts[1] + PRIOR_TOKENS * frequencies)[order])
         self._split_shares = np.append(needs[::-1].cumsum()[::-1], 0.0)
         self.frequencies, self.order = ranked(counts.sum(0))
+
+    def _script_weights(self, counts: np.ndarray) -> np.ndarray:
+        """[tokens] low for a script that the data seldom uses. For Whisper on English, it halves the tokens split."""
+        if not counts.any():
+            return np.ones(self.count)
+        scripts = np.array(list(map(_script, self.decode([[number] for number in range(self.count)]))))
+        weights = np.ones(self.count)
+        for script in set(scripts.tolist()) - {""}:
+            share = counts[scripts == script].sum() / counts.sum()
+            weights[scripts == script] = np.clip(share / USED_SCRIPT, UNUSED_SCRIPT_WEIGHT, 1)
+        return weights
 
     def kept(self, size: int) -> list[int]:
         return sorted(self.order[:size])
@@ -111,6 +125,12 @@ class TokenRanking:
                 lost += loss(split, columns) - loss(example, everything)
                 splits += sum(len(part) > 1 for part in parts)
         return max(lost / splits, 0.0) if splits else NATS_PER_SPLIT
+
+
+def _script(text: str) -> str:
+    """Such as CYRILLIC, or LATIN for a letter with an accent. Empty for ASCII and punctuation."""
+    letters = [one for one in text if not one.isascii() and (one.isalpha() or one == "\N{REPLACEMENT CHARACTER}")]
+    return unicodedata.name(letters[0], "").partition(" ")[0] if letters else ""
 
 
 def _shares(values: np.ndarray) -> np.ndarray:
