@@ -196,6 +196,8 @@ class Loss(Section):
     """Text only. The share of each update's examples whose reply the student draws itself."""
     on_policy_tokens: int = Field(default=256, ge=1)
     """The most tokens in such a reply."""
+    unlikelihood: float = Field(default=0.0, ge=0)
+    """The weight of a penalty on the tokens with which such a reply loops. With it, those replies are greedy."""
     hidden: float = Field(default=0.0, ge=0)
     """The weight of hidden-state matching."""
     hidden_layers: list[tuple[int, int]] = []
@@ -334,7 +336,7 @@ class Recipe(Section):
                     raise ValueError(f"loss.{key} needs a teacher; set teacher.name")
         elif not distills and not loss.hidden and not loss.terms:
             raise ValueError("the teacher would teach nothing; raise loss.distill or loss.hidden, or remove it")
-        if own := loss.terms.keys() & {"ce", "distill", "hidden", "balance"}:
+        if own := loss.terms.keys() & {"ce", "distill", "hidden", "balance", "unlikelihood"}:
             raise ValueError(f"loss.terms.{min(own)} has a key of its own; set loss.{min(own)}")
         if not (loss.ce or distills or loss.hidden or any(loss.terms.values())):
             raise ValueError("every loss weight is 0; raise loss.ce")
@@ -349,6 +351,8 @@ class Recipe(Section):
             raise ValueError("loss.divergence and loss.temperature do nothing at loss.distill=0; remove them")
         if not distills and (loss.top_k or loss.on_policy):
             raise ValueError("loss.top_k and loss.on_policy need the divergence; raise loss.distill")
+        if loss.unlikelihood and not loss.on_policy:
+            raise ValueError("loss.unlikelihood needs loss.on_policy")
         if loss.on_policy_tokens != plain.on_policy_tokens and not loss.on_policy:
             raise ValueError("loss.on_policy_tokens needs loss.on_policy")
         if loss.focal and not loss.ce:

@@ -109,6 +109,7 @@ class Task(ABC):
         """The loss terms by name, each with its weight. `loss.terms` adds to them."""
         loss = self.recipe.loss
         optional = {"distill": loss.distill, "hidden": loss.hidden, "balance": loss.balance}
+        optional["unlikelihood"] = loss.unlikelihood
         return {"ce": loss.ce} | {name: weight for name, weight in optional.items() if weight}
 
     def state_layers(self) -> list[tuple[int, int]] | None:

@@ -27,12 +27,13 @@ from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.tasks.text.formats import Message
-from stillhouse.tasks.text.generation import generate, positions, sampler, stop_tokens
+from stillhouse.tasks.text.generation import generate, greedy, positions, sampler, stop_tokens
 from stillhouse.tasks.text.grading import Answer
 from stillhouse.tasks.text.mixers import mix_by_document
 from stillhouse.tasks.text.packing import packed, padded
 from stillhouse.tasks.text.predicting import Decoding, predict_replies
 from stillhouse.tasks.text.rejoining import Rejoiner, rejoiner_for
+from stillhouse.tasks.text.repeats import add_repeats, with_repeats
 from stillhouse.tasks.text.scoring import SCORES, reply_start, score_replies, whole_replies
 from stillhouse.tasks.text.structured import JsonSchema
 
@@ -58,7 +59,7 @@ class Text(Task):
     name = "text"
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
-    own_keys = ("text.*", "data.mode", "loss.on_policy*", "teacher.prompt")
+    own_keys = ("text.*", "data.mode", "loss.on_policy*", "loss.unlikelihood", "teacher.prompt")
     kept_keys = ("data.tasks.*.prompt", "data.task")
     packs = True
     tested = ("packs", "shares")
@@ -175,6 +176,8 @@ class Text(Task):
         if self.aligner:
             theirs = list(map(as_teachers, examples))
             add_teacher(batch, packed(theirs) if self.packs else padded(theirs, 0), examples)
+        if self.recipe.loss.unlikelihood:
+            add_repeats(batch, examples)
         return batch
 
     def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
@@ -226,7 +229,8 @@ class Text(Task):
         starts = list(map(reply_start, examples))
         starts = [max(1, len(one.tokens) // 2) if at == 1 else at for at, one in zip(starts, examples, strict=True)]
         prompts = [one.tokens[:start].tolist() for one, start in zip(examples, starts, strict=True)]
-        draw, unknown = sampler(seeds), self._unknown.to(model.device)
+        seeks_loops = bool(self.recipe.loss.unlikelihood)  # which show in greedy replies
+        draw, unknown = greedy if seeks_loops else sampler(seeds), self._unknown.to(model.device)
 
         def choose(logits: Tensor, numbers: list[int]) -> Tensor:
             return draw(logits.masked_fill(unknown, -torch.inf), numbers)
@@ -237,6 +241,8 @@ class Text(Task):
             tokens = np.array(prompt + reply.tokens, np.int32)[:limit]
             supervised, details = np.arange(len(tokens)) >= len(prompt), example.details | {"sampled": 1}
             sampled.append(replace(example, tokens=tokens, supervised=supervised, details=details, size=len(tokens)))
+        if seeks_loops:
+            sampled = list(map(with_repeats, sampled, examples))
         return list(map(self.aligner.sample, sampled)) if self.aligner else sampled
 
     @cached_property
