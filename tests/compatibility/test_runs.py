@@ -1,7 +1,9 @@
 """LoRA, speech, vision and RNA runs of a release: this code gives their metrics, and resumes them."""
 
 import json
+import os
 import shutil
+from contextlib import chdir
 from dataclasses import fields
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from stillhouse.training.state import State
 from tests import tiny
 from tests.compatibility.make_fixtures import LONGER, MADE_IN
 from tests.compatibility.make_runs import RUNS, lasting
+from tests.ranks import ENGINES, USUAL, on_two_ranks
 
 KINDS = ("lora", "speech", "vision", "rna")
 
@@ -49,3 +52,15 @@ def test_the_run_resumes_from_its_checkpoint_and_cache(expected, monkeypatch):
     assert Path("run/metrics.jsonl").read_bytes().startswith(before)
     assert_metrics("run", expected["resumed"])
     assert ("teacher" in loaded) != cached
+
+
+def train_in(folder, keys):
+    with chdir(folder):
+        stillhouse.train("recipe.yaml", keys)
+
+
+@pytest.mark.skipif(not os.environ.get("STILLHOUSE_THOROUGH"), reason="elsewhere, each engine is held to one process")
+def test_two_ranks_under_each_engine_have_the_releases_metrics(expected):
+    for name in USUAL:
+        on_two_ranks(train_in, Path.cwd(), ENGINES[name] | {"output": name, "cache.dir": f"{name}-cache"})
+        assert_metrics(name, expected["stored"])

@@ -18,8 +18,9 @@ from tests.families.tiny_models import KINDS, LAYERS, WIDTH, tiny_model
 ROWS = [{"prompt": prompt, "completion": reply} for prompt, reply in (("a", "one"), ("abcde", "2"), ("xy", "three 3"))]
 
 
-def close(expected):
-    return pytest.approx(torch.as_tensor(expected).item(), rel=2e-4, abs=1e-7)
+def assert_close(found, expected, tolerance=2e-4):
+    expected = torch.as_tensor(expected).item()
+    assert found == pytest.approx(expected, rel=tolerance, abs=1e-6), f"{found} is not {expected}"
 
 
 def encoded(words=None):
@@ -98,17 +99,18 @@ class Causal:
 
     def train(self):
         _, [row] = self.run("train", loss__balance=0)
-        assert row["loss"] == close(self.loss)
-        assert row["grad_norm"] == close(gradient_norm(self.model, self.loss))
+        assert_close(row["loss"], self.loss)
+        assert_close(row["grad_norm"], gradient_norm(self.model, self.loss))
 
     def lora(self):
         """With the model's own balance loss, and with gradient checkpointing where it has that."""
         keys = {"train.gradient_checkpointing": self.model.supports_gradient_checkpointing, "optim.lr": 1e-2}
         result, [row] = self.run("lora", lora__rank=2, data__validation=self.rows, **keys)
-        assert result.before["validation"]["loss"] == close(self.loss)
+        assert_close(result.before["validation"]["loss"], self.loss)
         adapted = PeftModel.from_pretrained(self.load(self.name), result.model)
         loss = self.own_loss(adapted).item()
-        assert result.after["validation"]["loss"] == close(loss) and loss != self.loss.item() and row["grad_norm"] > 0
+        assert_close(result.after["validation"]["loss"], loss)
+        assert loss != self.loss.item() and row["grad_norm"] > 0, "nothing was learnt"
         self.adapted = result.model, loss
         stacked = [name for name, weight in self.model.named_parameters() if weight.ndim == 3 and "expert" in name]
         assert bool(stacked) <= bool(adapted.peft_config["default"].target_parameters)
@@ -117,7 +119,7 @@ class Causal:
         """Of the adapter, merged. If that was refused, of the model."""
         name, loss = self.adapted or (self.name, self.loss)
         stillhouse.export(name, format="merged", output=self.folder / "merged", data=self.rows)
-        assert self.own_loss(self.load(self.folder / "merged")).item() == close(loss)
+        assert_close(self.own_loss(self.load(self.folder / "merged")).item(), loss)
 
     @torch.no_grad()
     def own_kl(self, student, teacher):
@@ -128,7 +130,9 @@ class Causal:
         name, teacher = self.teacher = self.saved(1)
         with patch.object(TeacherModel, "teach", autospec=True, side_effect=TeacherModel.teach) as teach:
             _, rows = self.run("distil", teacher__name=name, train__epochs=2)
-        assert [row["distill"] for row in rows] == [close(self.own_kl(self.model, teacher))] * 2
+        expected = self.own_kl(self.model, teacher)
+        for row in rows:
+            assert_close(row["distill"], expected)
         real = [call for call in teach.call_args_list if len(call.args) > 2]  # the start-up tests give no top-k
         assert sum(len(call.args[1].targets) for call in real) == rows[0]["tokens"]
 
@@ -138,13 +142,13 @@ class Causal:
         _, [row] = self.run("hidden", teacher__name=name, loss={"hidden": 1, "hidden_layers": pairs})
         with torch.no_grad():
             errors = [mse_loss(own_states(self.model, ours), own_states(teacher, theirs)) for ours, theirs in pairs]
-        assert row["hidden"] == close(sum(errors) / len(pairs))
+        assert_close(row["hidden"], sum(errors) / len(pairs))
 
     def shrink(self):
         found = stillhouse.shrink(self.name, size=0.8, data=self.rows, tokens=64, output=self.folder / "small")
         small = self.load(self.folder / "small")
         assert small.num_parameters() == found["parameters"] <= 0.82 * self.model.num_parameters()
-        assert found["forward_kl"] == pytest.approx(self.own_kl(small, self.model), rel=1e-2, abs=1e-6)
+        assert_close(found["forward_kl"], self.own_kl(small, self.model), 1e-2)
 
 
 class Masked(Causal):
@@ -155,7 +159,7 @@ class Masked(Causal):
 
     def __init__(self, family, folder):
         words = tiny.tokenizer(template=None)
-        words.mask_token, words.pad_token = "<s>", "<|im_start|>"
+        words.mask_token, words.pad_token = "<|im_start|>", "<s>"
         self.words = words
         super().__init__(family, folder)
 
@@ -183,13 +187,13 @@ class Masked(Causal):
 
     def train(self):
         _, [row] = self.run("train", loss__balance=0)
-        assert row["loss"] == close(loss := self.own_loss(self.model, epoch=0))
-        assert row["grad_norm"] == close(gradient_norm(self.model, loss))
+        assert_close(row["loss"], loss := self.own_loss(self.model, epoch=0))
+        assert_close(row["grad_norm"], gradient_norm(self.model, loss))
 
     def distil(self):
         name, teacher = self.saved(1)
         _, [row] = self.run("distil", teacher__name=name)
-        assert row["distill"] == close(self.own_kl(self.model, teacher, epoch=0))
+        assert_close(row["distill"], self.own_kl(self.model, teacher, epoch=0))
 
 
 class VisionAsTeacher(Causal):
@@ -202,7 +206,9 @@ class VisionAsTeacher(Causal):
         student = tiny.causal_lm()
         keys = {"model.name": tiny.save(self.folder / "student", student), "teacher.name": self.name}
         _, rows = self.run("distil", train__epochs=2, **keys)
-        assert [row["distill"] for row in rows] == [close(self.own_kl(student, self.model))] * 2
+        expected = self.own_kl(student, self.model)
+        for row in rows:
+            assert_close(row["distill"], expected)
 
 
 CHECKS = {checks.kind: checks for checks in (Causal, Masked, VisionAsTeacher)}

@@ -10,6 +10,7 @@ import gc
 import json
 import logging
 import multiprocessing
+import resource
 import tempfile
 import traceback
 from pathlib import Path
@@ -25,7 +26,7 @@ from tests.families import table
 from tests.families.checks import CHECKS
 from tests.families.tiny_models import KINDS
 
-SECONDS = 300  # for one family
+SECONDS = 40  # of the processor, for one family
 
 
 def outcomes(kind, family, folder, earlier=None):
@@ -65,6 +66,7 @@ def _not_accepted(kind, family):
 
 
 def _in_child(kind, family, file, earlier):
+    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
     with tempfile.TemporaryDirectory() as folder:
         file.write_text(json.dumps(outcomes(kind, family, Path(folder), earlier), indent=1))
 
@@ -78,9 +80,8 @@ def sweep(results, named):
                 continue
             child = multiprocessing.get_context("fork").Process(target=_in_child, args=(kind, family, file, earlier))
             child.start()
-            child.join(SECONDS)
+            child.join()
             if child.exitcode != 0:
-                child.kill()
                 file.write_text(json.dumps({"model": f"FAILED: the process ended with {child.exitcode}"}))
             found = json.loads(file.read_bytes())
             print(

@@ -42,8 +42,7 @@ SMALL = [
     (VOCABULARY, "vocab_size vocab_size_per_layer_input unpadded_vocab_size"),
     (256, "max_position_embeddings n_positions max_seq_len context_length"),
     (0.1, "initializer_range"),
-    (0, "bos_token_id"),
-    (1, "pad_token_id"),
+    (0, "bos_token_id pad_token_id"),
     (2, "eos_token_id"),
 ]
 SIZES = {name: value for value, names in SMALL for name in names.split()}
@@ -67,9 +66,10 @@ OWN = {
     "deepseek_v2": {"num_experts_per_tok": 2},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"shared_experts_intermediate_size": 16},
+    "bert-generation": {"is_decoder": True},
     "zaya": {"num_experts_per_tok": 1},
     "kolibri1_1": {"head_dim": 16},
-    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 1, "mask_token_id": 0},
+    "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 1},
     "esmc": {"num_key_value_heads": 4},
     "luke": {"entity_vocab_size": 4},
     "roc_bert": {"shape_vocab_size": 4, "pronunciation_vocab_size": 4},
@@ -100,6 +100,8 @@ def tiny_config(config_class):
         elif name in SIZES and not isinstance(value, bool):
             if value is not None and (value or "token_id" in name):
                 changes[name] = SIZES[name]
+        elif ("intermediate_size" in name or "ffn_dim" in name) and type(value) is int and value > 48:
+            changes[name] = 48
         elif "drop" in name and isinstance(value, float):
             changes[name] = 0.0
         elif name == "sliding_window" and value:
@@ -119,4 +121,8 @@ def tiny_model(family, kind="causal", seed=0):
     if weights > MOST_WEIGHTS:
         raise ValueError(f"it still has {weights:,} weights")
     torch.manual_seed(seed)
-    return auto_class.from_config(config, dtype=torch.float32).eval()
+    model = auto_class.from_config(config, dtype=torch.float32).eval()
+    for weight in model.parameters():
+        if weight.ndim == 1:  # biases and scales start at 0 or 1, where leaving them out would not show
+            weight.data += 0.05 * torch.randn_like(weight)
+    return model

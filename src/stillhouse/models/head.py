@@ -57,6 +57,8 @@ class HeadHook:
         self.layer = model.get_output_embeddings() if layer is None else layer
         if getattr(self.layer, "weight", None) is None:
             raise InputError(f"{type(model).__name__} has no linear output head, so it cannot be trained here.")
+        if others := [name for name, _ in self.layer.named_parameters(recurse=False) if name not in ("weight", "bias")]:
+            raise InputError(f"{type(model).__name__}'s output head has a weight `{others[0]}`, so it is not linear.")
         self.vocabulary, self.width = self.layer.weight.shape
         # ESM keeps its bias beside the linear layer, not in it.
         parent = next(module for module in model.modules() if any(child is self.layer for child in module.children()))

@@ -30,12 +30,17 @@ class Shape:
     def __init__(self, config: Any, part: str | None) -> None:
         self.config, self.part = config, part
         own = self._own(config)
+        # By layer, the settings in which it departs from the rest, as Gemma 4's global attention does.
+        self.overrides = {int(layer): one for layer, one in (own.to_dict().get("per_layer_config") or {}).items()}
+        varying = {name for one in self.overrides.values() for name in one}
         if part in ("encoder", "decoder"):
             self.keys = {axis: f"{part}_{name}" for axis, name in WHISPER_SETTINGS.items()}
         else:
             present = own.to_dict().keys() | own.attribute_map.keys()
             found = {axis: [name for name in names if name in present] for axis, names in SETTINGS.items()}
-            self.keys = {axis: names[0] for axis, names in found.items() if names}
+            self.keys = {axis: names[0] for axis, names in found.items() if names and names[0] not in varying}
+            if varying & {"head_dim", "num_key_value_heads"}:
+                self.keys.pop("heads", None)
         sizes = {axis: getattr(own, key) for axis, key in self.keys.items()}
         if "ffn_width" in sizes and sizes["ffn_width"] is None:  # GPT-2 and its kin, for the usual four times
             sizes["ffn_width"] = 4 * own.hidden_size
@@ -43,7 +48,9 @@ class Shape:
             sizes["ffn_width"] = widths[0]
         self.sizes: dict[str, int] = {axis: size for axis, size in sizes.items() if isinstance(size, int) and size}
         self.depth = self.sizes.get("layers", 0)
-        self.kv_heads: int = getattr(own, "num_key_value_heads", None) or self.sizes.get("heads", 0)
+        self.kv_heads: int = self.sizes.get("heads", 0) and (
+            getattr(own, "num_key_value_heads", None) or self.sizes["heads"]
+        )
         self.experts_per_token: int = getattr(own, "num_experts_per_tok", None) or 1
 
     def describe(self) -> str:
@@ -89,7 +96,11 @@ class Shape:
         config = copy.deepcopy(self.config)
         own = self._own(config)
         for name, value in list(vars(own).items()):
-            is_per_layer = "layer" in name or name in ("intermediate_size", "activation_sparsity_pattern")
+            is_per_layer = (
+                "layer" in name
+                or name.endswith("_limits")
+                or name in ("intermediate_size", "activation_sparsity_pattern")
+            )
             if name in LAYER_NUMBERS and value:
                 setattr(own, name, [layers.index(layer) for layer in value if layer in layers])
             elif is_per_layer and isinstance(value, list | tuple) and len(value) == self.depth:
@@ -99,6 +110,8 @@ class Shape:
             elif name == "num_kv_shared_layers" and value:
                 setattr(own, name, sum(layer >= self.depth - value for layer in layers))
         setattr(own, self.keys["layers"], len(layers))
+        if self.overrides:
+            own.per_layer_config = {new: self.overrides[old] for new, old in enumerate(layers) if old in self.overrides}
         return config
 
     def _own(self, config: Any) -> Any:

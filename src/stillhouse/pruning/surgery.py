@@ -25,7 +25,10 @@ def keep_layers(stack: Stack, layers: list[int]) -> Any:
         return None if old % stack.shape.depth else _spans(torch.tensor(layers), old // stack.shape.depth)
 
     config = stack.shape.with_layers(layers)
-    reloaded = type(config).from_dict(config.to_dict())
+    try:
+        reloaded = type(config).from_dict(config.to_dict())
+    except Exception as error:  # each model's configuration raises its own kinds
+        raise Unprunable(config, f"its configuration refuses those layers ({' '.join(str(error).split())})") from error
     kinds, reloaded_kinds = (getattr(one.get_text_config(), "layer_types", None) for one in (config, reloaded))
     if kinds != reloaded_kinds:
         raise Unprunable(config, "its configuration does not allow that order of layers")

@@ -186,7 +186,15 @@ class Text(Task):
         short = replace(example, tokens=tokens, supervised=np.arange(len(tokens)) > 0)
         other = replace(short, tokens=np.full_like(tokens, tokens[tokens != tokens[0]][:1].sum()))
         rows = len(tokens) - 1
-        alone = read(padded([short, other], 0))[:rows]
+        ends_otherwise = replace(short, tokens=np.r_[tokens[:-2], [int(tokens[-2] == 0)] * 2].astype(tokens.dtype))
+        alone, unlike_rows, late = read(padded([short, other, ends_otherwise], 0)).split(rows)
+        if rows > 1 and not same_but_for_rounding(
+            late[:-1], alone[:-1], unlike_rows[:-1], self.recipe.engine.precision
+        ):
+            raise InputError(
+                "A position of this model sees the tokens after it, so it would be trained to copy its targets. Choose "
+                "a causal model or, if its configuration has such a switch, set model.config.is_decoder=true."
+            )
         after_same, after_other = read(packed([short, short]))[rows:], read(packed([other, short]))[rows:]
         leak, scale = (after_same - after_other).abs().max(), alone.abs().max()
         # Equal shapes round alike, so a leak shows finely. Against the padded batch only a gross difference does.
