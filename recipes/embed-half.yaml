@@ -9,4 +9,4 @@ teacher:
   name: sentence-transformers/all-MiniLM-L12-v2
 data:
   train: data/stsb/train.csv
-  validation: data/stsb/validation.csv
+train: {epochs: 1}

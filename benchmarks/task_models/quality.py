@@ -80,12 +80,12 @@ def wnut17_plain(data: Path, runs: Path) -> None:
 
 
 def _halved(folder: Path, runs: Path, suffix: str, test: str, metric: str) -> None:
-    rows, validation, name = folder / f"train{suffix}", folder / f"validation{suffix}", folder.name
+    rows, name = folder / f"train{suffix}", folder.name
     whole = score(LARGE, folder / f"{test}{suffix}", metric)
     if not (student := runs / f"{name}-pruned").exists():
         print("=", stillhouse.shrink(LARGE, size=0.5, data=rows, output=student))
     score(student, folder / f"{test}{suffix}", metric)
-    keys = {"teacher.name": LARGE} | ({} if test == "validation" else {"data.validation": validation})
+    keys = {"teacher.name": LARGE, "train.epochs": 1}
     run = train(runs / name, student, rows, keys).output
     print(f"= {name}: {score(run, folder / f'{test}{suffix}', metric) / whole:.1%} kept")
     int8(run, folder / f"{test}{suffix}")
@@ -96,7 +96,7 @@ def stsb(data: Path, runs: Path) -> None:
 
 
 def xquad_retrieval(data: Path, runs: Path) -> None:
-    """It has no test set, so the run holds out rows of its own, and the validation set is only scored."""
+    """It has no test set, so the validation set is only scored."""
     _halved(data / "xquad_retrieval", runs, ".jsonl", "validation", "ndcg_10")
 
 

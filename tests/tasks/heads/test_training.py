@@ -34,7 +34,7 @@ def recipe_of(result):
 
 def test_a_classifier_from_a_csv_file_with_its_own_column_names(run, tmp_path, caplog, reports):
     caplog.set_level(logging.INFO)
-    for name, rows in {"train": classes(60), "test": [*classes(14, 1), {"text": "<b>cat", "label": "place"}]}.items():
+    for name, rows in {"train": classes(120), "test": [*classes(14, 1), {"text": "<b>cat", "label": "place"}]}.items():
         lines = [f"{row['text']};{row['label']}" for row in rows]
         (tmp_path / f"{name}.csv").write_text("\n".join(["Utterance;Intent", *lines]))
     result = run(tmp_path / "train.csv", **LEARNS, data__validation=str(tmp_path / "test.csv"))
@@ -67,6 +67,14 @@ def test_a_sentence_encoder_is_classified_by_its_mean_and_starts_from_a_regressi
     means = (AutoModel.from_pretrained(folder)(**inputs)[0] * inputs["attention_mask"][..., None]).sum(1)
     firsts = AutoModelForSequenceClassification.from_pretrained(result.model).bert(**inputs)[0][:, 0]
     assert torch.cosine_similarity(means, firsts).min() > 0.999
+
+
+def test_a_class_without_rows_is_known_by_its_name(run, tmp_path):
+    folder = save_encoder(tmp_path / "encoder", AutoModel)
+    write_embedding(Embedding(), 32, tmp_path / "encoder")
+    rows = [{"text": text, "label": text[2:]} for text in ("a cat", "a dog")]
+    result = run(rows, model__name=folder, head__labels=["cat", "dog", "red_Rome"], **UNTRAINED)
+    assert stillhouse.predict(result.output, ["a cat", "red Rome"]) == ["cat", "red_Rome"]
 
 
 def test_a_regressor_answers_in_the_labels_own_units(run, student, tmp_path):

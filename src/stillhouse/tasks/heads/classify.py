@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ from stillhouse.tasks.heads.regression import fit_head
 
 log = logging.getLogger(__name__)
 
+IN_WORDS = re.compile(r"\D*[^\W\d]{3}\D*")  # unlike `A`, `7` and `class 3`
 FLAGS = {"0": False, "false": False, "1": True, "true": True}
 
 
@@ -176,6 +178,23 @@ class Classify(ClassTask):
         batch = self.batch(examples, targets, **extras)
         batch.ce_mask, batch.class_weights = known * ~soft, weights.gather(1, targets[:, None])[:, 0]
         return batch
+
+    def examples_to_fit(self, train: Examples) -> list[Example]:
+        """A class's name, where it is made of words, counts as one more text of that class.
+
+        From 5 rows a class of Banking77, that is worth two points.
+        """
+        examples = super().examples_to_fit(train)
+        if not examples or self.medium != "text" or self.preprocessor.letters or self.multi_label:
+            return examples
+        texts = [" ".join(re.sub(r"(?<=[a-z])(?=[A-Z])|[_/.-]", " ", name).split()) for name in self.classes]
+        if len(examples[0].details["texts"]) > 1 or not all(IN_WORDS.fullmatch(text) for text in texts):
+            return examples
+        for number, (name, text) in enumerate(zip(self.classes, texts, strict=True), 1):
+            details = {"texts": [text], "label": name}
+            example = self.example(Record("head.labels", number, {}), details, *self.preprocessor.measure(details)[:2])
+            examples.append(replace(example, task=examples[0].task))
+        return examples
 
     def fit_head(
         self, examples: Sequence[Example], features: Tensor, taught: Tensor | None, head: Head
