@@ -15,6 +15,7 @@ from stillhouse import InputError
 from stillhouse.commands.use import predictions
 from stillhouse.models.embedding import Embedding, write_embedding
 from stillhouse.tasks.heads.holdout import stratified
+from stillhouse.tasks.text.predicting import Decoding
 from tests import tiny
 from tests.tasks.heads import tiny_heads
 from tests.tasks.heads.tiny_heads import classes, named, save_encoder
@@ -25,7 +26,7 @@ UNTRAINED = {"train.max_steps": 1, "optim.lr": 0}
 
 
 def fields(model, *inputs):
-    return [answer.fields for _, answer in predictions(model, inputs, [], 1)]
+    return [answer.fields for _, answer in predictions(model, inputs, [], 1, Decoding())]
 
 
 def recipe_of(result):
