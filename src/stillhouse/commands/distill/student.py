@@ -3,6 +3,8 @@
 import json
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -130,7 +132,8 @@ class Student:
         recipe = {key: value for key, value in self._recipe(f"trial-{lr:g}").items() if not key.startswith("track.")}
         recipe |= {"optim.lr": lr, "train.eval_every": steps, "track.samples": 0, "optim.warmup": 0.2}
         try:
-            after = train(with_steps(recipe, steps)).after["validation"]
+            with _quiet():
+                after = train(with_steps(recipe, steps)).after["validation"]
         except StillhouseError as error:
             if isinstance(error, InputError | Interrupted) or "optim.lr" not in str(error):
                 raise
@@ -166,3 +169,15 @@ class Student:
         metadata = json.loads((file := self.model / METADATA_FILE).read_bytes())
         with replacing(file) as aside:
             aside.write_text(json.dumps(metadata | {"settings": metadata["settings"] | columns}), encoding="utf-8")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """A trial's notices repeat those of the run, and its advice on the learning rate is not for the user."""
+    logger = logging.getLogger("stillhouse")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
