@@ -11,7 +11,11 @@ from typer.testing import CliRunner
 import stillhouse
 from stillhouse import InputError
 from stillhouse.cli import app
+from stillhouse.commands.use import recipe_for
+from stillhouse.exporting.gguf import Gguf
+from stillhouse.exporting.modelfile import go_template
 from stillhouse.tasks.text import predicting
+from stillhouse.training.build import resolve_run
 from tests import tiny, tiny_rna
 from tests.tasks.heads import tiny_heads
 
@@ -56,6 +60,13 @@ def test_the_prompt_and_the_columns_travel_with_the_model(prompted, tmp_path, se
     assert "test.csv" in seen[-1]
     with pytest.raises(InputError, match="no such file"):
         stillhouse.predict(prompted, "missing.csv")
+
+
+def test_the_modelfile_has_the_tasks_prompt(prompted):
+    writer = Gguf.__new__(Gguf)  # without llama.cpp
+    writer.task = resolve_run(recipe_for("export", prompted, {}, ())).task
+    writer.tokenizer = writer.task.tokenizer
+    assert json.dumps("<|im_start|>user\nIn ```Spanish:\n\n") in go_template(writer._prompted)
 
 
 def test_system_sampling_and_a_conversation(student, seen):

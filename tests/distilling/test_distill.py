@@ -15,7 +15,7 @@ from stillhouse.commands.distill import student as learning
 from stillhouse.commands.distill import teacher as teaching
 from tests import tiny, tiny_rna
 from tests.labelling.test_text import read
-from tests.served.mock import asked, serving
+from tests.served.mock import asked, closed_port, serving
 from tests.tasks.heads import tiny_heads
 
 QUICK = {"train.max_steps": 2, "engine.device": "cpu"}
@@ -101,6 +101,15 @@ def test_a_served_teacher_names_the_classes_for_a_classifier(bert, tmp_path):
     assert verdict["score"] == verdict["kept"] > 0.9
 
 
+def test_a_wrong_address_shows_before_any_training(teacher, student, tmp_path):
+    with closed_port() as url:
+        with pytest.raises(InputError, match=r"^teacher\.url: cannot connect"):
+            stillhouse.distill("big", tiny.sums(10), {"teacher.url": url}, output=tmp_path / "a", student=student)
+        with pytest.raises(InputError, match=r"^--judge-url: cannot connect"):
+            stillhouse.distill(teacher, tiny.sums(10), output=tmp_path / "b", judge="j", judge_url=url)
+    assert not list(tmp_path.glob("*/student"))
+
+
 def test_ten_rows_are_too_few_to_tell(teacher, tmp_path):
     data = tiny.write_rows(tmp_path / "ten.jsonl", tiny.sums(10))
     words = ["distill", teacher, data, "--output", str(tmp_path / "job"), "--size", "0.8", "--max-new-tokens", "4"]
@@ -134,6 +143,9 @@ def test_an_embedding_model_from_bare_sentences_and_an_rna_model(bert, tmp_path)
         ({}, {"student": "x/y", "size": 0.5}, "Remove one"),
         ({"optim.rate": 1}, {}, "Unknown key"),
         ({"data.train": "x"}, {}, "the argument DATA"),
+        ({"data.columns.prompt": "query"}, {}, "no column 'query'"),
+        ({"loss.divergence": "kl"}, {}, "not one of"),
+        ({}, {"examples": "missing.jsonl"}, "--examples: no such file"),
         ({}, {"size": "big"}, "--size"),
         ({}, {"keep": 97}, "--keep"),
         ({}, {"format": "onnx"}, "not for a text model"),

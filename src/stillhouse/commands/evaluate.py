@@ -61,6 +61,7 @@ def evaluate(
     is_instructed = any(one is not None for one in (choices, schema, examples)) or (
         "teacher.prompt" in keys and "teacher.name" not in keys
     )
+    found: Predictions | None
     with command("eval"), data_files(data, examples) as (data, examples):
         if is_served or is_instructed:
             options = LabelOptions(

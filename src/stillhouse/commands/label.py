@@ -71,6 +71,8 @@ def label(
     if held_out is not None and not new_inputs:
         raise InputError("--held-out only keeps new inputs away from its rows. Add --new-inputs, or remove it.")
     keys = flat_overrides(overrides)
+    if "teacher.url" in keys:
+        raise InputError("teacher.url does not apply to label, whose MODEL is the teacher. Use model.url.")
     options = LabelOptions(
         prompt=prompt.strip(),
         max_new_tokens=max_new_tokens,
@@ -105,7 +107,8 @@ def label(
                     title, total = f"Retry {retry}" if retry else "Labelling", sum(1 for _ in review.due(retry))
                     answer_all(teacher, review.due(retry), options, journal, title, total)
             files = Output(inputs, review, teacher.failed)
-            metrics = files.write() | teacher.totals() | ({"new_inputs": len(writer.kept)} if writer else {})
+            metrics = files.write() | teacher.totals()
+            metrics |= {"new_inputs": len(writer.kept)} if writer else {}
     counts = ", ".join(f"{name} {count:,}" for name, count in metrics["rejected"].items())
     if not metrics["kept"]:
         raise StillhouseError(f"Every row was rejected ({counts}). {files.rejected} has the answers and the reasons.")

@@ -76,7 +76,7 @@ class Job:
             self.keys |= {f"data.tasks.{TASK}.prompt": self.prompt, "data.task": TASK}
         self.recipe = load_recipe({"model.name": self.student or self.teacher, "teacher.name": self.teacher}, self.keys)
         own = None if self.url else load_recipe({"model.name": self.teacher}, self.teacher_keys())
-        self.teacher_task: Task | None = own and resolve_run(own).task
+        self.teacher_task = resolve_run(own).task if own else None
         self.head = self._head(own)
         # The student's kind of model. Before `shrink` has made it, the teacher stands in.
         self.task = resolve_run(self._student_recipe(), training=True).task
@@ -160,7 +160,7 @@ class Job:
         return load_recipe({"model.name": self.student or self.teacher} | loading | keys)
 
     def _check_pairing(self) -> None:
-        theirs, ours = self.teacher_task and self.teacher_task.name, self.task.name
+        theirs, ours = self.teacher_task.name if self.teacher_task else None, self.task.name
         if self.head == "language" or (self.student and self.teacher_writes):
             suited = {None: ("text", "vision", "classify"), "text": ("text", "classify")}
             suited["vision"] = ("vision", "classify")

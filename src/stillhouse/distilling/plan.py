@@ -74,7 +74,7 @@ class Plan:
     def steps(self) -> list[str]:
         job, sets = self.job, self.sets
         kind = "have answers" if self.has_references else "have no answers, so the teacher's stand in"
-        steps = [f"Hold out {len(sets.test):,} rows to test, and {len(sets.validation):,} to validate. They {kind}"]
+        steps = [f"Hold out {len(sets.validation):,} rows to validate, and {len(sets.test):,} to test, which {kind}"]
         if self.must_tune or self.may_tune:
             why = "" if self.must_tune else f", if it scores under {WEAK:.0%} on validation rows"
             steps.append(f"Fine-tune the teacher on {len(sets.given):,} rows{why}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.data import media
-from stillhouse.data.columns import renamed, without
+from stillhouse.data.columns import missing_column, renamed, without
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.switches import split_of
@@ -150,18 +150,26 @@ def _read(job: Job, spec: str, key: str) -> list[Row]:
         source = task.open(spec, key, {"--test": "test", "data.validation": "validation"}.get(key, "train"))
         records = by_line(source, lambda line: {"text": line})
     problems: list[Problem] = []
-    usable, splits, groups = [], [], []
+    usable, splits, groups, lacking = [], [], [], []
     for record in records:
         if isinstance(record, Problem):
             problems.append(record)
             continue
         names = (str(record.fields.get(name.strip().lower()) or "").strip() for name in data.group_by)
         groups.append(next(filter(None, names), ""))
-        record = without(renamed(record, data.columns), data.ignore)
+        lacking.append(missing_column(record.fields, data.columns))
+        # Rows without an answer lack its column.
+        present = {ours: name for ours, name in data.columns.items() if name.strip().lower() in record.fields}
+        record = without(renamed(record, present), data.ignore)
         column, split = split_of({n: v for n, v in record.fields.items() if n not in task.fields}) or ("", None)
         fields = {name: value for name, value in record.fields.items() if name != column}
         usable.append(replace(record, fields=fields | ({"task": TASK} if job.prompt else {})))
         splits.append(split)
+    if key == "DATA" and usable and all(lacking) and (ours := lacking[0]):
+        raise InputError(
+            f"data.columns.{ours}: the rows have no column '{data.columns[ours]}'. The first has: "
+            f"{', '.join(list(usable[0].fields)[:20])}."
+        )
     if data.group_by and usable and key == "DATA" and not any(groups):
         raise InputError(f"data.group_by: no row has the field {' or '.join(data.group_by)}. Check its spelling.")
 

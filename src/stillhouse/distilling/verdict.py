@@ -78,8 +78,8 @@ def compare(metric: str, student: Sequence[Row], teacher: Sequence[Row] | None) 
 def decide(found: Comparison, baseline: float, keep: float, facts: Circumstances) -> tuple[str, str | None]:
     """The verdict and, unless that is to ship, what to do."""
     if found.rows < LEAST_ROWS:
-        needed = max(LEAST_ROWS, math.ceil(3 / max(1 - keep, 0.01)))
-        return TOO_FEW, f"Give more rows, or a test set with --test: at least {needed:,} to test on."
+        least = max(LEAST_ROWS, math.ceil(3 / max(1 - keep, 0.01)))
+        return TOO_FEW, f"Give more rows, or a test set with --test: at least {least:,} to test on."
     trivial = quality(found.metric, baseline)
     is_trivial = min(quality(found.metric, end) for end in found.score_interval) <= trivial
     teacher_lead = quality(found.metric, found.teacher_score) - trivial

@@ -66,7 +66,8 @@ def _of_head(task: HeadTask, examples: Sequence[Example], answers: Sequence[Any]
     for example, answer in zip(examples, answers, strict=True):
         label, counts = example.details.get("label"), Counts()
         text, fields = task.describe(example, answer)
-        reference, prediction = task.reference(example), text
+        reference: Any = task.reference(example)
+        prediction: Any = text
         if isinstance(label, float):
             reference, prediction = label, fields.get("label", fields.get("similarity"))
         elif isinstance(task, Classify) and label is not None:

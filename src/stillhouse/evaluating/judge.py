@@ -31,6 +31,13 @@ class Judge:
         options = LabelOptions(max_new_tokens=2048, teacher_prompt="You are an impartial judge.", choices=list(POINTS))
         self.model = ServedModel(recipe, options, key="--judge-url")
 
+    def check(self) -> None:
+        """Two requests, so that a wrong address or key shows before the work whose result it is to judge."""
+        self(
+            [{"file": "", "line": 0, "input": "What is 2 + 2?", "prediction": "4", "reference": "5", "scores": {}}],
+            None,
+        )
+
     def __call__(self, rows: list[Row], beside: Path | None) -> dict[str, Any]:
         """Adds to each row's scores how its prediction fares against its reference: 1 wins, and 0.5 is as good."""
         pairs = [[] if row["prediction"] == row["reference"] else _both_orders(row) for row in rows]

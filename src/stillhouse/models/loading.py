@@ -167,7 +167,8 @@ def check_quantizing(recipe: Recipe, student: ModelSource) -> None:
     engine = recipe.engine
     if student.quantize and student.trains and not (recipe.lora or student.adapter):
         raise InputError("model.quantize: quantised weights cannot train. Set lora.rank=16, or remove the key.")
-    for key, settings in (("model", recipe.model), *recipe.all_teachers.items()):
+    models: dict[str, Model | Teacher] = {"model": recipe.model, **recipe.all_teachers}
+    for key, settings in models.items():
         if settings.quantize and (engine.kind == "fsdp" or engine.stage == 3):
             raise InputError(
                 f"{key}.quantize: FSDP and ZeRO stage 3 cannot shard quantised weights. Use engine.name=ddp or "

@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,16 @@ from stillhouse.commands.surroundings import command
 from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import Overrides, flat_overrides, load_recipe
 from stillhouse.data.in_memory import data_files
+from stillhouse.data.sources import open_source
 from stillhouse.decoding import digest
 from stillhouse.distilling.job import SHARED, Job
 from stillhouse.distilling.ledger import Ledger, check_own, claimed
 from stillhouse.distilling.plan import Plan
 from stillhouse.distilling.rows import Sets, read_sets, write_rows
 from stillhouse.errors import InputError
+from stillhouse.evaluating.judge import Judge
 from stillhouse.labelling.given import read_choices
+from stillhouse.losses.divergences import make_divergence
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.text.structured import JsonSchema
 
@@ -97,7 +101,9 @@ def distill(
         shown = _announce(planned)
         if plan:
             return shown
-        with claimed(folder):
+        if judging and not (folder / "verdict.json").exists():
+            Judge(load_recipe({"model.name": judge, "model.url": judge_url}, judging["server"])).check()
+        with claimed(folder), _naming_teacher_url():
             ledger, own = _ledgers(job, sets, folder)
             if not ledger.stages:
                 ledger.save()
@@ -110,6 +116,17 @@ def distill(
             verdict = judged(learner, keep, judging)
             write_verdict(verdict, folder)
             return verdict | ({"export": learner.convert(format, quantize)} if format else {})
+
+
+@contextmanager
+def _naming_teacher_url() -> Iterator[None]:
+    """`label` and `eval` are given that address as their own model's."""
+    try:
+        yield
+    except InputError as error:
+        if not str(error).startswith("model.url:"):
+            raise
+        raise InputError(str(error).replace("model.url", "teacher.url", 1)) from None
 
 
 def _judge(name: str | None, url: str | None, keys: dict[str, Any]) -> dict[str, Any]:
@@ -126,6 +143,9 @@ def _judge(name: str | None, url: str | None, keys: dict[str, Any]) -> dict[str,
 
 def _check_options(job: Job, judging: dict[str, Any], format: str | None, quantize: str | None) -> None:
     LabelOptions("", job.max_new_tokens, "", [], job.choices, job.schema, job.logprobs, new_inputs=job.new_inputs)
+    make_divergence(job.recipe.loss)
+    if job.examples:
+        open_source(job.examples, "--examples")
     if judging and not (job.writes and job.task.name == "text"):
         raise InputError("--judge compares the replies that a text model generates. Remove it.")
     if quantize and not format:

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def judged(student: Student, keep: float, judging: dict[str, Any]) -> dict[str, 
 
     roles = ["student", *["teacher"] * plan.has_references, *["undistilled"] * student.has_control]
     ledgers = {role: teacher.ledger if role == "teacher" else student.ledger for role in roles}
-    metrics = {role: ledgers[role].stage(f"{role} scored{suffix}", lambda role=role: score(role)) for role in roles}
+    metrics = {role: ledgers[role].stage(f"{role} scored{suffix}", partial(score, role)) for role in roles}
     rows = {role: read_predictions(files[role]) for role in roles}
     metric = JUDGED if judge else "exact_match" if job.choices and job.writes else metrics["student"]["metric"]
     found = compare(metric, rows["student"], rows.get("teacher"))

@@ -139,7 +139,7 @@ class Student:
                 raise
             after = None
         remove(Path(recipe["output"]))
-        return after and after["loss"] + after.get("forward_kl", 0)
+        return after["loss"] + after.get("forward_kl", 0) if after else None
 
     def _train(self) -> dict[str, Any]:
         log.info(f"Training the student for {self.steps:,} steps")

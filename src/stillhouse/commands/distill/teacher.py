@@ -41,6 +41,8 @@ class Teacher:
     def prepare(self) -> None:
         """Afterwards `name` is the model to learn from, and the sets have its answers where they had none."""
         plan, stage = self.plan, self.ledger.stage
+        if self.job.url and plan.has_references and plan.validates_on_answers and not plan.labels:
+            stage("reached", lambda: self._probe(1)["metric"])  # or a wrong address would show only after training
         if plan.must_tune or (plan.may_tune and stage("lacks the task", self._lacks_task)):
             pace = stage("pace", lambda: pace_of(self._tuning_recipe()))
             steps = steps_within(pace, self.job.minutes and 60 * TUNING_SHARE * self.job.minutes)
@@ -110,10 +112,13 @@ class Teacher:
             keys = self.keys(EVAL) | self.scoring_keys(job.task.name)
         return evaluate(self.name, data, keys | more, predictions=predictions, **self.instructions(), **judge)
 
+    def _probe(self, rows: int) -> dict[str, Any]:
+        write_rows((row.fields for row in self.sets.validation[:rows]), file := self.folder / "rows" / "probe.jsonl")
+        return self.score(str(file), self.folder / "predictions" / "probe.jsonl", {})
+
     def _lacks_task(self) -> bool:
         """Free text has no score that could say so."""
-        write_rows((row.fields for row in self.sets.validation[:PROBE_ROWS]), file := self.folder / "rows/probe.jsonl")
-        found = self.score(str(file), self.folder / "predictions" / "probe.jsonl", {})
+        found = self._probe(PROBE_ROWS)
         metric = found["metric"]
         lacks = metric != "rouge_l" and quality(metric, found[metric]) < WEAK
         log.info(f"The teacher's {metric} on validation rows is {found[metric]:.3f}{', so it is fine-tuned' * lacks}.")

@@ -35,7 +35,7 @@ def predict_replies(
     task: "Text", model: Any, inputs: Sequence[str], max_new_tokens: int, decoding: Decoding
 ) -> Iterator[tuple[str, str]]:
     """A reply under the chat template or, for a model that has none, the text's continuation."""
-    limit, named, prompts = positions(model.config), [], []
+    limit, named, prompts = positions(model.config), [], list[list[int]]()
     for word in inputs:
         is_file = names_rows(word)
         rows = input_rows([word], lambda spec: task.open(spec, "INPUT", "test"), task.recipe.data.columns, "prompt")

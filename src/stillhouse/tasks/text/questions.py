@@ -53,7 +53,7 @@ def as_exchange(fields: Fields, asks: Sequence[str], replies: Sequence[str]) -> 
 
 def open_last_turn(chat: Chat, prompt: str) -> tuple[str | None, list[Fields]]:
     """Takes the last reply away, and returns its text and calls. Earlier ones are not this model's: mere context."""
-    last = chat.messages.pop() if chat.messages[-1]["role"] == "assistant" else {"content": ""}
+    last: Message = chat.messages.pop() if chat.messages[-1]["role"] == "assistant" else {"content": ""}
     if not chat.messages or chat.messages[-1]["role"] not in ("user", "tool"):
         raise UnusableRow("its last turn before the reply is not a user's or a tool's, so there is nothing to answer")
     for message in chat.messages:
