@@ -1,7 +1,7 @@
-# The whole way for a masked model: half the layers and half the feed-forward width of rna-archiveii.yaml's model.
+# The whole way for a masked model: half the size of rna-archiveii.yaml's model.
 # Sequences are their own targets, so there is nothing to label.
 #   stillhouse train recipes/rna-archiveii.yaml
-#   stillhouse shrink runs/rna-archiveii --layers 2 --ffn-width 192 --data data/archiveii/train.csv --examples 64 \
+#   stillhouse shrink runs/rna-archiveii --size 0.5 --data data/archiveii/train.csv --examples 64 \
 #       --output runs/shrunk/rna
 #   stillhouse train recipes/shrink-rna.yaml
 output: runs/shrink-rna

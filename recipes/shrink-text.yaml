@@ -1,19 +1,17 @@
-# The whole way for text: a 20-layer student of SmolLM2-135M-Instruct, from GSM8K's questions alone.
-#   stillhouse label HuggingFaceTB/SmolLM2-135M-Instruct data/gsm8k/train.jsonl --output data/labelled/gsm8k.jsonl
-#   stillhouse shrink HuggingFaceTB/SmolLM2-135M-Instruct --layers 20 --data data/labelled/gsm8k.jsonl \
-#       --output runs/shrunk/text
+# SmolLM2-135M-Instruct at 99M, for chat and arithmetic.
+#   stillhouse shrink HuggingFaceTB/SmolLM2-135M-Instruct --size 99M --data data/oasst1/train.jsonl \
+#       --data data/gsm8k/train.jsonl --tokens 98304 --output runs/shrunk/text
 #   stillhouse train recipes/shrink-text.yaml
-#   stillhouse eval runs/shrink-text data/gsm8k/validation.jsonl teacher.name=HuggingFaceTB/SmolLM2-135M-Instruct
+#   stillhouse eval runs/shrink-text data/oasst1/validation.jsonl
 output: runs/shrink-text
 model:
   name: runs/shrunk/text
 teacher:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
-  train: data/labelled/gsm8k.jsonl
-  validation: data/gsm8k/validation.jsonl
-train:
-  eval_every: 100
-  best_by: forward_kl
-optim:
-  lr: 3e-4  # well above fine-tuning's: the layers that are left have to fit together anew
+  tasks:
+    chat: {train: data/oasst1/train.jsonl, share: 0.8}
+    arithmetic: {train: data/gsm8k/train.jsonl, share: 0.2}
+  validation_share: 0
+  max_length: 384
+train: {max_steps: 56}

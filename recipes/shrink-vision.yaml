@@ -1,7 +1,7 @@
-# The whole way for images: SmolVLM-256M-Instruct with 20 of its 30 language layers learns to describe road scenes.
+# SmolVLM-256M-Instruct at three quarters of its size learns to describe road scenes.
 #   stillhouse label HuggingFaceTB/SmolVLM-256M-Instruct data/camvid/images --output data/labelled/camvid.jsonl \
 #       --prompt "Describe this road scene in one sentence."
-#   stillhouse shrink HuggingFaceTB/SmolVLM-256M-Instruct --layers 20 --data data/labelled/camvid.jsonl \
+#   stillhouse shrink HuggingFaceTB/SmolVLM-256M-Instruct --size 0.75 --data data/labelled/camvid.jsonl \
 #       --output runs/shrunk/vision
 #   stillhouse train recipes/shrink-vision.yaml
 # The held-out rows are model-labelled, and neighbours of training frames: they measure likeness to the teacher.
@@ -17,4 +17,4 @@ train:
   epochs: 2
   best_by: forward_kl
 optim:
-  lr: 3e-4
+  lr: 1e-4

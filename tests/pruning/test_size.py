@@ -23,6 +23,7 @@ from stillhouse.pruning.examples import drawn
 from stillhouse.pruning.least_squares import FLOOR, RIDGE, LeastSquares
 from stillhouse.pruning.request import parameters_for
 from stillhouse.pruning.rescaling import rescale
+from stillhouse.training.build import resolve_run
 from tests import tiny, tiny_rna
 from tests.pruning.test_shrink import IDS, logits, silence
 from tests.tasks.speech import whisper
@@ -277,3 +278,20 @@ def test_logits_that_are_too_sure_are_scaled_to_the_teachers(tmp_path, rows, kin
     with torch.no_grad():
         assert rescale(student, Calibration(task, teacher, examples.measured, [])) == 0.8
         torch.testing.assert_close(student(IDS).logits, teacher(IDS).logits)
+
+
+def test_a_refitted_student_is_trained_with_defaults_of_its_own(tmp_path, student, rows):
+    stillhouse.shrink(student, output=tmp_path / "shrunk", ffn_width=24, refit=True, data=rows, **FEW)
+    keys = {"model.name": str(tmp_path / "shrunk"), "teacher.name": student, "data.train": rows}
+    keys |= {"train.max_steps": 1, "track.samples": 0, "data.validation_share": 0, "data.max_length": 64}
+
+    def settings(**changes):
+        recipe = resolve_run(load_recipe(keys | changes), training=True).recipe
+        return recipe.optim.lr, recipe.loss.ce, recipe.loss.on_policy
+
+    assert settings() == (1e-4, 0.2, 0.5)
+    assert settings(**{"optim.lr": 1e-3, "loss.temperature": 2}) == (1e-3, 1, 0)
+    tiny.run(keys, tmp_path / "run")
+    assert stillhouse.train(tmp_path / "run" / "recipe.yaml", ["train.max_steps=2"]).steps == 2
+    assert "unlikelihood" in tiny.metrics(tmp_path / "run")[-1]
+    assert settings(**{"model.name": str(tmp_path / "run")}) == (5e-5, 1, 0)

@@ -3,6 +3,7 @@
 Generating and scoring, sampling and baselines are optional: see protocols.py, frozen_encoder.py and labeller.py.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -32,6 +33,8 @@ from stillhouse.models.vocabulary import PRUNED_FROM, Match, match_vocabularies,
 from stillhouse.tasks.frozen_encoder import FrozenEncoder
 from stillhouse.tasks.heads.choice import choose_head
 
+log = logging.getLogger(__name__)
+
 
 class Task(ABC):
     """Subclass it to add one. Its constructor loads no weights, and may `derive` recipe keys."""
@@ -44,6 +47,7 @@ class Task(ABC):
     peft_task: ClassVar[str | None] = None
     fields: ClassVar[tuple[str, ...]] = ()  # the fields that `data.columns` may name; empty: any
     frozen: ClassVar[tuple[str, ...]] = ()  # the default of `model.freeze`
+    pruned_defaults: ClassVar[dict[str, Any]] = {}  # recipe keys for distilling into a student that was just refitted
     own_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys that not every task reads; the others refuse them
     kept_keys: ClassVar[tuple[str, ...]] = ()  # recipe keys saved with the model, for `eval` and `predict`
     noted_keys: ClassVar[tuple[str, ...]] = ()  # saved too, for the task itself to read
@@ -223,7 +227,7 @@ def task_class(source: ModelSource, head: str) -> type[Task]:
     )
 
 
-def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> Task:
+def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None, is_pruned: bool = False) -> Task:
     kind = task_class(student, choose_head(recipe, student, teacher))
     if teacher and not kind.takes_teacher(teacher):
         theirs = task_class(teacher, "language")
@@ -234,6 +238,22 @@ def task_for(recipe: Recipe, student: ModelSource, teacher: ModelSource | None) 
             raise InputError(f"{key} does not apply to a {kind.name} model. Remove it.")
     if unknown := [name for name in recipe.data.columns if kind.fields and name not in kind.fields]:
         raise InputError(f"data.columns.{unknown[0]} is no field of {kind.name} rows. Use {', '.join(kind.fields)}.")
+    if is_pruned and teacher:
+        recipe = _with_pruned_defaults(recipe, kind.pruned_defaults)
     if recipe.model.freeze is None:
         recipe = recipe.updated({"model.freeze": list(kind.frozen)})
     return kind(recipe, student, teacher)
+
+
+def _with_pruned_defaults(recipe: Recipe, defaults: Mapping[str, Any]) -> Recipe:
+    """The loss keys were chosen together, so a recipe that bears on any of them gets none. LoRA has its own."""
+    given = {key for key, value in flatten(recipe.model_dump(exclude_unset=True)).items() if value is not None}
+    sets_loss = any(key.startswith(("loss.", "model.freeze", "teacher.prompt")) for key in given)
+    taken = {
+        key: value
+        for key, value in defaults.items()
+        if key not in given and not recipe.lora and not (sets_loss and key.startswith("loss."))
+    }
+    if taken:
+        log.info("For a pruned student: %s", ", ".join(f"{key}={value}" for key, value in taken.items()))
+    return recipe.updated(taken)

@@ -41,7 +41,7 @@ from stillhouse.teachers.stored import StoredTeacher
 from stillhouse.training.classes import check_classes
 from stillhouse.training.head_start import start_head
 from stillhouse.training.loader import BatchLoader
-from stillhouse.training.metadata import inherited_budget
+from stillhouse.training.metadata import how_shrunk, inherited_budget
 from stillhouse.training.trainer import Trainer, seed_torch
 
 log = logging.getLogger(__name__)
@@ -92,7 +92,9 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
         derived["model.init"] = "random"
     if student.random and is_trained_here(student.base):
         log.warning(f"model.init is random, so the trained weights of {student.base} are not used, only its shape.")
-    task = task_for(recipe.updated(derived), student, teacher)
+    shrunk = how_shrunk(student) if training else {}
+    is_pruned = bool(shrunk.get("refit")) and "step" not in shrunk
+    task = task_for(recipe.updated(derived), student, teacher, is_pruned)
     run = RunSpec(task, kind, task.known_tokens())
     if teacher:
         for layers in recipe.loss.hidden_layers:

@@ -66,6 +66,13 @@ class Speech(Task):
     own_keys = ("speech.*", "data.language")
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
+    pruned_defaults: ClassVar[dict[str, Any]] = {
+        "optim.lr": 5e-5,
+        "optim.warmup": 0.1,
+        "loss.ce": 0.2,
+        "loss.hidden": 1.0,
+        "model.freeze": ["embed_tokens"],  # a few thousand words cannot improve it
+    }
     not_cacheable = None  # SpecAugment is for the student alone
     frozen_encoder: FrozenAudioEncoder
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -61,6 +61,14 @@ class Text(Task):
     peft_task = "CAUSAL_LM"
     own_keys = ("text.*", "data.mode", "loss.on_policy*", "loss.unlikelihood", "teacher.prompt")
     kept_keys = ("data.tasks.*.prompt", "data.task")
+    pruned_defaults: ClassVar[dict[str, Any]] = {
+        "optim.lr": 1e-4,
+        "optim.warmup": 0.1,
+        "loss.ce": 0.2,
+        "loss.on_policy": 0.5,
+        "loss.on_policy_tokens": 96,
+        "loss.unlikelihood": 2.0,
+    }
     packs = True
     tested = ("packs", "shares")
     not_cacheable = None
