@@ -97,7 +97,7 @@ def test_commands_and_recipes_parse(page, tmp_path, monkeypatch):
             assert name in COMMANDS
             given = [word for word in words if word != "..."]
             parsed = COMMANDS[name].make_context(name, list(given)).params
-            if name in ("train", "check", "cache"):
+            if name in ("train", "check", "cache") and not {"--list", "--clear"} & set(words):  # those need no recipe
                 _parse_recipe(list(parsed["words"]), complete="..." not in words)
             elif overrides := [word for word in given if KEY.match(word)]:
                 taught = {"teacher.name": "t"} if name == "distill" else {}  # its first argument
