@@ -8,6 +8,7 @@ functions below; the default is all. Finished runs in RUNS are scored again, not
 
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import stillhouse
@@ -65,13 +66,14 @@ def five_shot_distilled(data: Path, runs: Path) -> None:
 
 def wnut17(data: Path, runs: Path) -> None:
     files = {name: data / "wnut17" / f"{name}.conll" for name in ("train", "validation", "test")}
-    run = train(runs / "wnut17", SMALL, files["train"], {"data.validation": files["validation"]}).output
+    keys = {"data.validation": files["validation"]}
+    run = train(runs / "wnut17", SMALL, files["train"], keys).output
     score(run, files["test"], "f1")
     int8(run, files["test"])
 
 
 def wnut17_plain(data: Path, runs: Path) -> None:
-    """With the epochs, batch size and rate that `wnut17` derived."""
+    """With the epochs, batch size and rate of `wnut17`."""
     recipe = load_recipe(runs / "wnut17" / "recipe.yaml")
     f1 = plain_tagger.test_f1(
         SMALL, data / "wnut17", int(recipe.train.epochs), recipe.train.batch_size, recipe.optim.lr
@@ -79,25 +81,36 @@ def wnut17_plain(data: Path, runs: Path) -> None:
     print(f"= a plain loop on test.conll: f1 {f1:.4f}", flush=True)
 
 
-def _halved(folder: Path, runs: Path, suffix: str, test: str, metric: str) -> None:
-    rows, name = folder / f"train{suffix}", folder.name
-    whole = score(LARGE, folder / f"{test}{suffix}", metric)
-    if not (student := runs / f"{name}-pruned").exists():
+def _halved(student: Path, rows: Path, test: Path, metric: str) -> None:
+    whole = score(LARGE, test, metric)
+    if not student.exists():
         print("=", stillhouse.shrink(LARGE, size=0.5, data=rows, output=student))
-    score(student, folder / f"{test}{suffix}", metric)
+    print(f"= {student.name}: {score(student, test, metric) / whole:.1%} kept", flush=True)
+
+
+def _distilled(student: Path, rows: Path, test: Path, metric: str) -> None:
     keys = {"teacher.name": LARGE, "train.epochs": 1}
-    run = train(runs / name, student, rows, keys).output
-    print(f"= {name}: {score(run, folder / f'{test}{suffix}', metric) / whole:.1%} kept")
-    int8(run, folder / f"{test}{suffix}")
+    run = train(student.with_name(f"{student.name}-distilled"), student, rows, keys).output
+    score(run, test, metric)
+    int8(run, test)
 
 
-def stsb(data: Path, runs: Path) -> None:
-    _halved(data / "stsb", runs, ".csv", "test", "spearman")
+def stsb(data: Path, runs: Path, step: Callable = _halved) -> None:
+    step(runs / "stsb-pruned", data / "stsb/train.csv", data / "stsb/test.csv", "spearman")
 
 
-def xquad_retrieval(data: Path, runs: Path) -> None:
+def stsb_distilled(data: Path, runs: Path) -> None:
+    stsb(data, runs, _distilled)
+
+
+def xquad(data: Path, runs: Path, step: Callable = _halved) -> None:
     """It has no test set, so the validation set is only scored."""
-    _halved(data / "xquad_retrieval", runs, ".jsonl", "validation", "ndcg_10")
+    folder = data / "xquad_retrieval"
+    step(runs / "xquad-pruned", folder / "train.jsonl", folder / "validation.jsonl", "ndcg_10")
+
+
+def xquad_distilled(data: Path, runs: Path) -> None:
+    xquad(data, runs, _distilled)
 
 
 def utr_mrl(data: Path, runs: Path) -> None:
@@ -121,7 +134,6 @@ def clothing(data: Path, runs: Path) -> None:
     keys = {"data.validation": data / "clothing/validation"}
     run = train(runs / "clothing", "facebook/dinov2-small", data / "clothing/train", keys).output
     score(run, data / "clothing/test", "accuracy")
-    int8(run, data / "clothing/test")
 
 
 def fsdd(data: Path, runs: Path) -> None:
@@ -132,8 +144,8 @@ def fsdd(data: Path, runs: Path) -> None:
 
 
 ALL = (
-    *(five_shot, five_shot_distilled, banking77, wnut17, wnut17_plain, stsb, xquad_retrieval),
-    *(utr_mrl, utr_mrl_pretrained, clothing, fsdd),
+    *(five_shot, five_shot_distilled, banking77, wnut17, wnut17_plain, stsb, stsb_distilled),
+    *(xquad, xquad_distilled, utr_mrl, utr_mrl_pretrained, clothing, fsdd),
 )
 
 if __name__ == "__main__":
