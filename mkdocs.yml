@@ -17,6 +17,7 @@ nav:
       - vision.md
       - rna.md
       - task-models.md
+      - models.md
   - Make it small:
       - distill.md
       - shrinking.md

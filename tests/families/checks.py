@@ -88,7 +88,9 @@ class Causal:
         return name, self.load(name)
 
     def load(self, name):
-        return KINDS[self.kind][0].from_pretrained(name, dtype=torch.float32).eval()
+        model, loading = KINDS[self.kind][0].from_pretrained(name, dtype=torch.float32, output_loading_info=True)
+        assert not loading["missing_keys"], f"transformers misses {min(loading['missing_keys'])}"
+        return model.eval()
 
     def own_loss(self, model):
         return own_loss(model)
@@ -147,7 +149,8 @@ class Causal:
     def shrink(self):
         found = stillhouse.shrink(self.name, size=0.8, data=self.rows, tokens=64, output=self.folder / "small")
         small = self.load(self.folder / "small")
-        assert small.num_parameters() == found["parameters"] <= 0.82 * self.model.num_parameters()
+        sizes = small.num_parameters(), found["parameters"], self.model.num_parameters()
+        assert sizes[0] == sizes[1] <= 0.82 * sizes[2], f"saved, reported and whole parameters: {sizes}"
         assert_close(found["forward_kl"], self.own_kl(small, self.model), 1e-2)
 
 

@@ -35,8 +35,8 @@ def outcomes(kind, family, folder, earlier=None):
     found.pop("model", None)
     if "export" not in found:  # it merges that step's adapter
         found.pop("lora", None)
-    if reason := _not_accepted(kind, family):
-        return {"model": f"refused: {reason}"}
+    if _is_another_kind(kind, family):
+        return {"model": "another kind"}
     try:
         checks = CHECKS[kind](family, folder)
     except Exception as error:  # noqa: BLE001  transformers itself cannot build or run it in this shape
@@ -54,15 +54,13 @@ def outcomes(kind, family, folder, earlier=None):
     return found
 
 
-def _not_accepted(kind, family):
-    """What is refused by its configuration alone needs no model. The same family may be taken as another kind."""
+def _is_another_kind(kind, family):
+    """transformers has causal classes for BERT and Whisper too, but their checkpoints are not causal models."""
     try:
         config = transformers.CONFIG_MAPPING[family]()
     except Exception:  # noqa: BLE001
-        return None
-    if {"causal": Text.accepts, "masked": Masked.accepts, "vision": sees_images}[kind](config):
-        return None
-    return f"its checkpoints are not {kind} models"
+        return False
+    return not {"causal": Text.accepts, "masked": Masked.accepts, "vision": sees_images}[kind](config)
 
 
 def _in_child(kind, family, file, earlier):

@@ -18,8 +18,8 @@ gradient norms and divergences had to equal those of its own forward pass. Names
 KINDS = {
     "causal": (
         "Causal language models",
-        "Training, LoRA, merged export, distillation from a live and a cached teacher, `loss.hidden_layers` and "
-        "`shrink --size 0.8`.",
+        "Training, LoRA, merged export, `shrink --size 0.8`, distillation from a live and a cached teacher, and "
+        "`loss.hidden_layers`.",
     ),
     "masked": ("Masked language models", "Training, LoRA, merged export, distillation and `shrink --size 0.8`."),
     "vision": (
@@ -27,7 +27,7 @@ KINDS = {
         "As the teacher of a text model. [Vision](vision.md) names the families that are also tested with images.",
     ),
 }
-STEPS = {"model": "All", "train": "All", "lora": "LoRA", "export": "Export", "distil": "Distillation"}
+STEPS = {"train": "All", "lora": "LoRA", "export": "Export", "distil": "Distillation"}
 STEPS |= {"hidden_layers": "`loss.hidden_layers`", "shrink": "`shrink`"}
 
 
@@ -72,4 +72,8 @@ def write(found):
     parts = [INTRO.format(version=transformers.__version__).strip()]
     for kind in KINDS:
         parts += section(kind, {family: steps for (own, family), steps in sorted(found.items()) if own == kind})
+    taken = {family for (_, family), steps in found.items() if steps.get("model") != "another kind"} | {"whisper"}
+    others = names(sorted({family for _, family in found} - taken))
+    rest = f"[Speech](speech.md) takes `whisper`. These are refused, as none of the kinds above: {others}."
+    parts += ["## Others", textwrap.fill(rest, 120, break_on_hyphens=False)]
     PAGE.write_text("\n\n".join(parts) + "\n", encoding="utf-8")

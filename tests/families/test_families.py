@@ -15,7 +15,7 @@ from tests.families.tiny_models import tiny_model
         ("causal", "deepseek_v4"),  # experts, several residual streams, a grouped linear layer
         ("causal", "gemma4_text"),  # settings that differ by layer
         ("causal", "gpt2"),  # Conv1D, absolute positions
-        ("masked", "roberta"),
+        ("masked", "convbert"),  # it sees its padding
         ("vision", "qwen2_vl"),
     ],
 )

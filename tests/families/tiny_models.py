@@ -67,8 +67,10 @@ OWN = {
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "dots3_note_text": {"shared_experts_intermediate_size": 16},
     "bert-generation": {"is_decoder": True},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": VOCABULARY - 2},
     "zaya": {"num_experts_per_tok": 1},
-    "kolibri1_1": {"head_dim": 16},
+    "kolibri1_1": {"head_dim": 16, "index_num_heads": 4},
+    "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
     "esm": {"vocab_size": VOCABULARY, "pad_token_id": 0, "mask_token_id": 1},
     "esmc": {"num_key_value_heads": 4},
     "luke": {"entity_vocab_size": 4},
@@ -102,7 +104,9 @@ def tiny_config(config_class):
                 changes[name] = SIZES[name]
         elif ("intermediate_size" in name or "ffn_dim" in name) and type(value) is int and value > 48:
             changes[name] = 48
-        elif "drop" in name and isinstance(value, float):
+        elif name.endswith("token_id") and type(value) is int and value >= VOCABULARY:
+            changes[name] = VOCABULARY - 1
+        elif ("drop" in name or "jitter" in name) and isinstance(value, float):
             changes[name] = 0.0
         elif name == "sliding_window" and value:
             changes[name] = WINDOW

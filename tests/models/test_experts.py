@@ -66,3 +66,15 @@ def test_dropout_leaves_the_experts_out_and_says_so(recipe, tmp_path, caplog):
 
 def test_adapted_experts_under_each_engine_and_gradient_checkpointing(recipe, tmp_path):
     assert_engines_agree(recipe | {"train.max_steps": 3, "train.gradient_checkpointing": True}, tmp_path)
+
+
+@pytest.mark.parametrize("recipe", ["laguna"], indirect=True)
+def test_adapters_that_peft_would_lose_are_not_trained_and_earlier_ones_load_here(
+    recipe, tmp_path, caplog, monkeypatch
+):
+    assert_loads(tiny.run(recipe, tmp_path / "run"), recipe)
+    assert "shared_experts" in caplog.text
+    monkeypatch.setattr("stillhouse.models.lora._freeze_unloadable", lambda _: None)
+    earlier = tiny.run(recipe, tmp_path / "earlier")
+    loss = stillhouse.evaluate(earlier.model, recipe["data.train"], {"text.generate": False})["loss"]
+    assert loss == pytest.approx(earlier.after["validation"]["loss"], rel=1e-5)

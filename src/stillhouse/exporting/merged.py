@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft.tuners import lora
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from stillhouse.data.example import Example
 from stillhouse.data.records import Record
 from stillhouse.engines.single import DTYPES
+from stillhouse.errors import InputError
 from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.samples import TEXTS, Samples
 from stillhouse.models.files import optional_file
@@ -109,6 +111,12 @@ def merge(model: Any) -> Any:
     """An adapter that changed a tied embedding did not change the head, so merging it there must part the two."""
     if not hasattr(model, "merge_and_unload"):
         return model
+    adapted = [layer.get_base_layer() for layer in model.modules() if isinstance(layer, lora.Linear)]
+    if len({layer.weight for layer in adapted}) < len(adapted):
+        raise InputError(
+            "Some of this model's layers share a weight, and have different adapters, so those cannot be merged. Use "
+            "the adapter as it is, or train with lora.targets that leave the shared layers out."
+        )
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     for layer in model.modules():
         weight = layer._parameters.get("weight")

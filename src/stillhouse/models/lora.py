@@ -5,7 +5,15 @@ import logging
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from peft import LoraConfig, PeftConfig, PeftModel, get_peft_model, get_peft_model_state_dict, load_peft_weights
+from peft import (
+    LoraConfig,
+    PeftConfig,
+    PeftModel,
+    get_peft_model,
+    get_peft_model_state_dict,
+    load_peft_weights,
+    set_peft_model_state_dict,
+)
 from peft.tuners.lora import LoraLayer, ParamWrapper
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -49,6 +57,7 @@ def make_trainable(
         for layer in model.modules():
             if isinstance(layer, LoraLayer):
                 layer.reset_lora_parameters("default", True)
+        _freeze_unloadable(model)
     if isinstance(model, PeftModel):
         config = model.peft_config["default"]
         config.base_model_name_or_path, config.revision = str(source.base), revision_of(source.base)
@@ -70,7 +79,8 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
         folder = str(model_file(source.adapter or "", "adapter_model.safetensors").parent)  # never a pickle
         if not isinstance(config := PeftConfig.from_pretrained(folder), LoraConfig):
             raise ValueError("it is not a LoRA adapter")
-        stored = load_peft_weights(folder, device="cpu").keys()
+        tensors = load_peft_weights(folder, device="cpu")
+        stored = tensors.keys()
         if stacked_experts(model) and not config.target_parameters:
             config.target_modules = _stored_paths(model, stored) or config.target_modules
         model = PeftModel.from_pretrained(model, folder, config=config, is_trainable=trainable, torch_device="cpu")
@@ -81,7 +91,21 @@ def with_adapter(model: Any, source: ModelSource, trainable: bool) -> Any:
             f"{key}: {source.adapter} does not fit {source.base}: {len(odd)} tensors, such as {odd[0]}, are in only "
             "one of them. Name the base model that the adapter was trained on."
         )
+    weights = dict(model.named_parameters())
+    for name, tensor in tensors.items():  # also those that PEFT loses: see `_freeze_unloadable`
+        if (own := name.replace(".weight", ".default.weight")) in weights and ".lora_" in name:
+            weights[own].data.copy_(tensor)
     return model
+
+
+def _freeze_unloadable(model: Any) -> None:
+    """PEFT renames an adapter's tensors as it would an old checkpoint's, and in some families then loses a few."""
+    own = get_peft_model_state_dict(model, save_embedding_layers=False)
+    if lost := [name for name in set_peft_model_state_dict(model, own).missing_keys if ".lora_" in name]:
+        layer = lost[0].removeprefix("base_model.model.").partition(".lora_")[0]
+        log.warning(f"PEFT could not load {len(lost) // 2} adapters again, such as that of {layer}, so they stay zero.")
+        for name in lost:
+            model.get_parameter(name).requires_grad_(False)
 
 
 def stacked_experts(model: Any) -> list[str]:

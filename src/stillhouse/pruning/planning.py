@@ -12,7 +12,7 @@ from stillhouse.pruning.calibration import Calibration
 from stillhouse.pruning.importance import drop_order
 from stillhouse.pruning.request import Request
 from stillhouse.pruning.stack import Stack, Unprunable, count_parameters, parts_of, skeleton
-from stillhouse.pruning.surgery import keep_experts, keep_heads, keep_neurons, keep_tokens
+from stillhouse.pruning.surgery import keep_experts, keep_heads, keep_neurons, keep_tokens, token_settings
 from stillhouse.pruning.survey import Survey, survey
 from stillhouse.pruning.tokens import TokenRanking
 from stillhouse.pruning.trial import Trial
@@ -92,6 +92,8 @@ class Planner:
     def _axes(self, stack: Stack) -> dict[str, list[Option]]:
         """Each axis's options, the whole size first. Until they are measured, the largest layers go first."""
         fixed, whole = self.request.fixed(stack.part), _per_layer(stack.layers)
+        if not fixed and whole.sum() > count_parameters(stack.layers):
+            raise Unprunable(self.teacher.config, "they share weights")
         order = [layer for layer in np.argsort(-whole, kind="stable").tolist() if layer]
         layers = [_dropping(order[:count], whole) for count in range(len(whole))]
         axes = {"layers": [one for one in layers if fixed.get("layers", one.size) == one.size]}
@@ -124,7 +126,15 @@ class Planner:
         sizes = [most, *(size for size in range(0, most, step) if size >= fewest)]
         if self.request.vocabulary:
             sizes = [self.request.vocabulary]
-        without_one = keep_tokens(skeleton(self.teacher, self.teacher.config), range(ranking.rows - 1))
+        try:
+            spare = max(set(range(ranking.rows)) - token_settings(self.teacher))
+            others = [token for token in range(ranking.rows) if token != spare]
+            without_one = keep_tokens(skeleton(self.teacher, self.teacher.config), others)
+        except Unprunable as error:
+            if self.request.vocabulary:
+                raise
+            self.leave_whole("vocabulary", error.reason)
+            return []
         per_token = count_parameters(self.teacher) - count_parameters(without_one)
         outside = sum(token >= ranking.rows for token in ranking.order)  # added tokens that the model has no row for
         saved = [0 if size == most else per_token * (ranking.rows - size + outside) for size in sizes]

@@ -35,7 +35,8 @@ class Writer:
 def find_writers(stream: Stream, example: int, pruned: Collection[str]) -> list[Writer]:
     """Those of the stream's next layer, in the order in which they run. The `pruned` maps are always among them."""
     layer = stream.stack.layers[stream.layer]
-    norms = [name for name, module in layer.named_modules() if type(module).__name__.endswith("Norm")]
+    leaves = {name: module for name, module in layer.named_modules() if not any(module.children())}
+    norms = [name for name, module in leaves.items() if type(module).__name__.endswith("Norm")]
     maps = [name for name, module in layer.named_modules() if isinstance(module, LINEAR)]
     plain = _trace(stream, example, [Writer(name, name) for name in maps] + [Writer("", name) for name in (*norms, "")])
     width, order, writers = plain[""][0].shape[-1], list(plain), []

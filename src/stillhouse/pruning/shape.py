@@ -107,6 +107,8 @@ class Shape:
                 setattr(own, name, [value[layer] for layer in layers])
             elif name in LEADING_LAYERS and value:
                 setattr(own, name, sum(layer < value for layer in layers))
+            elif name == "num_blocks" and value == self.depth:  # xLSTM's second name for its depth
+                setattr(own, name, len(layers))
             elif name == "num_kv_shared_layers" and value:
                 setattr(own, name, sum(layer >= self.depth - value for layer in layers))
         setattr(own, self.keys["layers"], len(layers))

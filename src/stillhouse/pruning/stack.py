@@ -116,6 +116,8 @@ def replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
 
 def states_of(output: Any) -> Tensor:
     """A layer returns its hidden states alone, or first among other things."""
+    if isinstance(output, dict):
+        raise InputError("This model's layers do not return their hidden states first, so it cannot be shrunk.")
     return output if isinstance(output, Tensor) else output[0]
 
 

@@ -43,7 +43,7 @@ def keep_neurons(stack: Stack, width: int, neurons: dict[int, Tensor]) -> Any:
 
     def indices(name: str, old: int, new: int) -> Tensor | None:
         kept = neurons.get(_place(stack, name)[0])  # type: ignore[arg-type]
-        if kept is None or new % len(kept):
+        if kept is None or not len(kept) or new % len(kept):
             return None
         copies = new // len(kept)  # two, where the gate and the value are one matrix
         return torch.cat([kept + start for start in range(0, old, old // copies)])

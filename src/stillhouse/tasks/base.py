@@ -58,6 +58,7 @@ class Task(ABC):
     tokenizer: Any
     teacher_tokenizer: Any
     packs = False  # a micro-batch costs the sum of its examples' sizes, not their number times the largest
+    pads = True  # padding changes no result, so examples of any lengths may share a micro-batch
     tested: ClassVar[tuple[str, ...]] = ()  # attributes that `load` or `check` may turn off; cached with a teacher
     # Why a teacher's rows cannot be cached. None promises that its inputs follow from an example's tokens and details
     # and the frozen encoder's settings, and that batches have `lengths`.

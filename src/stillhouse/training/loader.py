@@ -36,7 +36,7 @@ class BatchLoader:
     def split(self, sizes: Sequence[int]) -> list[list[list[int]]]:
         """For each rank, for each of its micro-batches, the examples' numbers. The longest are placed first."""
         train, encoder = self.recipe.train, self.task.frozen_encoder
-        most = train.micro_batch_size or len(sizes)
+        most = (train.micro_batch_size or len(sizes)) if self.task.pads else 1
         light = self.without_media and encoder and encoder.bulky  # alone, an example would give the head too few rows
         default = CPU_TOKENS if self.world.device.type == "cpu" and not light else GPU_TOKENS
         slack = default // 4  # padding that costs less than another micro-batch would

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.nn.functional import pad
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, AutoTokenizer
 
 from stillhouse.batch import Batch
@@ -23,7 +25,7 @@ from stillhouse.models.loading import ModelSource
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks.base import Task
+from stillhouse.tasks.base import Task, same_but_for_rounding
 from stillhouse.tasks.masked.alphabet import Alphabet
 from stillhouse.tasks.masked.encoding import REGIONS, MaskedEncoder
 from stillhouse.tasks.masked.masking import Masker, model_inputs, padded
@@ -214,6 +216,26 @@ class Masked(Task):
                 codons, batch.pooled, batch.teacher_state_positions = as_codons(puzzles, self.alphabet)
                 batch.teacher_inputs |= codons
         return batch
+
+    def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
+        """Some models (FNet, ConvBERT, Funnel) see their padding. Their examples run one at a time."""
+        batch = self.collate([example], None)
+        batch = replace(batch, positions=batch.state_positions)
+        length = len(batch.positions)
+        extra = min(length, (self.recipe.data.max_length or 0) - length)
+
+        def longer(inputs: dict[str, Any], attended: int) -> dict[str, Any]:
+            fill = {"input_ids": self.alphabet.pad, "attention_mask": attended, "selected": False}
+            return {
+                name: one if one is None else pad(one, (0, extra), value=fill[name]) for name, one in inputs.items()
+            }
+
+        if self.pads and extra and not self.in_codons:
+            theirs = batch.teacher_inputs and longer(batch.teacher_inputs, 0)
+            masked, seen = (read(replace(batch, inputs=longer(batch.inputs, n), teacher_inputs=theirs)) for n in (0, 1))
+            if not same_but_for_rounding(masked, read(batch), seen, self.recipe.engine.precision):
+                log.warning("Padding changes this model's results, so examples run one at a time, which is slower.")
+                self.pads = False
 
     def baselines(self, examples: Iterable[Example]) -> dict[str, float]:
         """Guessing the same targets from the set's own token frequencies, with no context."""
