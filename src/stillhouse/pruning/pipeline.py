@@ -169,7 +169,7 @@ class Pruner:
             stack.projections(axis, sizes[axis])  # a refusal comes before the long part
         layers = list(range(depth))
         if depth < stack.shape.depth:
-            layers = choose_layers(stack, self.calibration and self.calibration.trial(stack.part), depth)
+            layers = choose_layers(stack, self.calibration.trial(stack.part) if self.calibration else None, depth)
         self.cuts[stack.part] = Cut(layers, sizes)
 
     def _prune_without_refit(self) -> None:

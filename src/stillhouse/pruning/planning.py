@@ -101,7 +101,7 @@ class Planner:
             if stack.shape.sizes.get(axis, 1) == 1:
                 continue
             sizes = [fixed[axis]] if axis in fixed else _sizes(stack, axis)
-            options, refusal = [], None
+            options, refusal = list[Option](), None
             for size in sizes:
                 try:
                     if size < stack.shape.sizes[axis] and axis != "experts" and len(options) < 2:
