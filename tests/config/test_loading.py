@@ -21,6 +21,19 @@ def test_a_file_with_overrides(tmp_path, encoding):
     assert load_recipe(recipe, ["lora=null"]).lora is None
 
 
+def test_an_override_of_one_teacher_keeps_the_others():
+    recipe = {"model.name": "m", "teachers": [{"name": "a/a", "revision": "v1"}, {"name": "b/b", "revision": "v2"}]}
+
+    def teachers(*overrides):
+        return [(one.name, one.revision, one.weight) for one in load_recipe(recipe, overrides).teachers]
+
+    first, second = teachers()
+    assert teachers("teachers.2.name=c/c") == [first, second, ("c/c", None, 1)]
+    assert teachers("teachers.1.weight=3") == [first, ("b/b", "v2", 3)]
+    assert teachers("teachers.0.name=c/c") == [("c/c", None, 1), second]
+    assert teachers("teachers=[{name: c/c}]") == [("c/c", None, 1)]
+
+
 def test_a_dumped_recipe_loads_as_it_was(tmp_path):
     recipe = load_recipe({"model.name": "1e5", "output": "no", "optim.lr": 1e-5, "data.tasks.a.prompt": "null"})
     (tmp_path / "recipe.yaml").write_text(dump_recipe(recipe))

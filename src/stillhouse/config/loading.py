@@ -81,13 +81,15 @@ def is_trained_here(name: str) -> bool:
 
 def _forget_replaced_models(tree: dict[str, Any], overrides: dict[str, Any]) -> None:
     """What a recipe says of one model does not pass to another that an override names."""
-    for key, revision in (
-        ("model.name", "revision"),
-        ("model.adapter", "adapter_revision"),
-        ("teacher.name", "revision"),
+    _number_teachers(tree)
+    teachers = tree["teachers"] if isinstance(tree.get("teachers"), dict) else {}
+    for key, section, revision in (
+        ("model.name", tree.get("model"), "revision"),
+        ("model.adapter", tree.get("model"), "adapter_revision"),
+        ("teacher.name", tree.get("teacher"), "revision"),
+        *((f"teachers.{number}.name", one, "revision") for number, one in teachers.items()),
     ):
-        part, name = key.split(".")
-        section = tree.get(part)
+        name = key.rpartition(".")[2]
         if key not in overrides or not isinstance(section, dict) or section.get(name) in (None, str(overrides[key])):
             continue
         section.pop(revision, None)
@@ -194,6 +196,8 @@ def _split(override: str) -> tuple[str, Any]:
 
 def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
+    if parents[:1] == ["teachers"]:
+        _number_teachers(tree)
     for parent in parents:
         if not isinstance(tree.get(parent), dict):
             tree[parent] = {}
@@ -202,6 +206,12 @@ def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
         tree[last].update(copy.deepcopy(value))
     else:
         tree[last] = str(value) if isinstance(value, Path) else copy.deepcopy(value)
+
+
+def _number_teachers(tree: dict[str, Any]) -> None:
+    """So that `teachers.1.weight` reaches one of a list, and leaves the others."""
+    if isinstance(tree.get("teachers"), list):
+        tree["teachers"] = {str(number): one for number, one in enumerate(tree["teachers"])}
 
 
 def _key(location: tuple[int | str, ...]) -> str:
