@@ -53,7 +53,8 @@ def test_the_run_resumes_on_the_labelled_rows_without_its_cache(recipe, expected
     assert_resumes(recipe, expected)
 
 
-def test_the_index_stands_in_for_the_tokenizer(expected, monkeypatch):
+@pytest.fixture
+def stored_paths(monkeypatch):
     """An index is found by its data's path too, so the files are given the paths that they had."""
     index = Indexer.index
 
@@ -61,9 +62,21 @@ def test_the_index_stands_in_for_the_tokenizer(expected, monkeypatch):
         return index(self, replace(source, name=(MADE_IN / Path(source.name).name).as_posix()), labels)
 
     monkeypatch.setattr(Indexer, "index", as_stored)
+
+
+def test_the_index_stands_in_for_the_tokenizer(expected, stored_paths, monkeypatch):
     forbid(monkeypatch, Text, "encode")
     assert_resumes("recipe.yaml", expected)
     assert json.loads(Path("run/skipped.jsonl").read_bytes())["line"] == 7
+
+
+def test_the_run_keeps_to_its_index_after_another_run_read_the_rows_differently(expected, stored_paths, monkeypatch):
+    encode = Text.encode
+    monkeypatch.setattr(Text, "encode", lambda *given: reversed(list(encode(*given))))
+    stillhouse.train("recipe.yaml", {"output": "other"})
+    digests = [json.loads(Path(run, "run.json").read_bytes())["data"] for run in ("run", "other")]
+    assert digests[0] != digests[1]
+    assert_resumes("recipe.yaml", expected)
 
 
 def test_the_cache_stands_in_for_the_teacher(expected, monkeypatch):

@@ -103,11 +103,14 @@ class Indexer:
     def index(self, source: Source, labels: Labels) -> Store:
         identity = [source.name, source.fingerprint(), self.encoder.fingerprint(), self.columns, labels.fingerprint()]
         folder = self._place([VERSION, *identity, labels.split, labels.data.ignore])
-        if is_whole(folder):  # one that is there needs no lock, and so no right to write
-            return Store(folder)
+        found = Store(folder) if is_whole(folder) else None
         # The first release misread some rows, so its stores serve only the runs that began on them.
-        if self.resumed and digest_if_whole(older := self._place([FIRST_RELEASE, *identity])) in self.resumed:
-            return Store(older)
+        if self.resumed and (found is None or found.facts["digest"] not in self.resumed):
+            older = self._place([FIRST_RELEASE, *identity])
+            if digest_if_whole(older) in self.resumed:
+                return Store(older)
+        if found is not None:  # one that is there needs no lock, and so no right to write
+            return found
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
             with _locked(folder, source.name):
