@@ -4,11 +4,13 @@ import json
 import logging
 import os
 import threading
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import suppress
 
 import numpy as np
 import pytest
 
-from stillhouse import InputError
+from stillhouse import InputError, StillhouseError
 from stillhouse.config.schema import Data
 from stillhouse.data import indexing, workers, writing
 from stillhouse.data.example import Example
@@ -79,6 +81,23 @@ def test_workers_write_the_index_of_one_pass(data, tmp_path, monkeypatch):
     parallel = index(encoder := Encoder(tmp_path), data, tmp_path / "parallel")
     assert files(parallel) == files(serial) and len(set(encoder.encoded(0))) > 1
     assert "no chat template" in " ".join(parallel.notices())
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="workers are forked on Linux only")
+def test_a_worker_that_dies_while_rows_are_read_is_explained(monkeypatch):
+    monkeypatch.setattr(workers, "cores", lambda: 2)
+    monkeypatch.setattr(workers, "SERIAL_CHUNKS", 0)
+    pools, start = [], workers._start
+    monkeypatch.setattr(workers, "_start", lambda *given: pools.append(start(*given)) or pools[0])
+
+    def chunks():
+        yield []
+        with suppress(BrokenProcessPool):
+            pools[0].submit(os._exit, 1).result()
+        yield []
+
+    with pytest.raises(StillhouseError, match="has died"):
+        list(workers.encoded(chunks(), iter))
 
 
 def test_a_long_document_is_a_stream_between_the_chunks(tmp_path, monkeypatch):

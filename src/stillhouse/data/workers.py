@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 
 from stillhouse.data.records import Problem, Record
@@ -69,12 +69,12 @@ def encoded(chunks: Iterable[Chunk], encode: Encode) -> Generator[Part]:
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     workers = min(cores(), MAX_WORKERS) if can_fork else 1
     waiting: deque[Future[list[Part]]] = deque()
-    with ExitStack() as stack:
+    with _death_explained(), ExitStack() as stack:
         pool = None
         for number, chunk in enumerate(chunks):
             is_ours = workers == 1 or number < SERIAL_CHUNKS or not isinstance(chunk, list)
             while len(waiting) > (0 if is_ours else 2 * workers):
-                yield from _result(waiting.popleft())
+                yield from waiting.popleft().result()
             if is_ours:
                 yield from encode(chunk)
                 continue
@@ -83,7 +83,7 @@ def encoded(chunks: Iterable[Chunk], encode: Encode) -> Generator[Part]:
                 stack.callback(pool.shutdown, cancel_futures=True)
             waiting.append(pool.submit(_work, chunk))
         while waiting:
-            yield from _result(waiting.popleft())
+            yield from waiting.popleft().result()
 
 
 def _start(workers: int, encode: Encode) -> ProcessPoolExecutor:
@@ -100,9 +100,10 @@ def _start(workers: int, encode: Encode) -> ProcessPoolExecutor:
     return pool
 
 
-def _result(future: Future[list[Part]]) -> list[Part]:
+@contextmanager
+def _death_explained() -> Iterator[None]:
     try:
-        return future.result()
+        yield
     except BrokenProcessPool:
         raise StillhouseError(
             "A process that was indexing the data has died, perhaps for lack of memory. Run the command again: "
