@@ -190,6 +190,11 @@ def test_a_rows_arguments_reach_the_template(switch):
     assert (counts([switched]), counts([plain])) == ((63, 7), (41, 7))
 
 
+def test_the_arguments_are_read_from_a_file_as_they_stand():
+    examples = encode(*rows("chats/template-arguments"), words=tiny.tokenizer(template("switch")))
+    assert counts(examples) == (63, 7)
+
+
 def test_a_control_token_that_is_typed_in_a_message_is_letters():
     words = tiny.tokenizer()
     assert counts(encode(*rows("chats/typed-end-token")))[1] == 34
@@ -293,3 +298,14 @@ def test_what_was_learnt_is_what_eval_scores_and_predict_writes(recipe, tmp_path
     questions, answers = zip(*(row.values() for row in rows("plain")), strict=True)
     assert stillhouse.evaluate(run, data)["exact_match"] == 1
     assert [reply.split()[-1] for reply in stillhouse.predict(run, questions)] == list(answers)
+
+
+def test_reasoning_is_neither_stored_nor_scored_as_the_answer(recipe, tmp_path):
+    model = tiny.save(tmp_path / "model", tiny.causal_lm(), tiny.tokenizer(template("empty-think")))
+    data, plain = str(tiny.CASES / "chats/thinking-replies.jsonl"), tiny.CASES / "plain.jsonl"
+    run = tiny.run(recipe, tmp_path / "run", model__name=model, data__train=data, train__max_steps=150).output
+    assert stillhouse.label(run, plain, output=tmp_path / "labels.jsonl")["wer"] == 0
+    labelled = map(json.loads, (tmp_path / "labels.jsonl").read_text().splitlines())
+    assert [row["messages"] for row in labelled] == [row["messages"] for row in rows("chats/thinking-replies")]
+    assert stillhouse.evaluate(run, plain)["exact_match"] == 1
+    assert stillhouse.evaluate(run, tiny.CASES / "chats/other-answers.jsonl")["rouge_l"] == 0
