@@ -1,6 +1,7 @@
 """One checkpoint format: save under one engine and number of ranks, resume under another."""
 
 import errno
+import shutil
 import signal
 from pathlib import Path
 
@@ -127,7 +128,9 @@ def test_ranks_with_other_data_settings_or_models_are_refused(recipe, tmp_path):
     other = tiny.write_rows(tmp_path / "other.jsonl", tiny.sums(11, start=1))
     models = [tiny.causal_lm(seed=5), tiny.causal_lm(num_hidden_layers=1), tiny.causal_lm()]
     retrained, shallow, copy = (tiny.save(tmp_path / str(number), model) for number, model in enumerate(models))
-    on_two_ranks(differing, recipe, tmp_path / "copied", {"model.name": copy})
+    files = [recipe["data.train"], other]
+    elsewhere = {"model.name": copy, "data.train": [str(shutil.copy(file, copy)) for file in files]}
+    on_two_ranks(differing, recipe | {"data.train": files}, tmp_path / "copied", elsewhere)
     changes = [("data.train", other), ("optim.lr", 0.5), ("model.freeze", "norm"), ("cache.enabled", False)]
     for key, value in [*changes, ("model.name", retrained), ("model.name", shallow)]:
         with pytest.raises(InputError, match=f"{key}.* differs between ranks 0 and 1"):

@@ -33,7 +33,8 @@ log = logging.getLogger(__name__)
 
 MANY_EPOCHS = 500
 LOCAL = (
-    *("model.name", "model.adapter", "teacher.name", "teachers", "data.validation", "engine.timeout", "engine.ranks"),
+    *("model.name", "model.adapter", "teacher.name", "teachers", "data.train", "data.validation"),
+    *("engine.timeout", "engine.ranks"),
     *("cache.dir", "cache.max_gb"),  # not `cache.enabled`, which decides the collectives that a rank joins
 )
 
