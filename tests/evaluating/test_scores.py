@@ -53,6 +53,11 @@ def test_classes_and_final_numbers():
     assert (found["score"], found["number_accuracy"]) == ("number", pytest.approx(2 / 3))
 
 
+def test_classes_that_differ_only_in_punctuation_are_not_one():
+    found = scores(zip(["C", "C#", "A", "A-"] * 2, ["C#", "C", "A-", "A", "c.", "c#", "**A**", "A-"], strict=True))
+    assert found["exact_match"] == 3 / 8 and list(found["per_class"]) == ["A", "A-", "C", "C#"]
+
+
 def test_every_call_of_a_chat_is_scored_and_reasoning_is_not(recipe, tmp_path):
     thought = {"role": "assistant", "content": "Black.", "reasoning_content": "Easy."}
     taught = [calling_chat(call("f", a=1, b=2), call("g")), {"messages": [{"role": "user", "content": "?"}, thought]}]

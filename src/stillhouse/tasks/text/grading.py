@@ -50,7 +50,8 @@ class Grader:
         self.schema = JsonSchema(settings.json_schema, "text.json_schema") if settings.json_schema else None
         implied = "class" if choices else "json" if self.schema else kind_of(references)
         self.kind = implied if settings.score == "auto" else settings.score
-        self.classes = sorted({*choices, *references}) if self.kind == "class" else []
+        classes = sorted({*choices, *references}, reverse=True) if self.kind == "class" else []
+        self.classes = {_spelling(name): name for name in classes}  # one name for each spelling
         calling = len(answers) - len(references)
         self.has_calls = calling > 0
         self.metric = "call_accuracy" if calling > CALLING_SHARE * len(answers) else MAIN_METRIC[self.kind]
@@ -66,6 +67,8 @@ class Grader:
         # A text of punctuation alone has no words, and must not equal every other such text.
         truth, said = (words(text) or text.split() for text in (answer.reference, answer.text))
         counts |= {"exact_match": (truth == said, 1), "rouge_l": (rouge_l(truth, said), 1)}
+        if self.kind == "class":  # punctuation may be all that tells two apart, as for C and C#
+            counts["exact_match"] = (self._class_of(answer.reference) == self._class_of(answer.text), 1)
         if self.kind == "number":
             wanted = final_number(answer.reference)
             is_right = answer.ended and wanted is not None and final_number(answer.text) == wanted
@@ -113,17 +116,25 @@ class Grader:
         }
         return counts | ({"fits_schema": (self.schema.fault(answer.text) is None, 1)} if self.schema else {})
 
+    def _class_of(self, text: str) -> str:
+        if _spelling(text) in self.classes:
+            return self.classes[_spelling(text)]
+        return matching_choice(text, list(self.classes.values())) or OTHER
+
     def _class_metrics(self, answers: Sequence[Answer]) -> dict[str, Any]:
         from stillhouse.tasks.heads.scores import class_scores  # scikit-learn takes a second to import
 
-        names = {tuple(words(name)) or name: name for name in reversed(self.classes)}  # one spelling of each
-        classes = list(names.values())
-        truths = [matching_choice(answer.reference, classes) or answer.reference for answer in answers]
-        said = [matching_choice(answer.text, classes) or OTHER for answer in answers]
+        truths = [self._class_of(answer.reference) for answer in answers]
+        said = [self._class_of(answer.text) for answer in answers]
         found = class_scores(truths, said, [1.0] * len(said))
         per_class = {name: scores for name, scores in found["per_class"].items() if name != OTHER}
         f1 = fmean(scores["f1"] for scores in per_class.values())
         return {"f1": f1, "per_class": per_class, "confusion": found["confusion"]}
+
+
+def _spelling(name: str) -> str:
+    """Without case, a full stop, and the difference between `a_b` and `a b`."""
+    return " ".join(name.casefold().replace("_", " ").split()).removesuffix(".")
 
 
 def kind_of(references: Sequence[str]) -> str:
