@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from stillhouse import StillhouseError
 from stillhouse.distilling.verdict import Circumstances, compare, decide
 
 
@@ -37,6 +38,14 @@ def test_the_three_verdicts():
     for count in (10, 50):  # the same answers, which a bootstrap alone would take for certainty
         assert verdict(TEACHER[:count], TEACHER[:count])[0] == "too few rows to tell"
     assert verdict(np.zeros(10), np.ones(10))[0] == "too few rows to tell"
+
+
+def test_rows_that_the_metric_does_not_apply_to_are_no_evidence():
+    calls = rows([1] * 40, "call_accuracy") + rows([1] * 160, "rouge_l")[40:]
+    found = compare("call_accuracy", calls, calls)
+    assert (found.rows, found.kept_interval[0]) == (40, 1 - 3 / 40)
+    with pytest.raises(StillhouseError, match="from both models"):  # and not a teacher that scores 0
+        compare("call_accuracy", calls, rows([1] * 160, "rouge_l"))
 
 
 def test_matching_a_useless_teacher_or_looping_does_not_ship():

@@ -51,6 +51,9 @@ def compare(metric: str, student: Sequence[Row], teacher: Sequence[Row] | None) 
     """On the rows that both answered. Without `teacher`, its answers are the student's references."""
     sides = [_by_line(rows, metric) for rows in (student, student if teacher is None else teacher)]
     lines = sorted(sides[0].keys() & sides[1].keys())
+    if metric != "spearman":  # a row that the metric does not apply to, such as one with no tool call, is no evidence
+        weighed = [{line for line in lines if side[line][1]} for side in sides]
+        lines = sorted(weighed[0] | weighed[1]) if all(weighed) or metric == "f1" else []
     if not lines:
         raise StillhouseError(f"No test row has a {metric} from both models, so they cannot be compared.")
     ours, theirs = (_statistic([side[line] for line in lines], metric) for side in sides)
