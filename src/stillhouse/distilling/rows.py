@@ -17,10 +17,12 @@ from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.switches import split_of
 from stillhouse.data.words import words
 from stillhouse.distilling.job import TASK, Job
+from stillhouse.distilling.naming import Names, stored_names, under_known_names, with_class_names
 from stillhouse.errors import InputError
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.run.files import replacing
 from stillhouse.tasks.heads.base import HeadTask
+from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.inputs import by_line
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Question, labeller_for
@@ -45,6 +47,12 @@ class Row:
     texts: list[str] = field(default_factory=list)  # an embedding model's
     labels: list[str] = field(default_factory=list)  # its classes or tags
     split: str | None = None  # where a column of its own puts it
+    named_group: int | None = None  # from `data.group_by`; its rows stay on one side too
+
+    @property
+    def unit(self) -> int:
+        """What is held out whole."""
+        return self.group if self.named_group is None else self.named_group
 
 
 @dataclass
@@ -71,14 +79,17 @@ class Sets:
 
 
 def read_sets(job: Job) -> Sets:
-    rows = _read(job, job.data, "DATA") + (_read(job, job.inputs, "--inputs") if job.inputs else [])
+    classes: Names = {}
+    rows = _read(job, job.data, "DATA", classes) + (_read(job, job.inputs, "--inputs", classes) if job.inputs else [])
     named = {"test": (job.test, "--test"), "validation": (job.keys.get("data.validation"), "data.validation")}
     held: dict[str, list[Row]] = {}
     for name, (spec, key) in named.items():
-        found = _read(job, str(spec), key) if spec else [row for row in rows if row.split == name]
+        found = _read(job, str(spec), key, classes) if spec else [row for row in rows if row.split == name]
         if spec and any(row.split == name for row in found):
             found = [row for row in found if row.split == name]
         held[name] = [row for row in found if row.answered] or found
+        if unanswered := len(found) - len(held[name]):
+            log.warning(f"{unanswered:,} of the {len(found):,} {name} rows have no answer, and are left out.")
     rows = [row for row in rows if row.split in (None, "train")]
     rows, held["validation"] = _apart(rows, held["test"]), _apart(held["validation"], held["test"])
     rows = _apart(rows, held["validation"])
@@ -119,21 +130,22 @@ def _drawn(rows: list[Row], share: float, most: int) -> list[Row]:
     pool = given if len(given) >= min(ENOUGH_ANSWERS, len(inputs)) and given else inputs
     if pool is given and len(inputs) >= len(given):  # the teacher can make up for the answers that training loses
         share *= 5 / 3
-    wanted, sizes = min(most, max(1, round(share * len(pool)))), Counter(row.group for row in pool)
+    wanted, sizes = min(most, max(1, round(share * len(pool)))), Counter(row.unit for row in pool)
     largest, chosen, count = max(wanted, min(sizes.values(), default=0)), set(), 0
     for group in sorted(sizes):
         if count < wanted and sizes[group] <= largest:  # one common opening must not take most of the data with it
             chosen.add(group)
             count += sizes[group]
-    return [row for row in pool if row.group in chosen]
+    return [row for row in pool if row.unit in chosen]
 
 
 def _apart(rows: list[Row], held: list[Row], quietly: bool = False) -> list[Row]:
     """Without copies of held-out inputs. A bare sentence is a copy of any pair that has it."""
     taken = {row.group for row in held} | {_group(text) for row in held for text in row.texts}
-    kept = [row for row in rows if row.group not in taken]
+    units = {row.unit for row in held}  # between two rows that both name their group, that alone decides
+    kept = [row for row in rows if not {row.unit, row.group} & units and row.unit not in taken]
     if len(kept) < len(rows) and not quietly:
-        log.warning(f"{len(rows) - len(kept):,} rows have the input of a held-out row, and are left out.")
+        log.warning(f"{len(rows) - len(kept):,} rows have the input or the group of a held-out row, and are left out.")
     return kept
 
 
@@ -141,7 +153,8 @@ def _group(text: str) -> int:
     return group_of(" ".join(words(text)) or text)
 
 
-def _read(job: Job, spec: str, key: str) -> list[Row]:
+def _read(job: Job, spec: str, key: str, classes: Names) -> list[Row]:
+    """Adds the file's own names to `classes`, since the numbers in the job's other files mean the same."""
     task, data = job.task, job.recipe.data
     if job.writes:
         inputs = Inputs(spec, labeller_for(task, LabelOptions(choices=job.choices)), key)
@@ -149,6 +162,7 @@ def _read(job: Job, spec: str, key: str) -> list[Row]:
     else:
         source = task.open(spec, key, {"--test": "test", "data.validation": "validation"}.get(key, "train"))
         records = by_line(source, lambda line: {"text": line})
+        classes |= stored_names(job, source)
     problems: list[Problem] = []
     usable, splits, groups, lacking = [], [], [], []
     for record in records:
@@ -160,7 +174,7 @@ def _read(job: Job, spec: str, key: str) -> list[Row]:
         lacking.append(missing_column(record.fields, data.columns))
         # Rows without an answer lack its column.
         present = {ours: name for ours, name in data.columns.items() if name.strip().lower() in record.fields}
-        record = without(renamed(record, present), data.ignore)
+        record = without(renamed(with_class_names(record, classes), present), data.ignore)
         column, split = split_of({n: v for n, v in record.fields.items() if n not in task.fields}) or ("", None)
         fields = {name: value for name, value in record.fields.items() if name != column}
         usable.append(replace(record, fields=fields | ({"task": TASK} if job.prompt else {})))
@@ -179,7 +193,7 @@ def _read(job: Job, spec: str, key: str) -> list[Row]:
             problems.append(Problem(record.file, record.line, row))
             continue
         row.fields = _located(row.fields, record.file, source) if _has_media(job) else row.fields
-        rows.append(replace(row, split=split, group=group_of(group) if group else row.group))
+        rows.append(replace(row, split=split, named_group=group_of(group) if group else None))
     _check_problems(problems, len(rows), key, data.max_unusable)
     return rows
 
@@ -209,7 +223,7 @@ def _described(job: Job, records: Sequence[Record]) -> Iterator[Row | str]:
             except UnusableRow as reason:
                 yield str(reason)
             else:
-                yield _for_head(job, task, record, columns.inputs, examples)
+                yield _for_head(job, task, record, columns, examples)
     elif job.writes:
         reader = labeller_for(task, LabelOptions(choices=job.choices))
         for record in records:
@@ -224,9 +238,9 @@ def _described(job: Job, records: Sequence[Record]) -> Iterator[Row | str]:
             yield Row(record.fields, _group(content or str(record.fields)), True, size)
 
 
-def _for_head(job: Job, task: HeadTask, record: Record, inputs: Sequence[str], examples: list[Example]) -> Row:
-    details, size = examples[0].details, sum(example.size for example in examples)
-    row = Row(record.fields, examples[0].group, "label" in details, size)
+def _for_head(job: Job, task: HeadTask, record: Record, columns: Columns, examples: list[Example]) -> Row:
+    details, size, inputs = examples[0].details, sum(example.size for example in examples), columns.inputs
+    row = Row(under_known_names(record.fields, columns, task), examples[0].group, "label" in details, size)
     texts = details.get("texts", [])
     row.group = _group(texts[0]) if len(texts) == len(examples) == 1 else row.group
     row.texts = texts if job.head == "embed" else []

@@ -1,0 +1,50 @@
+"""The sets that `distill` holds out, and what their rows still say."""
+
+import pytest
+
+import stillhouse
+from stillhouse.distilling.job import Job
+from stillhouse.distilling.rows import read_sets
+from tests import tiny
+from tests.tasks.heads import tiny_heads
+
+
+@pytest.fixture(scope="module")
+def bert(tmp_path_factory):
+    return tiny_heads.save_encoder(tmp_path_factory.mktemp("bert"))
+
+
+def test_columns_of_any_name_last_until_the_verdict(bert, tmp_path):
+    rows = [{"ticket": text, "queue": topic} for text, topic in tiny_heads.texts(30)]
+    verdict = stillhouse.distill(bert, rows, {"train.max_steps": 1}, output=tmp_path / "job", student=bert)
+    assert verdict["metric"] == "accuracy"
+    assert {*stillhouse.predict(tmp_path / "job", rows)} <= {*tiny_heads.TOPICS}
+
+
+def test_numbers_take_the_names_that_datasets_stored(bert, tmp_path):
+    library, names = pytest.importorskip("datasets"), ["z", "y", "x"]
+    table = library.Dataset.from_list([{"text": f"row {n}", "label": n % 3 if n else -1} for n in range(30)])
+    table.cast_column("label", library.ClassLabel(names=names)).to_parquet(data := tmp_path / "rows.parquet")
+    test = tiny.write_rows(tmp_path / "test.jsonl", [{"text": f"row {n}", "label": n % 3} for n in range(30, 36)])
+    sets = read_sets(Job(bert, str(data), {}, test=test))
+    assert [row.fields["text"] for row in sets.inputs] == ["row 0"]
+    for row in sets.given + sets.validation + sets.test:
+        assert row.fields["label"] == names[int(row.fields["text"].split()[1]) % 3]
+
+
+def test_with_groups_a_copy_of_a_test_input_still_leaves_training(bert, tmp_path):
+    rows = [{"text": f"row {n}", "label": "ab"[n % 2], "customer": f"c{n // 4}"} for n in range(120)]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    inputs = tiny.write_rows(tmp_path / "inputs.jsonl", [{"text": row["text"]} for row in rows])
+    sets = read_sets(Job(bert, data, {"data.group_by": ["customer"]}, inputs=inputs))
+    assert sets.inputs
+    for column in ("text", "customer"):
+        held = {row.fields[column] for row in sets.test + sets.validation}
+        assert not held & {row.fields.get(column) for row in sets.given + sets.inputs}
+
+
+def test_test_rows_without_an_answer_are_counted(bert, tmp_path, caplog):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny_heads.classes(30))
+    test = tiny.write_rows(tmp_path / "test.jsonl", [{"text": "one", "label": "animal"}, {"text": "two", "label": ""}])
+    assert len(read_sets(Job(bert, data, {}, test=test)).test) == 1
+    assert "1 of the 2 test rows have no answer" in caplog.text
