@@ -9,6 +9,7 @@ from stillhouse.cli.app import AsJson, Choices, Examples, Judge, JudgeUrl, Keys,
 
 # Scores that are shown beside the main one, where the job has them.
 OTHERS = ("valid_json", "fits_schema", "exact_match", "call_name_accuracy", "false_calls", "f1", "cer", "recall_1")
+WIDTH = 120
 
 
 @app.command()
@@ -100,6 +101,7 @@ def show_verdict(verdict: dict[str, Any]) -> None:
             cells = [f"{own[other]:.3f}" if other in own else "" for other in others]
             table.add_row(name, f"{score:.3f}", *cells, f"{parameters / 1e6:,.1f}M" if parameters else "", pace or "")
     console = Console(highlight=False, markup=False, emoji=False, soft_wrap=True)
+    console.width = max(console.width, WIDTH)  # or the metrics' names would be cut
     console.print(table)
     console.print(summary(verdict), style="bold")
     if verdict["remedy"]:
