@@ -176,7 +176,7 @@ class Pruner:
         """The weights that stay are the teacher's, bit for bit."""
         part = self.request.part
         stack, cut, calibration = Stack(self.teacher, part), self.cuts[part], self.calibration
-        trial = calibration and calibration.trial(part)
+        trial = calibration.trial(part) if calibration else None
         self.student = keep_layers(stack, cut.layers)
         if width := cut.sizes.get("ffn_width"):
             chosen = choose_neurons(stack, trial, width)

@@ -219,6 +219,8 @@ class Masked(Task):
 
     def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
         """Some models (FNet, ConvBERT, Funnel) see their padding. Their examples run one at a time."""
+        if isinstance(self.student.config, RnaConfig) and not self.teacher:  # ours does not
+            return
         batch = self.collate([example], None)
         batch = replace(batch, positions=batch.state_positions)
         length = len(batch.positions)
