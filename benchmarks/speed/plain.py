@@ -81,8 +81,8 @@ def liger_distil(settings: dict[str, Any]) -> dict[str, Any]:
 
     def head(hidden: Tensor, weight: Tensor, targets: Tensor, read: Callable[[Any], Tensor]) -> Tensor:
         with torch.no_grad():
-            taught = read(teacher)
-        return fused(hidden, weight, taught, teacher.lm_head.weight.detach(), targets)
+            teacher_hidden = read(teacher)
+        return fused(hidden, weight, teacher_hidden, teacher.lm_head.weight.detach(), targets)
 
     return _liger(settings, head)
 

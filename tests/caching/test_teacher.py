@@ -77,10 +77,10 @@ def test_entries_of_another_row_template_or_teacher_are_never_used(recipe, chang
         save_file({name: weight.clone() for name, weight in weights.items()}, own / "model.safetensors")
     else:
         (own / "config.json").write_text((own / "config.json").read_text().replace("silu", "gelu"))
-    taught = calls(TeacherModel, "teach")
+    teacher_calls = calls(TeacherModel, "teach")
     tiny.run(recipe, tmp_path / "cached")
     if change == "row":  # only that row is computed
-        assert [len(arguments[1].lengths) for arguments in taught] == [1]
+        assert [len(arguments[1].lengths) for arguments in teacher_calls] == [1]
     tiny.run(recipe | OFF, tmp_path / "live")
     assert_same_metrics(tmp_path / "cached", tmp_path / "live")
     assert tiny.curve(tmp_path / "cached") != pytest.approx(tiny.curve(tmp_path / "first"), rel=1e-4)

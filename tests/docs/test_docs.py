@@ -100,8 +100,8 @@ def test_commands_and_recipes_parse(page, tmp_path, monkeypatch):
             if name in ("train", "check", "cache") and not {"--list", "--clear"} & set(words):  # those need no recipe
                 _parse_recipe(list(parsed["words"]), complete="..." not in words)
             elif overrides := [word for word in given if KEY.match(word)]:
-                taught = {"teacher.name": "t"} if name == "distill" else {}  # its first argument
-                load_recipe({"model.name": "m"} | taught, overrides)
+                teacher_key = {"teacher.name": "t"} if name == "distill" else {}  # its first argument
+                load_recipe({"model.name": "m"} | teacher_key, overrides)
 
 
 def _parse_recipe(words, complete):

@@ -60,12 +60,15 @@ def test_classes_that_differ_only_in_punctuation_are_not_one():
 
 def test_every_call_of_a_chat_is_scored_and_reasoning_is_not(recipe, tmp_path):
     thought = {"role": "assistant", "content": "Black.", "reasoning_content": "Easy."}
-    taught = [calling_chat(call("f", a=1, b=2), call("g")), {"messages": [{"role": "user", "content": "?"}, thought]}]
+    train_rows = [
+        calling_chat(call("f", a=1, b=2), call("g")),
+        {"messages": [{"role": "user", "content": "?"}, thought]},
+    ]
     model = tiny.save(tmp_path / "long", tiny.causal_lm(max_position_embeddings=512, hidden_size=64))
-    keys = {"model.name": model, "data.train": tiny.write_rows(tmp_path / "calls.jsonl", taught)}
+    keys = {"model.name": model, "data.train": tiny.write_rows(tmp_path / "calls.jsonl", train_rows)}
     result = tiny.run(recipe | keys, tmp_path / "run", train__max_steps=120, train__batch_size=2)
 
-    rows = [taught[0], {"prompt": "?", "completion": "Black."}]
+    rows = [train_rows[0], {"prompt": "?", "completion": "Black."}]
     found = stillhouse.evaluate(result.model, rows, predictions=tmp_path / "out.jsonl")
     assert [found[name] for name in ("generated", "call_accuracy", "exact_match", "false_calls")] == [4, 1, 1, 0]
     assert [row["prediction"] for row in read(tmp_path / "out.jsonl")] == [

@@ -21,7 +21,7 @@ def read(path):
     return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def taught(folder, model, rows, keys):
+def fine_tuned(folder, model, rows, keys):
     keys |= {"model.name": model, "data.train": rows, "data.validation_share": 0, "train.batch_size": 4}
     return tiny.run(keys | {"optim.lr": 1e-2, "engine.device": "cpu"}, folder / "run").model
 
@@ -31,7 +31,7 @@ def hearing(tmp_path_factory):
     folder = tmp_path_factory.mktemp("hearing")
     rows = [row | {"language": ("en", "de")[n % 2]} for n, row in enumerate(read_manifest(folder))]
     rows = tiny.write_rows(folder / "rows.jsonl", rows)
-    return taught(folder, whisper.save(folder / "random"), rows, {"train.max_steps": 120})
+    return fine_tuned(folder, whisper.save(folder / "random"), rows, {"train.max_steps": 120})
 
 
 def read_manifest(folder):
@@ -96,7 +96,7 @@ def seeing(tmp_path_factory):
     folder = tmp_path_factory.mktemp("seeing")
     rows = [{"image": tiny_vision.noise(folder / "a.png"), "question": ask, "answer": ask * 3} for ask in "ab"]
     model = tiny_vision.save(folder / "random", *tiny_vision.smolvlm())
-    return taught(folder, model, tiny.write_rows(folder / "rows.jsonl", rows), {"train.max_steps": 100})
+    return fine_tuned(folder, model, tiny.write_rows(folder / "rows.jsonl", rows), {"train.max_steps": 100})
 
 
 def test_a_folder_of_images_is_asked_the_prompt(seeing, tmp_path):

@@ -160,14 +160,14 @@ def test_a_masked_model_keeps_its_first_layer(tmp_path, kind):
 
 
 def test_an_adapter_is_merged_and_the_student_learns_from_it(tmp_path, recipe):
-    taught = tiny.run(recipe, tmp_path / "lora", lora__rank=2)
+    adapted = tiny.run(recipe, tmp_path / "lora", lora__rank=2)
     data = recipe["data.train"]
-    stillhouse.shrink(taught.output, output=tmp_path / "same", layers=2, data=data)
-    losses = [stillhouse.evaluate(one, data)["loss"] for one in (tmp_path / "same", taught.output)]
+    stillhouse.shrink(adapted.output, output=tmp_path / "same", layers=2, data=data)
+    losses = [stillhouse.evaluate(one, data)["loss"] for one in (tmp_path / "same", adapted.output)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
-    stillhouse.shrink(taught.output, output=tmp_path / "small", layers=1, data=data)
-    keys = {"model.name": str(tmp_path / "small"), "teacher.name": str(taught.output), "data.validation": data}
+    stillhouse.shrink(adapted.output, output=tmp_path / "small", layers=1, data=data)
+    keys = {"model.name": str(tmp_path / "small"), "teacher.name": str(adapted.output), "data.validation": data}
     result = tiny.run(recipe | keys, tmp_path / "run", loss__ce=0)
     assert result.after["validation"]["forward_kl"] < result.before["validation"]["forward_kl"]
 

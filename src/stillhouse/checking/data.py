@@ -27,12 +27,14 @@ MOST_UNKNOWN = 0.001  # the share of a set's tokens from which it is worth a war
 
 
 def describe_data(task: Task, splits: Splits) -> dict[str, Any]:
-    taught = _measure(task, splits.train)
+    measured_train = _measure(task, splits.train)
     validation = {}
     for name, examples in splits.validation.items():
         measured = _measure(task, examples)
         validation[name] = _metrics(task, name, examples, measured)
-        validation[name]["overlap"] = _overlap(name, examples, measured["content"], splits.train, taught["content"])
+        validation[name]["overlap"] = _overlap(
+            name, examples, measured["content"], splits.train, measured_train["content"]
+        )
     sources = {
         key: {
             "name": store.facts["name"],
@@ -47,7 +49,7 @@ def describe_data(task: Task, splits: Splits) -> dict[str, Any]:
         "max_length": task.recipe.data.max_length,
         "group_by": " or ".join(task.recipe.data.group_by),
         "sources": sources,
-        "train": _metrics(task, "train", splits.train, taught),
+        "train": _metrics(task, "train", splits.train, measured_train),
         "validation": validation,
     }
 
@@ -108,13 +110,15 @@ def _spread(values: np.ndarray) -> dict[str, float]:
     return dict(zip(QUANTILES, found, strict=True)) | {"total": values.sum().item()}
 
 
-def _overlap(name: str, examples: Examples, content: np.ndarray, train: Examples, taught: np.ndarray) -> dict[str, int]:
+def _overlap(
+    name: str, examples: Examples, content: np.ndarray, train: Examples, train_content: np.ndarray
+) -> dict[str, int]:
     """`related` examples are no copies, but a held-out split would have kept them with a training example."""
-    same = np.isin(content, taught)
+    same = np.isin(content, train_content)
     related = np.isin(examples.column("group"), train.column("group")) & ~same
     if same.any():
         first = int(same.argmax())
-        ours, theirs = examples[first], train[int((taught == content[first]).argmax())]
+        ours, theirs = examples[first], train[int((train_content == content[first]).argmax())]
         log.warning(
             f"{same.sum():,} of the {len(same):,} examples of '{name}' are also in training, so its scores will "
             f"flatter the model. The first is {ours.file}, line {ours.line}, a copy of {theirs.file}, line "

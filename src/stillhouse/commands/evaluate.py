@@ -129,17 +129,21 @@ def _by_asking(
 
     questions, skipped = questions_of(data, model.reader, need_references=teacher is None)
     said = ask(model, questions, path, "Scoring")
-    taught = ask(teacher, questions, path, "Scoring the teacher") if teacher else {}
-    usable = [(key, one) for key, one in questions if not (said[key].problem or (taught and taught[key].problem))]
+    teacher_said = ask(teacher, questions, path, "Scoring the teacher") if teacher else {}
+    usable = [
+        (key, one) for key, one in questions if not (said[key].problem or (teacher_said and teacher_said[key].problem))
+    ]
     if not usable:
-        reason = next(label.problem for label in (*said.values(), *taught.values()) if label.problem)
+        reason = next(label.problem for label in (*said.values(), *teacher_said.values()) if label.problem)
         raise InputError(f"DATA: no row could be answered, as {reason}. Fix the rows.")
     has_references = any(has_reference(question) for _, question in usable)
     usable = [(key, question) for key, question in usable if has_reference(question) == has_references]
-    answers = [answer_to(question, said[key], None if has_references else taught[key]) for key, question in usable]
+    answers = [
+        answer_to(question, said[key], None if has_references else teacher_said[key]) for key, question in usable
+    ]
     metrics = score_replies([one.asked.get("task", "") for _, one in usable], answers, settings, options.choices)
     if teacher:
-        metrics |= _beside_teacher(usable, said, taught, settings, options.choices, has_references)
+        metrics |= _beside_teacher(usable, said, teacher_said, settings, options.choices, has_references)
     metrics |= {"skipped": skipped + len(questions) - len(usable)}
     for prefix, one in {"": model, "teacher_": teacher}.items():
         metrics |= {f"{prefix}server_tokens": one.totals()["tokens"]} if isinstance(one, ServedModel) else {}
@@ -166,14 +170,14 @@ def _answerer(recipe: Recipe, options: LabelOptions) -> LocalModel | ServedModel
 
 
 def _beside_teacher(
-    questions: Any, said: Keys, taught: Keys, settings: TextSection, choices: Sequence[str], has_references: bool
+    questions: Any, said: Keys, teacher_said: Keys, settings: TextSection, choices: Sequence[str], has_references: bool
 ) -> dict[str, Any]:
     """`agreement` is the main metric, with the teacher's replies in place of the references."""
-    agreeing = Grader([answer_to(one, said[key], taught[key]) for key, one in questions], settings, choices)
+    agreeing = Grader([answer_to(one, said[key], teacher_said[key]) for key, one in questions], settings, choices)
     metrics = {"against": "references" if has_references else "teacher"}
     metrics |= {"agreement": agreeing.metrics()[agreeing.metric]}
     if has_references:
-        theirs = Grader([answer_to(one, taught[key]) for key, one in questions], settings, choices).metrics()
+        theirs = Grader([answer_to(one, teacher_said[key]) for key, one in questions], settings, choices).metrics()
         metrics |= {f"teacher_{name}": value for name, value in theirs.items() if name in SCORES}
     return metrics
 

@@ -53,7 +53,7 @@ class Texts:
     """Each is [texts, ...]. A query is followed by its passage. Equal texts have equal keys."""
 
     vectors: Tensor
-    taught: Tensor
+    teacher_vectors: Tensor
     roles: Tensor
     keys: Tensor
     weights: Tensor
@@ -71,8 +71,8 @@ class Contrastive(LossTerm, name="contrastive"):
 
     def texts(self, student: StudentOutput) -> Texts:
         vectors, batch = _student_vectors(student), student.batch
-        taught = _teacher_vectors(student) if student.teacher else vectors[:, :0]
-        return Texts(vectors, taught, batch.extra("roles"), batch.extra("keys"), batch.weights)
+        teacher_vectors = _teacher_vectors(student) if student.teacher else vectors[:, :0]
+        return Texts(vectors, teacher_vectors, batch.extra("roles"), batch.extra("keys"), batch.weights)
 
     def collect(self, student: StudentOutput) -> dict[str, Tensor]:
         return {name: values.cpu() for name, values in vars(self.texts(student)).items()}
@@ -109,6 +109,6 @@ class ContrastiveFromTeacher(Contrastive, name="contrastive_distill"):
         temperature = self.settings.temperature
         log_q, log_p = (
             (SCALE / temperature * vectors[queries] @ vectors[passages].T).log_softmax(-1)
-            for vectors in (texts.vectors, texts.taught)
+            for vectors in (texts.vectors, texts.teacher_vectors)
         )
         return temperature**2 * (log_p.exp() * (log_p - log_q)).sum(-1)

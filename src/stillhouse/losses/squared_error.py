@@ -19,5 +19,5 @@ class SquaredError(LossTerm, name="mse"):
 class SquaredErrorFromTeacher(LossTerm, name="mse_distill"):
     def forward(self, student: StudentOutput) -> Tensor:
         shift, scale, deviation = student.batch.extra("units").T
-        taught = (student.teacher_logits()[:, 0] - shift) / scale
-        return ((student.logits()[:, 0] - taught) * scale / deviation).square()
+        targets = (student.teacher_logits()[:, 0] - shift) / scale
+        return ((student.logits()[:, 0] - targets) * scale / deviation).square()

@@ -76,13 +76,13 @@ class Run:
         rows = self.validation.get(name, {})
         if role != "teacher":
             return flatten(rows.get(0 if role == "before" else self.step or -1, {}))
-        taught = {}
+        teacher_metrics = {}
         for key, value in flatten(rows[min(rows)] if rows else {}).items():
             place, dot, metric = key.rpartition(".")
             # Where `accuracy` is of generated answers, the teacher's accuracy per token is another metric.
             if metric.startswith("teacher_") and (metric := metric[8:]) not in self.findings.get("scores", {}):
-                taught[place + dot + metric] = value
-        return taught | flatten(self.model("teacher").get("scores", {}).get(name, {}))
+                teacher_metrics[place + dot + metric] = value
+        return teacher_metrics | flatten(self.model("teacher").get("scores", {}).get(name, {}))
 
     def problems(self, name: str) -> Iterator[Metrics]:
         return read_rows(self.path / name, {"file": str, "line": int, "reason": str})

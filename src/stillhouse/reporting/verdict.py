@@ -113,7 +113,7 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
             elif role == "before":
                 random = model.init == "random"
                 entry = Entry(run, role, f"{student} before", run.base + ", random weights" * random)
-                taught = run.weights.get("teacher.name")  # its distance from the teacher is among its metrics
+                teacher_digest = run.weights.get("teacher.name")  # its distance from the teacher is among its metrics
                 start = (
                     run.weights.get("model.name"),
                     str(sorted(model.config.items())),
@@ -122,9 +122,9 @@ def entries(runs: Sequence[Run]) -> list[Entry]:
                 if len(runs) > 1:
                     entry.label = "Before"
                 earlier = found.get((role, start, splits))
-                if earlier and taught and earlier.run.weights.get("teacher.name") not in (None, taught):
-                    found[role, start, splits, taught] = entry
-                elif not earlier or taught:
+                if earlier and teacher_digest and earlier.run.weights.get("teacher.name") not in (None, teacher_digest):
+                    found[role, start, splits, teacher_digest] = entry
+                elif not earlier or teacher_digest:
                     found[role, start, splits] = entry
             elif role == "after" and run.step is not None:
                 label = f"{student} after" if len(runs) == 1 else run.name

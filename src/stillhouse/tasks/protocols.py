@@ -39,9 +39,9 @@ class FitsHead(Protocol):
     def examples_to_fit(self, train: Examples) -> list[Example]: ...
 
     def fit_head(
-        self, examples: Sequence[Example], features: Tensor, taught: Tensor | None, head: Head
+        self, examples: Sequence[Example], features: Tensor, teacher_logits: Tensor | None, head: Head
     ) -> tuple[Tensor, Tensor] | None:
-        """The layer's weight and bias, or None to leave it. `taught` has the teacher's logits for those rows."""
+        """The layer's weight and bias, or None to leave it. `teacher_logits` are for the same rows."""
 
 
 @runtime_checkable

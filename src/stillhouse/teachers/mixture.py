@@ -37,7 +37,7 @@ class Part:
     logits: LazyLogits
     columns: Tensor  # [shared] its own columns of the tokens that all have
     before: list[int]  # [rows + 1] how many of its rows come before each of the batch's
-    taught: Tensor  # [rows] bool
+    kd_mask: Tensor  # [rows] bool
     weight: float
 
 
@@ -51,14 +51,14 @@ class MixedLogits:
     temperature: float
 
     def __getitem__(self, rows: slice) -> Tensor:
-        start, stop, _ = rows.indices(len(self.parts[0].taught))
+        start, stop, _ = rows.indices(len(self.parts[0].kd_mask))
         mixed = torch.full((stop - start, len(self.columns)), IMPOSSIBLE, device=self.columns.device)
         for part in self.parts:
             if (first := part.before[start]) < (last := part.before[stop]):
                 logits = widened(part.logits[first:last])[:, part.columns] / self.temperature
-                taught = part.taught[start:stop]
+                kd_mask = part.kd_mask[start:stop]
                 mixed = mixed.to(logits.dtype)
-                mixed[taught] = torch.logaddexp(mixed[taught], logits.log_softmax(-1) + math.log(part.weight))
+                mixed[kd_mask] = torch.logaddexp(mixed[kd_mask], logits.log_softmax(-1) + math.log(part.weight))
         everything = mixed.new_full((len(mixed), self.width), IMPOSSIBLE)
         return everything.index_copy_(1, self.columns, self.temperature * mixed.log_softmax(-1))
 
@@ -117,22 +117,22 @@ class Mixture(Teacher):
         parts, states = [], []
         for number, (member, settings) in enumerate(zip(self.members, self.settings, strict=True)):
             wanted = [not settings.tasks or example.task in settings.tasks for example in batch.examples]
-            taught = torch.tensor(wanted, device=batch.example_ids.device)[batch.example_ids]
+            kd_mask = torch.tensor(wanted, device=batch.example_ids.device)[batch.example_ids]
             if number == self.lead:
                 output = member(batch, training)
                 states = output.states
-            elif self.engine.any_rank(bool(taught.any())):
+            elif self.engine.any_rank(bool(kd_mask.any())):
                 output = member(_of_examples(batch, wanted), training)
             else:
                 continue
             if isinstance(output.logits, LazyLogits):
-                before = [0, *taught.cumsum(0).tolist()]
-                parts.append(Part(output.logits, self.columns[number], before, taught, settings.weight))
+                before = [0, *kd_mask.cumsum(0).tolist()]
+                parts.append(Part(output.logits, self.columns[number], before, kd_mask, settings.weight))
         if not parts:
             return TeacherOutput(None, states)
         temperature = self.task.recipe.loss.temperature if training else 1.0
         logits = MixedLogits(parts, self.student_columns, len(self.match.table), temperature)
-        return TeacherOutput(logits, states, torch.stack([part.taught for part in parts]).any(0).float())
+        return TeacherOutput(logits, states, torch.stack([part.kd_mask for part in parts]).any(0).float())
 
 
 def _is_headless(settings: WeightedTeacher) -> bool:

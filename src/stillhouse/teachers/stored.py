@@ -41,21 +41,21 @@ class StoredTeacher(Teacher):
 
     def __call__(self, batch: Batch, training: bool) -> TeacherOutput:
         most = self.task.recipe.loss.top_k if training else None
-        taught: dict[int, tuple[list[int], list[float]]] = {}
+        top_by_row: dict[int, tuple[list[int], list[float]]] = {}
         start = 0
         for example, (count, _) in zip(batch.examples, batch.lengths, strict=True):
             if top := example.details.get("top"):
                 for place, ids, log_p in zip(top["at"], top["ids"], top["log_p"], strict=True):
-                    taught[start + place] = ids[:most], log_p[:most]
+                    top_by_row[start + place] = ids[:most], log_p[:most]
             start += count
         rows, device = len(batch.targets), batch.targets.device
-        if not (taught and rows):
+        if not (top_by_row and rows):
             return TeacherOutput()
 
-        width = min(max(len(ids) for ids, _ in taught.values()), self.outcomes - 1)
+        width = min(max(len(ids) for ids, _ in top_by_row.values()), self.outcomes - 1)
         columns, masses = np.tile(np.arange(width), (rows, 1)), np.ones((rows, width + 1))
         weights = torch.zeros(rows)
-        for row, (ids, log_p) in taught.items():
+        for row, (ids, log_p) in top_by_row.items():
             columns[row], masses[row] = self._filled(ids[:width], log_p[:width], width)
             weights[row] = 1
         log_masses = torch.from_numpy(np.log(masses / masses.sum(1, keepdims=True))).float()

@@ -29,7 +29,7 @@ def start_head(trainer: Trainer) -> None:
 
     examples = [example for some, _, _ in parts for example in some]
     features = torch.cat([torch.zeros(0, hook.width), *(rows for _, rows, _ in parts)])
-    logits = [taught for _, _, taught in parts if taught is not None]
+    logits = [one for _, _, one in parts if one is not None]
     weights = [weight for weight in (layer.weight, layer.bias) if weight is not None]
     weight, *bias = (engine.whole(one).float().cpu() for one in weights)
     head = Head(weight, bias[0] if bias else None)
@@ -40,10 +40,10 @@ def start_head(trainer: Trainer) -> None:
 
 def _features(trainer: Trainer, batch: Batch) -> tuple[list[Example], Tensor, Tensor | None]:
     """The batch's examples, the head's input [rows, width], and the teacher's logits [rows, its classes]."""
-    batch, taught = trainer.run_frozen(batch, training=False)
+    batch, teacher_output = trainer.run_frozen(batch, training=False)
 
     def read() -> tuple[Tensor, Tensor | None]:
-        student = trainer.objective.run_student(batch, taught)
-        return student.hidden.float().cpu(), student.teacher_logits().cpu() if taught else None
+        student = trainer.objective.run_student(batch, teacher_output)
+        return student.hidden.float().cpu(), student.teacher_logits().cpu() if teacher_output else None
 
     return list(batch.examples), *trainer.engine.infer(read)

@@ -86,10 +86,12 @@ def test_focal_loss_class_weights_and_a_teacher_with_another_tokenizer_and_order
     keys |= {"loss.focal": 2, "loss.class_weights": {"colour": 3}, "loss.temperature": 2}
     model, texts = loaded(result := run(rows, **ONE_STEP | keys)), [row["text"] for row in rows]
     logits = model(**encoded(result.model, texts)).logits
-    taught = AutoModelForSequenceClassification.from_pretrained(folder)(**encoded(folder, texts)).logits.detach()
+    teacher_logits = AutoModelForSequenceClassification.from_pretrained(folder)(
+        **encoded(folder, texts)
+    ).logits.detach()
     q = logits.softmax(-1)[range(4), [0, 1, 2, 0]]
     focal = -(torch.tensor([1, 3, 1, 1]) * (1 - q) ** 2 * q.log()).sum()
-    kl = functional.kl_div((logits / 2).log_softmax(-1), (taught.flip(1) / 2).softmax(-1), reduction="sum")
+    kl = functional.kl_div((logits / 2).log_softmax(-1), (teacher_logits.flip(1) / 2).softmax(-1), reduction="sum")
     assert_first_step(result, model, (focal + 4 * kl) / 7)
 
 
@@ -132,13 +134,13 @@ def test_scored_pairs_follow_their_scores_and_their_teacher(run, tmp_path):
     model = loaded(result := run(rows, **ONE_STEP, teacher__name=folder, train__micro_batch_size=3), AutoModel)
     texts = [row[name] for name in ("sentence1", "sentence2") for row in rows]
     ours, theirs = vectors(model, folder, texts), vectors(AutoModel.from_pretrained(folder), folder, texts).detach()
-    cosines, taught = ((one[:7] * one[7:]).sum(1) for one in (ours, theirs))
+    cosines, teacher_cosines = ((one[:7] * one[7:]).sum(1) for one in (ours, theirs))
     model.projection = torch.nn.Linear(32, 32)
     model.projection.weight.data, model.projection.bias.data = torch.eye(32), torch.zeros(32)
     matching = functional.mse_loss(model.projection(32**0.5 * ours), 32**0.5 * theirs)
     scores = torch.tensor([float(row["score"] > 1) for row in rows])
     assert_first_step(
-        result, model, functional.mse_loss(cosines, scores) + functional.mse_loss(cosines, taught) + matching
+        result, model, functional.mse_loss(cosines, scores) + functional.mse_loss(cosines, teacher_cosines) + matching
     )
 
 

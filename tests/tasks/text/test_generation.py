@@ -67,8 +67,13 @@ def test_eval_scores_the_last_reply_and_validation_does_when_asked(recipe, tmp_p
         turns = [("user", "a"), ("assistant", "first"), ("user", "b"), ("assistant", last)]
         return {"messages": [{"role": role, "content": text} for role, text in turns]}
 
-    taught = tiny.write_rows(tmp_path / "taught.jsonl", [chat("x y z w")])
-    keys = {"data.train": taught, "data.validation": taught, "data.validation_share": None, "train.max_steps": 50}
+    train_rows = tiny.write_rows(tmp_path / "taught.jsonl", [chat("x y z w")])
+    keys = {
+        "data.train": train_rows,
+        "data.validation": train_rows,
+        "data.validation_share": None,
+        "train.max_steps": 50,
+    }
     keys |= {"train.eval_every": 50, "text.generate": True, "text.max_new_tokens": 12, "train.best_by": "rouge_l"}
     result = tiny.run(recipe | keys, tmp_path / "run")
     assert [row["exact_match"] for row in tiny.metrics(result.output, "validation")] == [0, 1]

@@ -109,9 +109,9 @@ def distill(
                 ledger.save()
                 for name, rows in sets.named().items():
                     write_rows((row.fields for row in rows), folder / "rows" / f"{name}.jsonl")
-            taught = Teacher(planned, ledger)
-            taught.prepare()
-            learner = Student(planned, taught, own)
+            teacher_stages = Teacher(planned, ledger)
+            teacher_stages.prepare()
+            learner = Student(planned, teacher_stages, own)
             learner.prepare()
             verdict = judged(learner, keep, judging)
             write_verdict(verdict, folder)

@@ -37,9 +37,9 @@ class Student:
         self.model = self.folder.parent / "model"
         self.is_live = plan.teaches_live(teacher.is_tuned)
         # Without a teacher's logits or labels, the student is its own control.
-        is_taught = self.is_live or teacher.training_rows > len(plan.sets.given)
-        self.has_control = bool(plan.sets.given) and plan.has_references and is_taught
-        if not is_taught:
+        learns_from_teacher = self.is_live or teacher.training_rows > len(plan.sets.given)
+        self.has_control = bool(plan.sets.given) and plan.has_references and learns_from_teacher
+        if not learns_from_teacher:
             log.warning("Every row has an answer, so the teacher only sets the mark. Add --inputs for it to teach.")
 
     def prepare(self) -> None:

@@ -42,9 +42,9 @@ def choose_head(recipe: Recipe, student: ModelSource, teacher: ModelSource | Non
         return own
     if _resumes_language_run(recipe):
         return "language"
-    taught = saved_head(teacher).head if teacher else "language"
-    if taught != "language":
-        head, reason = taught, "the teacher is one"
+    teacher_head = saved_head(teacher).head if teacher else "language"
+    if teacher_head != "language":
+        head, reason = teacher_head, "the teacher is one"
     else:
         head, reason = _head_of_rows(recipe, medium_of(student.config), own)
     if head != "language":

@@ -32,8 +32,8 @@ class ClassTask(LinearHeadTask):
         super().__init__(*arguments)
         given, own = self.recipe.head.labels, self.saved.labels if self.saved.head == self.head else []
         if self.training:
-            taught = saved_head(self.teacher).labels if self.teacher else []
-            self.classes = given or (own if {*own} == {*taught} else taught) if taught else given or []
+            teacher_labels = saved_head(self.teacher).labels if self.teacher else []
+            self.classes = given or (own if {*own} == {*teacher_labels} else teacher_labels)
         elif given and (not own or own == [*map(str, range(len(given)))]):  # the model has no names for its outputs
             self.classes = given
         else:
@@ -146,12 +146,14 @@ class ClassTask(LinearHeadTask):
         columns = torch.tensor(shared).T.contiguous()
         return Match(columns[0], columns[1], torch.tensor([theirs.get(name, -1) for name in self.classes]))
 
-    def with_taught(self, targets: Tensor, taught: Tensor | None, unlabelled: Tensor, apart: bool = False) -> Tensor:
+    def with_teacher_targets(
+        self, targets: Tensor, teacher_logits: Tensor | None, unlabelled: Tensor, apart: bool = False
+    ) -> Tensor:
         """[rows, classes] with the teacher's probabilities in the rows that have no label."""
-        if taught is None or self.teacher is None:
+        if teacher_logits is None or self.teacher is None:
             return targets
         match, probabilities = self.match(self.teacher), torch.zeros_like(targets)
-        shared = taught[:, match.teacher].float()
+        shared = teacher_logits[:, match.teacher].float()
         probabilities[:, match.student] = shared.sigmoid() if apart else shared.softmax(-1)
         return torch.where(unlabelled[:, None], probabilities, targets)
 

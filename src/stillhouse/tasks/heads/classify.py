@@ -47,9 +47,9 @@ class Classify(ClassTask):
         if not self.training:
             self.multi_label = self.saved.multi_label or bool(self.multi_label)
         if self.teacher:
-            if self.multi_label not in (None, taught := saved_head(self.teacher).multi_label):
+            if self.multi_label not in (None, teacher_multi_label := saved_head(self.teacher).multi_label):
                 raise InputError("teacher.name: only one of the two models gives a row several classes. Use another.")
-            self.multi_label = taught
+            self.multi_label = teacher_multi_label
 
     @property
     def metric(self) -> str:  # type: ignore[override]
@@ -197,12 +197,14 @@ class Classify(ClassTask):
         return examples
 
     def fit_head(
-        self, examples: Sequence[Example], features: Tensor, taught: Tensor | None, head: Head
+        self, examples: Sequence[Example], features: Tensor, teacher_logits: Tensor | None, head: Head
     ) -> tuple[Tensor, Tensor] | None:
         if not examples:
             return None
         unlabelled = torch.tensor(["label" not in example.details for example in examples])
-        targets = self.with_taught(self._distributions(examples), taught, unlabelled, bool(self.multi_label))
+        targets = self.with_teacher_targets(
+            self._distributions(examples), teacher_logits, unlabelled, bool(self.multi_label)
+        )
         loss = functional.binary_cross_entropy_with_logits if self.multi_label else functional.cross_entropy
         return fit_head(features, targets, partial(loss, reduction="sum"), head.bias is not None)
 

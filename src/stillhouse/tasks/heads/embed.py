@@ -112,10 +112,10 @@ class Embed(HeadTask):
 
     def loss_weights(self) -> dict[str, float]:
         weights = super().loss_weights()
-        own, taught = weights.pop("ce", 0.0), weights.pop("distill", 0.0)
+        own, distill = weights.pop("ce", 0.0), weights.pop("distill", 0.0)
         for kind, name in {"scored": "cosine", RELEVANT: "contrastive"}.items():
             if kind in self._kinds:
-                weights |= {name: own} | ({f"{name}_distill": taught} if taught else {})
+                weights |= {name: own} | ({f"{name}_distill": distill} if distill else {})
         return weights
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:

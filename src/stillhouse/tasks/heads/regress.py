@@ -46,8 +46,8 @@ class Regress(LinearHeadTask):
         if values := [label for label in self.labels_of(splits.train) if label is not None]:
             mean, std = float(np.mean(values)), float(np.std(values))
         else:
-            taught = saved_keys(self.teacher) if self.teacher else {}
-            mean, std = taught.get("head.mean") or 0.0, taught.get("head.std") or 1.0
+            teacher_keys = saved_keys(self.teacher) if self.teacher else {}
+            mean, std = teacher_keys.get("head.mean") or 0.0, teacher_keys.get("head.std") or 1.0
         if not (std or self.teacher):
             raise InputError(
                 f"All training rows have the label {mean:g}, so there is nothing to learn. Check the column."
@@ -80,7 +80,7 @@ class Regress(LinearHeadTask):
         return self.batch(examples, self._standard(examples), units=units)
 
     def fit_head(
-        self, examples: Sequence[Example], features: Tensor, taught: Tensor | None, head: Head
+        self, examples: Sequence[Example], features: Tensor, teacher_logits: Tensor | None, head: Head
     ) -> tuple[Tensor, Tensor] | None:
         if self.keeps_head:
             bias = torch.zeros(1) if head.bias is None else head.bias
@@ -88,9 +88,9 @@ class Regress(LinearHeadTask):
         if not examples:
             return None
         targets = self._standard(examples)[:, None]
-        if taught is not None:
+        if teacher_logits is not None:
             labelled = torch.tensor([["label" in example.details] for example in examples])
-            targets = torch.where(labelled, targets, (taught.float() - self.shift) / self.scale)
+            targets = torch.where(labelled, targets, (teacher_logits.float() - self.shift) / self.scale)
         return fit_head(
             features, targets, lambda ours, wanted: (ours - wanted).square().sum() / 2, head.bias is not None
         )

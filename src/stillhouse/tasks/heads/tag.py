@@ -117,12 +117,14 @@ class Tag(ClassTask):
         return self.numbers_of([tag for row in rows for tag in row])
 
     def fit_head(
-        self, examples: Sequence[Example], features: Tensor, taught: Tensor | None, head: Head
+        self, examples: Sequence[Example], features: Tensor, teacher_logits: Tensor | None, head: Head
     ) -> tuple[Tensor, Tensor] | None:
         if not examples:
             return None
         numbers, known = self._targets(examples)
-        targets = self.with_taught(functional.one_hot(numbers, len(self.classes)) * known[:, None], taught, known == 0)
+        targets = self.with_teacher_targets(
+            functional.one_hot(numbers, len(self.classes)) * known[:, None], teacher_logits, known == 0
+        )
         some = torch.linspace(0, len(targets) - 1, min(len(targets), FITTED_WORDS)).long()
         loss = partial(functional.cross_entropy, reduction="sum")
         return fit_head(features[some], targets[some], loss, head.bias is not None)

@@ -102,7 +102,7 @@ class Speech(Task):
         if recipe.speech.spec_augment:
             self.frozen_encoder.not_cacheable = "SpecAugment draws new masks each epoch"
         self._student: Any = None
-        self._taught: dict[str, set[int]] = {name: set() for name in BANS}
+        self._target_tokens: dict[str, set[int]] = {name: set() for name in BANS}
         self._spoken: set[str] = set()
 
     @classmethod
@@ -161,8 +161,8 @@ class Speech(Task):
         settings |= {
             name: getattr(self.generation, name) for name in (*TABLES, *BANS) if hasattr(self.generation, name)
         }
-        for name, taught in self._taught.items():
-            settings[name] = [token for token in settings.get(name) or () if token not in taught] or None
+        for name, targets in self._target_tokens.items():
+            settings[name] = [token for token in settings.get(name) or () if token not in targets] or None
         if self.prompts.multilingual and "lang_to_id" in settings:
             language = min(self._spoken) if len(self._spoken) == 1 else self.recipe.data.language and self.language
             settings |= {"language": language, "task": self.recipe.speech.task, "forced_decoder_ids": None}
@@ -181,8 +181,8 @@ class Speech(Task):
             return list(map(sorted, found))
 
         words, firsts, languages = splits.train.remember("words, first words, languages", read)
-        self._taught["suppress_tokens"].update(words)
-        self._taught["begin_suppress_tokens"].update(firsts)
+        self._target_tokens["suppress_tokens"].update(words)
+        self._target_tokens["begin_suppress_tokens"].update(firsts)
         self._spoken.update(languages)
 
     def open(self, spec: str, key: str, split: str) -> Source:
