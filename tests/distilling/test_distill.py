@@ -156,3 +156,11 @@ def test_a_mistake_is_refused_before_anything_is_written(teacher, tmp_path, keys
     with pytest.raises(InputError, match=message):
         stillhouse.distill(teacher, [f"question {n}" for n in range(9)], keys, output=tmp_path / "job", **options)
     assert not (tmp_path / "job").exists()
+
+
+def test_a_served_teachers_key_does_not_go_to_the_judge(student, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "teachers-key")
+    with serving(lambda _: "ok") as big, serving(lambda _: "tie") as judge:
+        options = {"student": student, "max_new_tokens": 2, "judge": "j", "judge_url": judge.url}
+        stillhouse.distill("big", tiny.sums(10), QUICK | {"teacher.url": big.url}, output=tmp_path / "job", **options)
+    assert (big.api_keys, judge.api_keys) == ({"teachers-key"}, {"none"})

@@ -152,3 +152,18 @@ def test_the_rows_of_the_predictions_add_up_to_the_sets_score(kind, tmp_path):
     data = tiny.write_rows(tmp_path / "mine.jsonl", rows)
     with pytest.raises(InputError, match="holds something else"):
         stillhouse.evaluate(model, data, predictions=data)
+
+
+def test_a_key_and_options_go_only_to_the_server_that_they_were_given_for(monkeypatch):
+    for name, key in {"OPENAI_API_KEY": "teachers-key", "JUDGE": "judges-key", "STUDENT": "students-key"}.items():
+        monkeypatch.setenv(name, key)
+    rows = [{"prompt": "q", "completion": "fine"}]
+    with serving(lambda _: "a") as teacher, serving(lambda _: "b") as model, serving(lambda _: "A", "judges-key") as j:
+        keys = model.keys | {"teacher.name": "t", "teacher.url": teacher.url, "server.options": {"top_k": 1}}
+        with pytest.raises(InputError, match=r"server\.judge_key_variable"):
+            stillhouse.evaluate("m", rows, keys, judge="j", judge_url=j.url)
+        keys |= {"server.judge_key_variable": "JUDGE", "server.student_key_variable": "STUDENT"}
+        stillhouse.evaluate("m", rows, keys, judge="j", judge_url=j.url)
+    assert teacher.api_keys == {"teachers-key"}
+    assert (model.api_keys, j.api_keys) == ({"none", "students-key"}, {"none", "judges-key"})
+    assert ["top_k" in one.requests[-1] for one in (teacher, model, j)] == [True, False, False]

@@ -45,6 +45,7 @@ class Served:
     url: str
     reply: object
     requests: list = field(default_factory=list)
+    api_keys: set = field(default_factory=set)
 
     @property
     def keys(self):
@@ -58,6 +59,7 @@ def serving(reply, key=None):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            served.api_keys.add(self.headers["Authorization"].removeprefix("Bearer "))
             if self.path != "/v1/chat/completions":
                 found = error(404, "no such path")
             elif key and self.headers["Authorization"] != f"Bearer {key}":

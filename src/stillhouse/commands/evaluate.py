@@ -11,6 +11,7 @@ from stillhouse.commands.use import PREDICT, SERVED, recipe_for
 from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import Overrides, flat_overrides, load_recipe
 from stillhouse.config.schema import Recipe
+from stillhouse.config.server import server_keys_for
 from stillhouse.config.text import TextSection
 from stillhouse.data.example import Example
 from stillhouse.data.in_memory import data_files
@@ -55,15 +56,16 @@ def evaluate(
     keys, path = flat_overrides(overrides), None if predictions is None else checked_path(predictions)
     if bool(judge) != bool(judge_url):
         raise InputError("--judge and --judge-url name a model and its server. Give both.")
-    is_served = bool(keys.get("model.url") or keys.get("teacher.url"))
-    server = _taken(keys, "server.") if is_served or judge else {}
-    judging = Judge(load_recipe({"model.name": judge, "model.url": judge_url}, server)) if judge else None
+    served_at = keys.get("teacher.url") or keys.get("model.url")
+    server = _taken(keys, "server.") if served_at or judge else {}
+    of_judge = server_keys_for("judge", judge_url, server, served_at)
+    judging = Judge(load_recipe({"model.name": judge, "model.url": judge_url}, of_judge)) if judge else None
     is_instructed = any(one is not None for one in (choices, schema, examples)) or (
         "teacher.prompt" in keys and "teacher.name" not in keys
     )
     found: Predictions | None
     with command("eval"), data_files(data, examples) as (data, examples):
-        if is_served or is_instructed:
+        if served_at or is_instructed:
             options = LabelOptions(
                 teacher_prompt=str(keys.pop("teacher.prompt", None) or "").strip(),
                 choices=[] if choices is None else read_choices(choices),
@@ -120,8 +122,9 @@ def _by_asking(
     """With `teacher.url`, the instructions are that teacher's, and rows without an answer are scored against its."""
     settings = load_recipe({"model.name": str(name)}, _taken(keys, "text.")).text
     options = replace(options, max_new_tokens=settings.max_new_tokens)
+    of_model = server_keys_for("student", keys.get("model.url"), server, keys.get("teacher.url"))
     teacher = _served_teacher(keys, server, options)
-    recipe = recipe_for("eval", name, keys | (server if keys.get("model.url") else {}), READ, served=SERVED)
+    recipe = recipe_for("eval", name, keys | (of_model if keys.get("model.url") else {}), READ, served=SERVED)
     model = _answerer(recipe, LabelOptions(max_new_tokens=settings.max_new_tokens) if teacher else options)
     instructed = (teacher or model).reader
     if examples:

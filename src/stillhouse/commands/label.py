@@ -36,6 +36,7 @@ READ = (
 FREE = (
     *("model.name", "model.url", "model.attention", "model.trust_", "engine.", "train.", "data.max_unusable"),
     *("speech.normalizer", "server.key_", "server.concurrency", "server.re", "server.timeout", "server.token_"),
+    *("server.judge_", "server.student_"),
 )
 
 

@@ -23,6 +23,7 @@ FIRST_WAIT, LONGEST_WAIT = 0.5, 30.0  # seconds, doubling from one try to the ne
 LONGEST_RETRY_AFTER = 600.0
 MOST_THROTTLES = 50  # for one request; they do not count as retries, since the server is well
 NO_KEY = "none"  # the client insists on a key, and local servers ignore it
+VARIABLES = ("judge_key_variable", "student_key_variable", "key_variable")
 RESUME = "The answers so far are saved: run the same command again."
 
 
@@ -39,9 +40,11 @@ class Client:
 
     def __init__(self, url: str, model: str, settings: Server, key: str) -> None:
         self.url, self.model, self.settings, self.key = url, model, settings, key
-        self._secret = os.environ.get(settings.key_variable, "").strip()
-        if not self._secret and "key_variable" in settings.model_fields_set:
-            raise InputError("server.key_variable: no such environment variable is set. Give its name, not the key.")
+        variable = settings.key_variable
+        self._secret = os.environ.get(variable, "").strip() if variable else ""
+        if variable and not self._secret and "key_variable" in settings.model_fields_set:
+            setting = next(name for name in VARIABLES if getattr(settings, name) == variable)
+            raise InputError(f"server.{setting}: no such environment variable is set. Give its name, not the key.")
         if not (self._secret.isascii() and self._secret.isprintable()):
             raise InputError(f"{settings.key_variable} holds characters that no key has. Set it again.")
         self._client = openai.OpenAI(
@@ -148,11 +151,18 @@ class Client:
 
     def _raise_if_fatal(self, error: openai.APIStatusError, reason: str) -> None:
         variable = self.settings.key_variable
+        setting = "server.judge_key_variable" if self.key == "--judge-url" else "server.key_variable"
+        if error.status_code in (401, 403) and variable is None:
+            setting = "server.student_key_variable" if self.key == "model.url" else setting
+            raise InputError(
+                f"{self.key}: {self.url} needs a key ({reason}), and is not sent another server's. Name the variable "
+                f"that holds its own with {setting}."
+            ) from None
         if error.status_code in (401, 403):
             fault = f"refuses the key in {variable}" if self._secret else f"needs a key, and {variable} is not set"
             raise InputError(
                 f"{self.key}: {self.url} {fault} ({reason}). Set {variable} to a key for this server and model, or "
-                "name another variable with server.key_variable."
+                f"name another variable with {setting}."
             ) from None
         if error.status_code in (404, 405):
             raise InputError(

@@ -15,6 +15,7 @@ from stillhouse.commands.export import FORMATS
 from stillhouse.commands.surroundings import command
 from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import Overrides, flat_overrides, load_recipe
+from stillhouse.config.server import server_keys_for
 from stillhouse.data.in_memory import data_files
 from stillhouse.data.sources import open_source
 from stillhouse.decoding import digest
@@ -130,13 +131,15 @@ def _naming_teacher_url() -> Iterator[None]:
 
 
 def _judge(name: str | None, url: str | None, keys: dict[str, Any]) -> dict[str, Any]:
-    """`evaluate`'s arguments for it, with the `server` keys. Those stay in `keys` only for a served teacher."""
+    """`evaluate`'s arguments for it, with its `server` keys. A served teacher's stay in `keys`."""
     if bool(name) != bool(url):
         raise InputError("--judge and --judge-url name a model and its server. Give both.")
     if not name:
         return {}
-    take = keys.get if keys.get("teacher.url") or keys.get("model.url") else keys.pop
+    served_at = keys.get("teacher.url") or keys.get("model.url")
+    take = keys.get if served_at else keys.pop
     server = {key: take(key) for key in list(keys) if key.startswith("server.")}
+    server = server_keys_for("judge", url, server, served_at)
     load_recipe({"model.name": name, "model.url": url}, server)
     return {"judge": name, "judge_url": url, "server": server}
 

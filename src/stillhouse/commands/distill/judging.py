@@ -39,7 +39,7 @@ def judged(student: Student, keep: float, judging: dict[str, Any]) -> dict[str, 
         ledgers[role].forget(f"{role} scored")  # under another judge, whose predictions are about to be replaced
         log.info(f"Scoring the {'student without distillation' if role == 'undistilled' else role} on the test rows")
         if role == "teacher":
-            found = teacher.score(test, files[role], server, **judge)
+            found = teacher.score(test, files[role], {} if job.url else server, **judge)  # a served one has its own
         else:
             keys = student.keys(EVAL) | teacher.scoring_keys(job.task.name) | server
             model = student.model if role == "student" else student.folder / "control"
