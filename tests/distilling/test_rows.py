@@ -1,5 +1,7 @@
 """The sets that `distill` holds out, and what their rows still say."""
 
+import re
+
 import pytest
 
 import stillhouse
@@ -48,3 +50,18 @@ def test_test_rows_without_an_answer_are_counted(bert, tmp_path, caplog):
     test = tiny.write_rows(tmp_path / "test.jsonl", [{"text": "one", "label": "animal"}, {"text": "two", "label": ""}])
     assert len(read_sets(Job(bert, data, {}, test=test)).test) == 1
     assert "1 of the 2 test rows have no answer" in caplog.text
+
+
+@pytest.mark.parametrize("head", [True, False])
+def test_no_row_that_the_teacher_is_shown_is_held_out(bert, student, tmp_path, caplog, head):
+    rows = [{"text": f"row {n}", "label": "ab"[n % 2]} for n in range(40)]
+    data, shown = tiny.write_rows(tmp_path / "rows.jsonl", rows), tiny.write_rows(tmp_path / "shown.jsonl", rows[:30])
+    options = {"student": bert if head else student, "choices": ["a", "b"], "examples": shown}
+
+    def sets(**more):
+        return read_sets(Job("big", data, {"teacher.url": "http://localhost/v1"}, **options, **more))
+
+    drawn = sets()
+    assert all(re.search(r"row 3\d", str(row.fields)) for row in drawn.test + drawn.validation)
+    assert len(sets(test=tiny.write_rows(tmp_path / "test.jsonl", rows[28:33])).test) == 3
+    assert "2 test rows are among --examples" in caplog.text

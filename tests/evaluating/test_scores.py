@@ -167,3 +167,13 @@ def test_a_key_and_options_go_only_to_the_server_that_they_were_given_for(monkey
     assert teacher.api_keys == {"teachers-key"}
     assert (model.api_keys, j.api_keys) == ({"none", "students-key"}, {"none", "judges-key"})
     assert ["top_k" in one.requests[-1] for one in (teacher, model, j)] == [True, False, False]
+
+
+def test_rows_that_the_prompt_shows_are_not_scored(tmp_path):
+    rows = tiny.sums(4)
+    with serving(lambda _: "a") as model:
+        assert stillhouse.evaluate("m", rows, model.keys, examples=rows[:1])["skipped"] == 1
+        options = {"examples": rows[:1], "held_out": rows, "new_inputs": 1}
+        with pytest.raises(InputError, match="some are --held-out rows"):
+            stillhouse.label("m", ["q"], model.keys, output=tmp_path / "out.jsonl", **options)
+    assert len(model.requests) == 3

@@ -1,5 +1,6 @@
 """`eval`: a model's scores on data, be it local or served."""
 
+import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +23,7 @@ from stillhouse.evaluating.asking import answer_to, ask, has_reference, question
 from stillhouse.evaluating.by_task import predictions_of
 from stillhouse.evaluating.judge import METRIC, Judge
 from stillhouse.evaluating.predictions import Predictions, checked_path, reply_predictions, write_predictions
-from stillhouse.labelling.given import read_choices, read_examples
+from stillhouse.labelling.given import input_keys, read_choices, read_examples
 from stillhouse.labelling.local import LocalModel
 from stillhouse.labelling.served import ServedModel
 from stillhouse.tasks.label_options import LabelOptions
@@ -31,6 +32,8 @@ from stillhouse.tasks.text.scoring import SCORES, score_replies
 from stillhouse.tasks.text.structured import JsonSchema
 from stillhouse.training.build import assemble, indexed, resolve_run
 from stillhouse.training.validation import validate
+
+log = logging.getLogger(__name__)
 
 EVAL = (*PREDICT, "text.*", "teacher.*", "teachers", "loss.hidden*")
 Keys = dict[str, Any]
@@ -131,6 +134,12 @@ def _by_asking(
         instructed.take(replace(options, examples=read_examples(examples, instructed)))
 
     questions, skipped = questions_of(data, model.reader, need_references=teacher is None)
+    shown = input_keys(examples, "--examples", instructed) if examples else set()
+    if copies := sum(key in shown for key, _ in questions):
+        if copies == len(questions):
+            raise InputError("--examples: every row of DATA is among them, with its answer. Score other rows.")
+        log.warning(f"{copies:,} rows of DATA are among --examples, which show their answers. They are not scored.")
+        questions, skipped = [item for item in questions if item[0] not in shown], skipped + copies
     said = ask(model, questions, path, "Scoring")
     teacher_said = ask(teacher, questions, path, "Scoring the teacher") if teacher else {}
     usable = [

@@ -16,7 +16,7 @@ from stillhouse.data.records import Problem
 from stillhouse.errors import InputError, StillhouseError
 from stillhouse.labelling.answering import Answerer, answer_all
 from stillhouse.labelling.filters import Check, Filters, Review
-from stillhouse.labelling.given import input_text, read_choices, read_examples, read_questions
+from stillhouse.labelling.given import input_keys, input_text, read_choices, read_examples, read_questions
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.labelling.journal import Journal
 from stillhouse.labelling.local import LocalModel
@@ -90,6 +90,10 @@ def label(
         teacher = ServedModel(recipe, options, min_confidence > 0) if recipe.model.url else LocalModel(recipe, options)
         if examples:
             teacher.reader.take(options := replace(options, examples=read_examples(examples, teacher.reader)))
+        if examples and held_out:
+            shown = input_keys(examples, "--examples", teacher.reader)
+            if shown & input_keys(held_out, "--held-out", teacher.reader):
+                raise InputError("--examples: some are --held-out rows, whose answers no prompt may show. Remove them.")
         settings = {key: value for key, value in changed.items() if not key.startswith(FREE)} | options.settings()
         inputs, journal = Inputs(data, teacher.reader), Journal(path)
         writer = _new_inputs(inputs, held_out) if new_inputs else None

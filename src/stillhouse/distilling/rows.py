@@ -10,6 +10,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from stillhouse.config.loading import load_recipe
 from stillhouse.data import media
 from stillhouse.data.columns import missing_column, renamed, without
 from stillhouse.data.example import Example, group_of
@@ -19,6 +20,7 @@ from stillhouse.data.words import words
 from stillhouse.distilling.job import TASK, Job
 from stillhouse.distilling.naming import Names, stored_names, under_known_names, with_class_names
 from stillhouse.errors import InputError
+from stillhouse.labelling.given import read_questions
 from stillhouse.labelling.inputs import Inputs
 from stillhouse.run.files import replacing
 from stillhouse.tasks.heads.base import HeadTask
@@ -28,6 +30,7 @@ from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Question, labeller_for
 from stillhouse.tasks.text.formats import read_chat
 from stillhouse.tasks.text.questions import answered
+from stillhouse.tasks.vision.labelling import ChatReader
 
 log = logging.getLogger(__name__)
 
@@ -83,10 +86,12 @@ def read_sets(job: Job) -> Sets:
     rows = _read(job, job.data, "DATA", classes) + (_read(job, job.inputs, "--inputs", classes) if job.inputs else [])
     named = {"test": (job.test, "--test"), "validation": (job.keys.get("data.validation"), "data.validation")}
     held: dict[str, list[Row]] = {}
+    shown = _example_groups(job)
     for name, (spec, key) in named.items():
         found = _read(job, str(spec), key, classes) if spec else [row for row in rows if row.split == name]
         if spec and any(row.split == name for row in found):
             found = [row for row in found if row.split == name]
+        found = _unshown(found, shown, name)
         held[name] = [row for row in found if row.answered] or found
         if unanswered := len(found) - len(held[name]):
             log.warning(f"{unanswered:,} of the {len(found):,} {name} rows have no answer, and are left out.")
@@ -95,9 +100,9 @@ def read_sets(job: Job) -> Sets:
     rows = _apart(rows, held["validation"])
     for name, most, share in (("test", TEST_ROWS, 1 / 5), ("validation", VALIDATION_ROWS, 1 / 10)):
         if not held[name]:
-            held[name] = _drawn(rows, share, most[job.writes])
+            held[name] = _drawn([row for row in rows if row.group not in shown], share, most[job.writes])
             rows = _apart(rows, held[name], quietly=True)
-        if not rows:
+        if not (rows and held[name]):
             raise InputError("DATA has too few different rows to hold some out and train on the rest. Add more.")
     given, inputs = ([row for row in rows if row.answered == side] for side in (True, False))
     return Sets(held["test"], held["validation"], given, inputs)
@@ -122,6 +127,23 @@ def write_rows(rows: Iterable[Fields], path: Path) -> None:
 
 def _spelt(value: Any) -> Any:
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+def _example_groups(job: Job) -> set[int]:
+    """Of the rows whose answers the teacher reads in its prompt."""
+    if not job.examples:
+        return set()
+    reader = ChatReader(load_recipe({"model.name": job.teacher}), LabelOptions(choices=job.choices))
+    return {_for_writer(job, one.record, one).group for one in read_questions(job.examples, "--examples", reader)}
+
+
+def _unshown(held: list[Row], shown: set[int], name: str) -> list[Row]:
+    kept = [row for row in held if row.group not in shown]
+    if held and not kept:
+        raise InputError(f"--examples: every {name} row is among them, with its answer. Show the teacher other rows.")
+    if len(kept) < len(held):
+        log.warning(f"{len(held) - len(kept):,} {name} rows are among --examples, and are left out.")
+    return kept
 
 
 def _drawn(rows: list[Row], share: float, most: int) -> list[Row]:

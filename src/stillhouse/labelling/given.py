@@ -69,3 +69,8 @@ def input_text(question: Question, prompt: str) -> str:
     if not isinstance(content, str):
         raise InputError(f"--new-inputs writes only text, and {question.record.file} has images. Remove the flag.")
     return content.removeprefix(prompt).strip()
+
+
+def input_keys(spec: str, flag: str, reader: QuestionReader) -> set[str]:
+    """Rows that ask the same have the same key."""
+    return {item[0] for item in Inputs(spec, reader, flag) if not isinstance(item, Problem)}

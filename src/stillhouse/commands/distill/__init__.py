@@ -17,7 +17,6 @@ from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import Overrides, flat_overrides, load_recipe
 from stillhouse.config.server import server_keys_for
 from stillhouse.data.in_memory import data_files
-from stillhouse.data.sources import open_source
 from stillhouse.decoding import digest
 from stillhouse.distilling.job import SHARED, Job
 from stillhouse.distilling.ledger import Ledger, check_own, claimed
@@ -147,8 +146,6 @@ def _judge(name: str | None, url: str | None, keys: dict[str, Any]) -> dict[str,
 def _check_options(job: Job, judging: dict[str, Any], format: str | None, quantize: str | None) -> None:
     LabelOptions("", job.max_new_tokens, "", [], job.choices, job.schema, job.logprobs, new_inputs=job.new_inputs)
     make_divergence(job.recipe.loss)
-    if job.examples:
-        open_source(job.examples, "--examples")
     if judging and not (job.writes and job.task.name == "text"):
         raise InputError("--judge compares the replies that a text model generates. Remove it.")
     if quantize and not format:
