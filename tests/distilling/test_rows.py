@@ -6,6 +6,7 @@ import pytest
 
 import stillhouse
 from stillhouse.distilling.job import Job
+from stillhouse.distilling.plan import Plan
 from stillhouse.distilling.rows import read_sets
 from tests import tiny
 from tests.tasks.heads import tiny_heads
@@ -65,3 +66,16 @@ def test_no_row_that_the_teacher_is_shown_is_held_out(bert, student, tmp_path, c
     assert all(re.search(r"row 3\d", str(row.fields)) for row in drawn.test + drawn.validation)
     assert len(sets(test=tiny.write_rows(tmp_path / "test.jsonl", rows[28:33])).test) == 3
     assert "2 test rows are among --examples" in caplog.text
+
+
+def test_a_label_that_only_test_rows_have_chooses_nothing(bert, tmp_path):
+    data = tiny.write_rows(tmp_path / "rows.jsonl", tiny_heads.classes(30))
+    test = tiny.write_rows(tmp_path / "test.jsonl", [{"text": "one", "label": "animal"}, {"text": "2", "label": "new"}])
+    served = Job("big", data, {"teacher.url": "http://localhost/v1"}, student=bert, test=test)
+    assert Plan(served, read_sets(served)).job.choices == sorted(tiny_heads.TOPICS)
+    keys = {"model.name": bert, "data.train": data, "train.max_steps": 1}
+    local = Job(teacher := str(tiny.run(keys, tmp_path / "run").model), data, {}, test=test)
+    assert not Plan(local, read_sets(local)).must_tune
+    other = Job(teacher, data, {}, test=tiny.write_rows(tmp_path / "other.jsonl", [{"text": "2", "label": "new"}]))
+    with pytest.raises(stillhouse.InputError, match="labels such as 'new'"):
+        Plan(other, read_sets(other))

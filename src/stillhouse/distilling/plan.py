@@ -41,7 +41,9 @@ class Plan:
         if job.teacher_chooses and not job.choices:
             job.choices = sets.labels()
             if len(job.choices) < 2:
-                raise InputError("--choices: the student is a classifier, and the rows have no classes. Name them.")
+                raise InputError(
+                    "--choices: the student is a classifier, and training rows give no classes. Name them."
+                )
         self.lacks_head = self._lacks_head()
         self.must_tune = self.lacks_head or bool(job.tune_teacher)
         can_tune = job.writes and not job.url and self.validates_on_answers and len(sets.given) >= ENOUGH_TO_TUNE
@@ -53,6 +55,8 @@ class Plan:
             )
         if self.lacks_head and job.tune_teacher is False:
             raise InputError(f"--no-tune-teacher: {job.teacher} has no head for these labels. Remove the flag.")
+        if not self.lacks_head:
+            self._check_test_labels()
         self.labels = job.head != "embed" and bool(sets.inputs or job.new_inputs)
 
     def teaches_live(self, tuned: bool) -> bool:
@@ -107,6 +111,17 @@ class Plan:
         requests = len(sets.inputs) + len(sets.test) + 2 * job.new_inputs
         requests += 0 if self.validates_on_answers else len(sets.validation)
         return {"minutes": math.ceil(minutes)} | ({"requests": requests} if job.url else {})
+
+    def _check_test_labels(self) -> None:
+        """Scoring would refuse them too, but only after training."""
+        job, named = self.job, {label for row in self.sets.test for label in row.labels}
+        if job.teacher_chooses or job.teacher_task is None or not named or any(map(str.isdigit, named)):
+            return
+        if named.isdisjoint(known := saved_head(job.teacher_task.student).labels):
+            raise InputError(
+                f"The test rows have labels such as '{min(named)}', and the teacher has {', '.join(known[:8])}. "
+                "Check their label column, or add training rows with those labels."
+            )
 
     def _lacks_head(self) -> bool:
         job = self.job

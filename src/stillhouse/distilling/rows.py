@@ -71,7 +71,8 @@ class Sets:
         return dict(vars(self))
 
     def labels(self) -> list[str]:
-        return sorted({label for rows in self.named().values() for row in rows for label in row.labels})
+        """Without the test rows', which must choose nothing."""
+        return sorted({label for row in self.validation + self.given for label in row.labels})
 
     def digest(self) -> str:
         found = hashlib.blake2b(digest_size=16)
