@@ -117,3 +117,10 @@ def test_report_names_the_best_run(recipe, validation, tmp_path, monkeypatch):
     assert min(runs, key=lambda one: one.after["validation"]["loss"]) is runs[1]
     assert ranked(*runs)["best"] == str(runs[1].output)
     assert ranked(runs[0], other)["best"] is None
+
+
+def test_a_text_models_answer_file_keeps_the_rows_columns(student, tmp_path):
+    rows, output = tiny.write_rows(tmp_path / "rows.jsonl", [{"prompt": "one", "id": 7}]), tmp_path / "answers.csv"
+    words = ["predict", student, rows, "--output", str(output), "--max-new-tokens", "1"]
+    CliRunner().invoke(app, words, catch_exceptions=False)
+    assert pd.read_csv(output)[["prompt", "id"]].to_dict("records") == [{"prompt": "one", "id": 7}]

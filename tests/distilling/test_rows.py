@@ -79,3 +79,25 @@ def test_a_label_that_only_test_rows_have_chooses_nothing(bert, tmp_path):
     other = Job(teacher, data, {}, test=tiny.write_rows(tmp_path / "other.jsonl", [{"text": "2", "label": "new"}]))
     with pytest.raises(stillhouse.InputError, match="labels such as 'new'"):
         Plan(other, read_sets(other))
+
+
+def test_a_folders_own_test_rows_are_taken_and_replaced_ones_are_named(bert, tmp_path, caplog):
+    for number in range(24):
+        folder = tmp_path / "data" / ("train" if number < 21 else "test") / "ab"[number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / f"{number}.txt").write_text(f"row {number}")
+    sets = read_sets(Job(bert, str(tmp_path / "data"), {}))
+    assert sorted(row.fields["text"] for row in sets.test) == ["row 21", "row 22", "row 23"]
+    test = tiny.write_rows(tmp_path / "other.jsonl", [{"text": "other", "label": "a"}])
+    read_sets(Job(bert, str(tmp_path / "data"), {}, test=test))
+    assert "test is not read" in caplog.text
+    rows = [{"text": f"row {n}", "label": "ab"[n % 2], "split": "train" if n > 2 else "test"} for n in range(24)]
+    read_sets(Job(bert, tiny.write_rows(tmp_path / "rows.jsonl", rows), {}, test=test))
+    assert "3 rows are marked as test rows" in caplog.text
+
+
+def test_a_text_models_test_folder_may_name_its_files_for_the_split(student, tmp_path):
+    for name, rows in {"train": tiny.sums(20), "test": [{"prompt": "held", "completion": "out"}]}.items():
+        (tmp_path / name).mkdir()
+        tiny.write_rows(tmp_path / name / f"{name}-0.jsonl", rows)
+    assert [row.fields["prompt"] for row in read_sets(Job(student, str(tmp_path), {})).test] == ["held"]

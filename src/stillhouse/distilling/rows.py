@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -14,8 +15,9 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.data import media
 from stillhouse.data.columns import missing_column, renamed, without
 from stillhouse.data.example import Example, group_of
+from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.switches import split_of
+from stillhouse.data.switches import SPLIT_WORDS, split_of
 from stillhouse.data.words import words
 from stillhouse.distilling.job import TASK, Job
 from stillhouse.distilling.naming import Names, stored_names, under_known_names, with_class_names
@@ -27,7 +29,7 @@ from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.inputs import by_line
 from stillhouse.tasks.label_options import LabelOptions
-from stillhouse.tasks.labeller import Fields, Question, labeller_for
+from stillhouse.tasks.labeller import SPLIT_BY_KEY, Fields, Question, labeller_for
 from stillhouse.tasks.text.formats import read_chat
 from stillhouse.tasks.text.questions import answered
 from stillhouse.tasks.vision.labelling import ChatReader
@@ -89,7 +91,13 @@ def read_sets(job: Job) -> Sets:
     held: dict[str, list[Row]] = {}
     shown = _example_groups(job)
     for name, (spec, key) in named.items():
-        found = _read(job, str(spec), key, classes) if spec else [row for row in rows if row.split == name]
+        marked, own = [row for row in rows if row.split == name], _own_split(job.data, name)
+        if marked and (spec or own) and str(spec) != job.data:
+            log.warning(f"{len(marked):,} rows are marked as {name} rows, and are left out for those of {spec or own}.")
+        if spec and own and str(spec) != job.data and Path(spec).expanduser().resolve() != own.resolve():
+            log.warning(f"{own} is not read, as {key} names the {name} rows.")
+        spec = own if own and (not spec or str(spec) == job.data) else spec
+        found = _read(job, str(spec), key, classes) if spec else marked
         if spec and any(row.split == name for row in found):
             found = [row for row in found if row.split == name]
         found = _unshown(found, shown, name)
@@ -128,6 +136,16 @@ def write_rows(rows: Iterable[Fields], path: Path) -> None:
 
 def _spelt(value: Any) -> Any:
     return hashlib.sha256(value).hexdigest() if isinstance(value, bytes) else str(value)
+
+
+def _own_split(spec: str, name: str) -> Path | None:
+    """The folder or file of that split, where DATA is a folder that has one beside its `train`."""
+    root = Path(os.path.expanduser(spec))  # noqa: PTH111  (pathlib's raises for an unknown ~user)
+    parts = [path for path in sorted(root.iterdir()) if path.is_dir() or reader_for(path)] if root.is_dir() else []
+    train, found = (
+        [path for path in parts if path.name.partition(".")[0].lower() in SPLIT_WORDS[one]] for one in ("train", name)
+    )
+    return found[0] if train and found else None
 
 
 def _example_groups(job: Job) -> set[int]:
@@ -183,7 +201,7 @@ def _read(job: Job, spec: str, key: str, classes: Names) -> list[Row]:
         inputs = Inputs(spec, labeller_for(task, LabelOptions(choices=job.choices)), key)
         source, records = inputs.source, inputs.records()
     else:
-        source = task.open(spec, key, {"--test": "test", "data.validation": "validation"}.get(key, "train"))
+        source = task.open(spec, key, SPLIT_BY_KEY.get(key, "train"))
         records = by_line(source, lambda line: {"text": line})
         classes |= stored_names(job, source)
     problems: list[Problem] = []

@@ -21,6 +21,7 @@ from stillhouse.tasks.label_options import LabelOptions
 
 Fields = dict[str, Any]
 RETRY_TEMPERATURE = 1.0  # of a question that has a seed
+SPLIT_BY_KEY = {"--test": "test", "data.validation": "validation"}  # which files of a folder are meant
 
 
 @dataclass
@@ -107,7 +108,7 @@ class Labeller(QuestionReader):
         super().take(options)
 
     def open(self, spec: str, key: str) -> Source:
-        return self.task.open(spec, key, "train")
+        return self.task.open(spec, key, SPLIT_BY_KEY.get(key, "train"))
 
     @abstractmethod
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
