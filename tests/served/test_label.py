@@ -308,3 +308,12 @@ def test_images_and_tool_results_are_sent_as_the_api_has_them(output, tmp_path):
     assert calling["tool_calls"][0]["function"]["arguments"] == '{"a": 1}' and "weight" not in calling
     assert result["tool_call_id"] == calling["tool_calls"][0]["id"]
     assert rejected(output)[3][0] == "unusable"
+
+
+def test_rows_that_always_fail_do_not_block_a_resumed_job(output):
+    with serving(lambda body: error(500) if asked(body) in PROMPTS[2:22] else "yes") as server:
+        keys = server.keys | {"server.concurrency": 1, "server.retries": 0}
+        with pytest.raises(StillhouseError, match="keep failing"):
+            stillhouse.label("big", PROMPTS, keys, output=output)
+        found = stillhouse.label("big", PROMPTS, keys, output=output)
+    assert (found["kept"], found["rejected"]) == (20, {"failed": 20})

@@ -1,6 +1,7 @@
 """`FILE.journal`: every answer so far, unfiltered, under its question's key. It only grows, so a kill costs one batch.
 
-Its lines hold first `version`, `settings` and `model`; then `key` and `labels`, or `wrote`, an output's digest.
+Its lines hold first `version`, `settings` and `model`; then `key` and `labels`; or `wrote`, an output's digest; or
+`failed`, the key of a request that got no answer.
 """
 
 import json
@@ -25,6 +26,7 @@ class Journal:
     def __init__(self, output: Path) -> None:
         self.output, self.path = output, output.with_name(f"{output.name}.journal")
         self.places: dict[str, int] = {}  # where each key's line starts
+        self.failed: set[str] = set()  # the keys that have ever gone unanswered
         self._header: dict[str, Any] = {}
         self._outputs: set[str] = set()
         self._end = 0  # of the last whole line
@@ -71,10 +73,16 @@ class Journal:
         self.check_same(settings=settings, model=model)
         if not self.places:
             self._end, header = 0, {"version": VERSION, "settings": settings, "model": model}
-            self._append([header, *({"wrote": one} for one in self._outputs)])
+            self._append(
+                [header, *({"wrote": one} for one in self._outputs), *({"failed": key} for key in self.failed)]
+            )
 
     def add(self, answers: Iterable[tuple[str, list[Label]]]) -> None:
         self._append({"key": key, "labels": list(map(asdict, labels))} for key, labels in answers)
+
+    def note_failure(self, key: str) -> None:
+        if key not in self.failed:
+            self._append([{"failed": key}])
 
     def note_output(self, written: Path) -> None:
         if (found := digest(written)) not in self._outputs:
@@ -112,6 +120,8 @@ class Journal:
     def _note(self, entry: dict[str, Any], length: int) -> None:
         if "key" in entry:
             self.places[entry["key"]] = self._end
+        elif "failed" in entry:
+            self.failed.add(entry["failed"])
         elif "wrote" in entry:
             self._outputs.add(entry["wrote"])
         elif "version" in entry:

@@ -42,6 +42,7 @@ class ServedModel:
         for key in journal.places:
             if usage := journal.labels(key)[0].fields.get("usage"):
                 self.pool.count(Usage(**usage))
+        self._journal, self.pool.failed_before = journal, set(journal.failed)
         with closing(self.pool.client):
             yield
 
@@ -67,7 +68,10 @@ class ServedModel:
         for key, outcome in self.pool.run(requests()):
             if isinstance(outcome, Failure):
                 self.failed[key], failure = outcome.reason, outcome
-                self.refused |= {key} if outcome.refused else set()
+                if outcome.refused:
+                    self.refused.add(key)
+                else:
+                    self._journal.note_failure(key)
             else:
                 yield {key: [self._label(outcome, options)]}
         yield unusable

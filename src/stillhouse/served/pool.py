@@ -23,6 +23,7 @@ class Pool:
         self.client, self.settings = client, client.settings
         self.usage = Usage()
         self.answers = 0
+        self.failed_before: set[str] = set()  # the names of requests that an earlier run got no answer to
         self._failures_in_a_row = 0
 
     @property
@@ -75,7 +76,7 @@ class Pool:
                     if isinstance(outcome, Exception):
                         fatal = fatal or outcome
                     else:
-                        fault = self._note(outcome)
+                        fault = self._note(name, outcome)
                         fatal = fatal or fault
                         yield name, outcome
             finally:
@@ -92,7 +93,7 @@ class Pool:
             return True
         return self.tokens + running * self.tokens / self.answers < budget if self.answers else not running
 
-    def _note(self, outcome: Outcome) -> Exception | None:
+    def _note(self, name: str, outcome: Outcome) -> Exception | None:
         """Returns the error that should stop the job, if any."""
         url = self.client.url
         if isinstance(outcome, Completion):
@@ -102,6 +103,8 @@ class Pool:
                 return InputError(f"server.token_budget: {url} does not say how many tokens it used. Remove the key.")
             return None
         if outcome.refused and self.answers:  # the settings are sound, so the fault is the row's
+            return None
+        if name in self.failed_before and not outcome.refused:  # or a few bad rows would stop every resumed run
             return None
         self._failures_in_a_row += 1
         if self._failures_in_a_row < MOST_FAILURES_IN_A_ROW:
