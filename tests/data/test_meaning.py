@@ -205,3 +205,8 @@ def test_an_rna_model_reads_viennas_sequences(tmp_path):
     keys = {"model.name": "rna-small", "data.train": str(tiny.CASES / "files/vienna.fasta"), "data.validation_share": 0}
     with indexed(resolve_run(load_recipe(keys))) as splits:
         assert splits.train.column("tokens").tolist() == [15] * 4
+
+
+def test_a_split_column_is_obeyed_though_its_first_cell_is_empty(read, tmp_path):
+    rows = [{"prompt": "?", "completion": name or "none", "split": name} for name in ("", "train", "dev")]
+    assert read(rows, validation=str(tmp_path / "rows.jsonl"))[0] == ["none", "dev"]

@@ -23,10 +23,9 @@ class Screen:
         self.first_fields = list(first.fields) if first else []
         others = self._others(renamed(first, data.columns).fields) if first else {}
         self.unread = [name for name in others if knows_its_fields and not polarity(name) and name != "labelled"]
-        self.split: str | None = "train" if split == "train" else None
+        self.split = "train" if split == "train" else self._held_out_split(source, data.columns)
         if assigned := split_of(others):
             self.unread = [name for name in self.unread if name != assigned[0]]
-            self.split = self.split or self._held_out_split(source)
 
     def apply(self, record: Record, notices: set[str]) -> Record | Problem:
         record = without(record, self.ignored)
@@ -60,11 +59,11 @@ class Screen:
     def _others(self, fields: dict[str, Any]) -> dict[str, Any]:
         return {name: value for name, value in fields.items() if name not in self.settled and not self.reads(name)}
 
-    def _held_out_split(self, source: Source) -> str | None:
+    def _held_out_split(self, source: Source, columns: dict[str, str]) -> str | None:
         """Of a source that is scored: its validation rows, else its test rows, else all."""
         found = None
         for row in source.records():
-            if isinstance(row, Record) and (assigned := split_of(self._others(row.fields))):
+            if isinstance(row, Record) and (assigned := split_of(self._others(renamed(row, columns).fields))):
                 if assigned[1] == "validation":
                     return "validation"
                 found = "test" if assigned[1] == "test" else found
