@@ -1,5 +1,6 @@
 """An index is the same however it was made: in parallel, after a kill, or again after damage."""
 
+import errno
 import json
 import logging
 import os
@@ -164,3 +165,19 @@ def test_a_list_of_training_files_is_their_rows_in_order(recipe, tmp_path):
     assert tiny.run(recipe, tmp_path / "list", data__train=parts, train__max_steps=4).steps == 4
     with pytest.raises(InputError, match="other examples"):
         tiny.run(recipe, tmp_path / "list", data__train=parts[::-1], train__max_steps=5)
+
+
+@pytest.mark.parametrize(("code", "first_line"), [(errno.EIO, 41), (errno.ENOSPC, 1)])
+def test_only_a_full_disk_costs_the_unfinished_index(data, tmp_path, monkeypatch, code, first_line):
+    add = writing.StoreWriter.add
+
+    def failing(writer, part):
+        if writer.chunks == 8:
+            raise OSError(code, os.strerror(code))
+        add(writer, part)
+
+    with monkeypatch.context() as patch, pytest.raises(InputError):
+        patch.setattr(writing.StoreWriter, "add", failing)
+        index(Encoder(tmp_path), data, tmp_path / "index")
+    index(encoder := Encoder(tmp_path), data, tmp_path / "index")
+    assert encoder.encoded(1)[0] == first_line

@@ -28,7 +28,7 @@ from stillhouse.data.sources import Source
 from stillhouse.data.store import VERSION, Store, digest_if_whole, is_whole
 from stillhouse.data.workers import CHUNK_ROWS, Chunk, chunked, encoded
 from stillhouse.data.writing import Part, StoreWriter, progress_of
-from stillhouse.errors import InputError, disk_remedy
+from stillhouse.errors import FULL, InputError, causes, disk_remedy, system_code
 
 log = logging.getLogger(__name__)
 
@@ -148,8 +148,10 @@ class Indexer:
                     if time.monotonic() - reported >= REPORT_EVERY:
                         _report(source.name, writer.counts)
                         reported = time.monotonic()
-        except (InputError, OSError):
-            writer.discard()  # it may be what filled the disk
+        except (InputError, OSError) as error:
+            can_resume = tally is not None and writer.chunks > 0
+            if not can_resume or any(system_code(cause) in FULL for cause in causes(error)):
+                writer.discard()  # it may be what filled the disk
             raise
         if tally is not None:
             tally.clear()
