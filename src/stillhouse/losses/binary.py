@@ -10,6 +10,8 @@ from stillhouse.losses.terms import LossTerm, StudentOutput
 class BinaryCrossEntropy(LossTerm, name="bce"):
     """A class's weight falls on the rows that have it, as torch's `pos_weight` does."""
 
+    head = "classify"
+
     def forward(self, student: StudentOutput) -> Tensor:
         batch, logits = student.batch, student.logits()
         weights = batch.extra("class_weights") if self.training else None
@@ -22,6 +24,8 @@ class BinaryCrossEntropy(LossTerm, name="bce"):
 
 class BinaryDistillation(LossTerm, name="binary_distill"):
     """T^2 times the forward KL between the two models' decisions, over the classes that both have."""
+
+    head = "classify"
 
     def forward(self, student: StudentOutput) -> Tensor:
         assert self.match

@@ -32,6 +32,8 @@ def _with_next(vectors: Tensor) -> Tensor:
 class Cosine(LossTerm, name="cosine"):
     """The squared error between a pair's cosine and its score, scaled to 0..1 (Reimers and Gurevych 2019)."""
 
+    head = "embed"
+
     def count(self, batch: Batch) -> int:
         return int((batch.extra("roles") == Role.SCORED).sum())
 
@@ -65,6 +67,8 @@ class Contrastive(LossTerm, name="contrastive"):
     A micro-batch computes the whole update's loss, with the other micro-batches' vectors as constants. The gradients
     of all then add up to that of one large batch (Gao et al. 2021).
     """
+
+    head = "embed"
 
     def count(self, batch: Batch) -> int:
         return int((batch.extra("roles") == Role.QUERY).sum())

@@ -8,6 +8,7 @@ from stillhouse.losses.terms import LossTerm, StudentOutput
 class SoftCrossEntropy(LossTerm, name="soft_ce"):
     """`soft_targets` [rows, classes] is zero in the rows that plain cross-entropy serves."""
 
+    head = "classify"
     in_validation = False
 
     def forward(self, student: StudentOutput) -> Tensor:

@@ -10,6 +10,8 @@ from stillhouse.losses.terms import LossTerm, StudentOutput
 
 
 class SquaredError(LossTerm, name="mse"):
+    head = "regress"
+
     def forward(self, student: StudentOutput) -> Tensor:
         batch = student.batch
         _, scale, deviation = batch.extra("units").T
@@ -17,6 +19,8 @@ class SquaredError(LossTerm, name="mse"):
 
 
 class SquaredErrorFromTeacher(LossTerm, name="mse_distill"):
+    head = "regress"
+
     def forward(self, student: StudentOutput) -> Tensor:
         shift, scale, deviation = student.batch.extra("units").T
         targets = (student.teacher_logits()[:, 0] - shift) / scale

@@ -67,6 +67,7 @@ class LossTerm(nn.Module):
 
     named: ClassVar[dict[str, type["LossTerm"]]] = {}
     in_validation = True
+    head: ClassVar[str | None] = None  # the task model that picks this term for itself, by its rows and its teacher
     model_inputs: ClassVar[dict[str, Any]] = {}  # arguments that make the model give what this term reads
 
     def __init_subclass__(cls, name: str | None = None) -> None:

@@ -95,6 +95,9 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
     shrunk = how_shrunk(student) if training else {}
     is_pruned = bool(shrunk.get("refit")) and "step" not in shrunk
     task = task_for(recipe.updated(derived), student, teacher, is_pruned)
+    for name in recipe.loss.terms:
+        if (head := term_named(name).head) not in (None, task.head):
+            raise InputError(f"loss.terms.{name} is for model.head={head}, and this is {task.head}. Remove it.")
     run = RunSpec(task, kind, task.known_tokens())
     if teacher:
         for layers in recipe.loss.hidden_layers:
@@ -152,6 +155,10 @@ def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) 
     recipe, pairs = run.recipe, task.state_layers()
     layers = None if pairs is None else [layer for layer, _ in pairs]
     weights = task.loss_weights() | {name: weight for name, weight in recipe.loss.terms.items() if weight}
+    for name in sorted(weights.keys() - task.loss_weights().keys()):
+        if task.training and term_named(name).head:
+            own = ", ".join(task.loss_weights())
+            raise InputError(f"loss.terms.{name} needs other rows or a teacher. This run's terms are {own}. Remove it.")
     objective = Objective(model, task.hook(model), recipe.loss, weights, splits.tasks, teacher, layers)
     if recipe.engine.compile is True or (recipe.engine.compile and world.device.type == "cuda"):
         objective.chunk_loss = fused(objective.chunk_loss)

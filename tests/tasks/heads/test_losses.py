@@ -5,6 +5,7 @@ import torch
 from torch.nn import functional
 from transformers import AutoModel, AutoModelForSequenceClassification, AutoModelForTokenClassification, AutoTokenizer
 
+from stillhouse import InputError
 from stillhouse.models.embedding import Embedding, write_embedding
 from tests import tiny
 from tests.ranks import assert_engines_agree
@@ -166,3 +167,13 @@ def test_two_ranks_follow_one_process(bert, tmp_path, rows, teacher, engines):
         if teacher:
             recipe["teacher.name"] = save_encoder(tmp_path / "teacher", teacher[0], seed=1, **teacher[1])
     assert_engines_agree(recipe, tmp_path, engines, tolerance=1e-4)
+
+
+def test_a_term_of_another_kind_of_model_is_refused(recipe, tmp_path):
+    for name in ("mse", "mse_distill", "bce", "binary_distill", "soft_ce", "cosine", "contrastive_distill"):
+        with pytest.raises(InputError, match=rf"loss\.terms\.{name} is for model\.head"):
+            tiny.run(recipe | {"loss.terms": {name: 1}}, tmp_path / "run")
+    data = tiny.write_rows(tmp_path / "classes.jsonl", tiny_heads.classes(9))
+    keys = {"model.name": tiny_heads.save_encoder(tmp_path / "bert"), "data.train": data, "loss.terms": {"bce": 1}}
+    with pytest.raises(InputError, match="terms are ce"):
+        tiny.run(keys, tmp_path / "run")
