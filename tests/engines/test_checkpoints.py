@@ -10,8 +10,11 @@ import torch
 import torch.distributed as distributed
 
 from stillhouse import InputError, Interrupted, StillhouseError
+from stillhouse.commands.train import _settings
+from stillhouse.config.loading import load_recipe
 from stillhouse.engines import Engine
 from stillhouse.run import checkpoint
+from stillhouse.training.build import resolve_run
 from stillhouse.training.trainer import Trainer
 from tests import tiny
 from tests.ranks import ENGINES, assert_same_metrics, on_two_ranks
@@ -135,3 +138,12 @@ def test_ranks_with_other_data_settings_or_models_are_refused(recipe, tmp_path):
     for key, value in [*changes, ("model.name", retrained), ("model.name", shallow)]:
         with pytest.raises(InputError, match=f"{key}.* differs between ranks 0 and 1"):
             on_two_ranks(differing, recipe, tmp_path / "run", {key: value})
+
+
+def test_ranks_compare_all_of_a_listed_teacher_but_its_path(recipe, teacher, tmp_path):
+    def settings(name, weight):
+        teachers = [{"name": teacher}, {"name": name, "weight": weight}]
+        return _settings(resolve_run(load_recipe(recipe, {"teachers": teachers}), training=True))
+
+    first, second = settings(teacher, 1), settings(str(shutil.copytree(teacher, tmp_path / "copy")), 2)
+    assert [key for key in first if first[key] != second[key]] == ["teachers.1.weight"]

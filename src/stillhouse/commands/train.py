@@ -162,6 +162,8 @@ def _check_best_by(run: RunSpec) -> None:
 def _settings(run: RunSpec) -> dict[str, Any]:
     """What must be the same on every rank. Paths may differ between machines; their contents are compared apart."""
     settings = flatten(run.recipe.model_dump(mode="json")) | {"engine.name": run.recipe.engine.kind}
+    for key, teacher in run.recipe.all_teachers.items():
+        settings |= flatten(teacher.model_dump(mode="json", exclude={"name"}), f"{key}.")
     for source in filter(None, (run.task.student, run.task.teacher)):
         settings |= flatten(source.config.to_diff_dict(), f"{source.key}.name: config.json's ")
     return {
