@@ -17,6 +17,7 @@ from transformers import (
 
 import stillhouse
 from stillhouse.config.loading import load_recipe
+from stillhouse.pruning import planning
 from stillhouse.pruning.allocation import Option, allocate, combinations
 from stillhouse.pruning.calibration import Calibration
 from stillhouse.pruning.examples import drawn
@@ -295,3 +296,17 @@ def test_a_refitted_student_is_trained_with_defaults_of_its_own(tmp_path, studen
     assert stillhouse.train(tmp_path / "run" / "recipe.yaml", ["train.max_steps=2"]).steps == 2
     assert "unlikelihood" in tiny.metrics(tmp_path / "run")[-1]
     assert settings(**{"model.name": str(tmp_path / "run")}) == (5e-5, 1, 0)
+
+
+def test_experts_are_left_whole_if_fewer_cannot_run(tmp_path, rows, monkeypatch):
+    keep_experts = planning.keep_experts
+
+    def broken(*arguments):
+        student = keep_experts(*arguments)
+        student.model.norm.weight = torch.nn.Parameter(torch.ones(3))
+        return student
+
+    monkeypatch.setattr(planning, "keep_experts", broken)
+    teacher = tiny.save(tmp_path / "teacher", tiny.causal_lm("mixtral", num_local_experts=4))
+    stillhouse.shrink(teacher, output=tmp_path / "out", size=0.85, data=rows, examples=1, tokens=100)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.num_local_experts == 4

@@ -197,8 +197,8 @@ def _damage(trial: Trial, found: Survey, axis: str, size: int, checks: bool) -> 
     stack = trial.stack
     if axis == "experts":
         student = keep_experts(stack, size, found.experts(stack, size))
-        trial.predictor.require_same(next(trial.of(student)), lambda: next(trial.of(student)))
-        return trial.damage(trial.of(student))
+        with trial.predictor.must_run():  # this is the smaller model itself, so there is nothing to compare it with
+            return trial.damage(trial.of(student))
     cut = found.cuts.pop((axis, size))
     predictions = list(trial.of(cut.model))
     if checks:

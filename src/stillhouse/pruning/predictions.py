@@ -1,6 +1,7 @@
 """A model's predictions on an example, and how far two models' predictions are apart."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -51,14 +52,20 @@ class Predictor:
                 count += teachers.square().sum().item()
         return total / (count or 1)
 
-    def require_same(self, expected: Tensor, predict: Callable[[], Tensor]) -> None:
-        """A smaller configuration may build another model than the one that was measured, or one that cannot run."""
+    @contextmanager
+    def must_run(self) -> Iterator[None]:
+        """A smaller configuration may build a model that cannot run."""
         try:
-            found = predict()
+            yield
         except (RuntimeError, ValueError, IndexError, KeyError) as error:
             if lacks_memory(error):
                 raise
             raise Unprunable(self.config, f"the smaller model does not run: {first_line(error)}") from error
+
+    def require_same(self, expected: Tensor, predict: Callable[[], Tensor]) -> None:
+        """A smaller configuration may build another model than the one that was measured."""
+        with self.must_run():
+            found = predict()
         tolerance = 1e-2 if torch.is_autocast_enabled(expected.device.type) else 1e-5
         if not self.damage([expected], [found]) < tolerance:
             raise Unprunable(self.config, "the smaller configuration builds another model than the one measured")
