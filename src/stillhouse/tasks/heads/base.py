@@ -84,7 +84,9 @@ class HeadTask(Task):
         self.preprocessor = PREPROCESSORS[self.medium](student)
         self.teacher_preprocessor: Any = PREPROCESSORS[self.medium](teacher) if teacher else None
         self.tokenizer = self.preprocessor.processor if self.medium == "text" else None
-        self.teacher_tokenizer = self.teacher_preprocessor.processor if self.tokenizer and teacher else None
+        self.teacher_tokenizer = (
+            self.teacher_preprocessor.processor if self.tokenizer and self.teacher_preprocessor else None
+        )
         if self.medium == "text":
             self._limit_length()
         self.packs = all(map(self._unpads, filter(None, (student, teacher))))

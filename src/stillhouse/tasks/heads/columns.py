@@ -133,10 +133,10 @@ class Table:
                 f"{self.file}: no column holds the {self.medium}. The rows have: {', '.join(self.names[:20])}. "
                 f"Name it with data.columns.{self.medium}=NAME."
             )
-        pair = f" For pairs, add {_setting('text_pair', named[1])}." if self.medium == "text" and head != "tag" else ""
+        also = f" For pairs, add {_setting('text_pair', named[1])}." if self.medium == "text" and head != "tag" else ""
         raise InputError(
             f"{self.file}: the {self.medium} may be in the column {_either(named)}. Say which, as in "
-            f"{_setting(self.medium, named[0])}.{pair}"
+            f"{_setting(self.medium, named[0])}.{also}"
         )
 
     def _labels(self, head: str, inputs: tuple[str, ...], classes: Sequence[str]) -> tuple[str, ...]:
