@@ -13,4 +13,4 @@ data:
   train: labels/librispeech.jsonl
   validation_share: 0
   language: en
-train: {batch_size: 4, epochs: 2}
+train: {batch_size: 4}

@@ -67,7 +67,7 @@ class Speech(Task):
     kept_keys = ("data.language", "speech.task", "speech.lowercase", "speech.normalizer")
     scores: ClassVar[dict[str, int]] = {"wer": 1, "cer": 1}
     pruned_defaults: ClassVar[dict[str, Any]] = {
-        "optim.lr": 5e-5,
+        "optim.lr": 1e-5,
         "optim.warmup": 0.1,
         "loss.ce": 0.2,
         "loss.hidden": 1.0,
