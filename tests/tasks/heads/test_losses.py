@@ -42,10 +42,10 @@ def test_a_classifiers_loss_is_the_models_own(run, bert, student, causal, micro)
 
 
 def test_checkpointing_and_padding_change_nothing(run):
-    keys = {"train.max_steps": 2, "train.batch_size": 7, "optim.lr": 0}  # Adam would magnify rounding
+    keys = ONE_STEP | {"train.max_steps": 2, "head.init": "random"}  # a fitted head would magnify the rounding
     plain = run(tiny_heads.classes(14), "plain", **keys, model__attention="sdpa")
     unpadded = run(tiny_heads.classes(14), **keys, train__gradient_checkpointing=True)
-    assert tiny.curve(unpadded.output) == pytest.approx(tiny.curve(plain.output), rel=1e-3)
+    assert tiny.curve(unpadded.output) == pytest.approx(tiny.curve(plain.output), rel=2e-4)
 
 
 def test_several_labels_loss_is_the_models_own(run):
