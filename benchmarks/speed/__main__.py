@@ -82,7 +82,7 @@ def show(suite: str, results: dict[str, dict[str, Any]], machine: dict[str, Any]
     print(f"\n| {suite} | {' | '.join(columns)} |\n" + "|---" * (len(columns) + 1) + "|")
     for name, one in results.items():
         seconds = one["seconds"][start:]
-        needed = one["products"]["cached" if media or "cached" in name else "live"][start:]
+        needed = one["flops"]["cached" if media or "cached" in name else "live"][start:]
         share = sum(needed) / sum(seconds) / machine["peak_of"][one.get("precision", "fp32")]
         cells = [f"{sum(seconds) / len(seconds):.2f}", f"{sum(peer['seconds'][start:]) / sum(seconds):.2f}x"]
         ratios = [theirs / own for theirs, own in zip(peer["seconds"][start:], seconds, strict=True)]
@@ -108,14 +108,14 @@ def main() -> None:
     if options.steps < 2:
         parser.error("--steps must be at least 2, as the first is left out")
     with tempfile.TemporaryDirectory() as temporary:
-        machine = in_a_process("products.machine", {"folder": temporary})
+        machine = in_a_process("flops.machine", {"folder": temporary})
         peaks = ", ".join(f"{value / 1e9:,.0f} GFLOP/s in {name}" for name, value in machine["peak_of"].items())
-        print(f"{machine['name']}: matrix products peak at {peaks}")
+        print(f"{machine['name']}: matmuls peak at {peaks}")
         for suite in options.suites:
             (folder := Path(temporary, suite)).mkdir()
             common = {"folder": str(folder), "suite": suite, "steps": options.steps}
             common |= in_a_process("workloads.prepare", common | {"data": options.data and str(options.data.resolve())})
-            results, products = {}, None
+            results, flops = {}, None
             for name, function, settings in contenders(suite, machine):
                 try:
                     metrics = in_a_process(function, common | settings)
@@ -124,8 +124,8 @@ def main() -> None:
                         raise
                     print(f"\n{suite}: '{name}' failed with the error above, and is left out.")
                     continue
-                products = metrics.get("products", products)
-                results[name] = settings | metrics | {"products": products}
+                flops = metrics.get("flops", flops)
+                results[name] = settings | metrics | {"flops": flops}
             show(suite, results, machine)
 
 

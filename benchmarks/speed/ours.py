@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import stillhouse
-from benchmarks.speed.products import needed
+from benchmarks.speed.flops import needed
 from benchmarks.speed.workloads import LR, read_rows, write_rows
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.sampler import Sampler
@@ -37,8 +37,8 @@ def train(settings: dict[str, Any], changes: dict[str, Any] | None = None) -> di
         sampler = Sampler(splits.train, resolved.data, resolved.train)
         updates = [[splits.train[number] for number in sampler[step]] for step in range(sampler.steps)]
     (folder / "order.json").write_text(json.dumps([[one.line - 1 for one in update] for update in updates]))
-    products = needed(suite, settings["student"], settings["teacher"], updates)
-    return {"seconds": [row["seconds"] for row in rows], "losses": [row["loss"] for row in rows], "products": products}
+    flops = needed(suite, settings["student"], settings["teacher"], updates)
+    return {"seconds": [row["seconds"] for row in rows], "losses": [row["loss"] for row in rows], "flops": flops}
 
 
 def scale(settings: dict[str, Any]) -> dict[str, Any]:

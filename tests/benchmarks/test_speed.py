@@ -18,4 +18,4 @@ def test_the_peer_has_our_losses(suite, tmp_path):
     peer = getattr(import_module(f"benchmarks.speed.{'plain' if plain else 'trl_peers'}"), suite)(settings)
     # TRL also trains on the line break after each reply.
     assert own["losses"] == pytest.approx(peer["losses"], rel=1e-4 if plain else 1e-2)
-    assert len(own["losses"]) == len(own["products"]["cached"]) == 2
+    assert len(own["losses"]) == len(own["flops"]["cached"]) == 2

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoConfig
 
 from stillhouse.data.example import Example
-from stillhouse.models.matmul import product, uses_onednn
+from stillhouse.models.matmul import matmul, uses_onednn
 
 
 def machine(_: dict[str, Any]) -> dict[str, Any]:
@@ -21,12 +21,12 @@ def machine(_: dict[str, Any]) -> dict[str, Any]:
 
 
 def _peak(dtype: torch.dtype, cuda: bool) -> float:
-    """The best of ten square products, through the faster library."""
+    """The best of ten square matmuls, through the faster library."""
     side, times = 8192 if cuda else 2048, []
     left, right = torch.randn(2, side, side, dtype=dtype, device="cuda" if cuda else "cpu")
     for _ in range(10):
         began = time.perf_counter()
-        product(left, right)[0, 0].item()
+        matmul(left, right)[0, 0].item()
         times.append(time.perf_counter() - began)
     return 2 * side**3 / min(times)
 
@@ -35,7 +35,7 @@ def needed(suite: str, student: str, teacher: str | None, updates: list[list[Exa
     """Floating-point operations in each update's linear layers, with frozen parts `live` and `cached`.
 
     A weight costs 2 for each token forwards, 2 more for its input's gradient, and 2 more for its own. Attention and
-    LoRA's own products are left out. So is all padding, and every logit that has no target.
+    LoRA's own matmuls are left out. So is all padding, and every logit that has no target.
     """
     ours, theirs = (
         name and AutoConfig.from_pretrained(name).get_text_config(decoder=True) for name in (student, teacher)
