@@ -39,6 +39,8 @@ def commands():
             what = f"argument {arguments.index(one) + 1}" if one in arguments else " ".join(one.opts)
             default = "" if one.required else f" = {json.dumps(one.default, default=Path.as_posix)}"
             yield f"command {name}, {what}{' ...' * (one.nargs < 0)}{default}"
+            if default and one in arguments:  # one that became optional can still be given
+                yield f"command {name}, {what}{' ...' * (one.nargs < 0)}"
     for name, kind in FORMATS.items():
         yield f"command export, --format takes {name}"
         yield from (f"command export, --format {name} --quantize takes {one}" for one in kind.quantizations)

@@ -37,11 +37,11 @@ def stopped(recipe, output, calls, owner=Engine, method="update"):
     """Trains until the last rank, and no other, gets SIGTERM in that call."""
     original, made = getattr(owner, method), []
 
-    def signalling(*arguments):
+    def signalling(*arguments, **options):
         made.append(None)
         if len(made) == calls and last_rank():
             signal.raise_signal(signal.SIGTERM)
-        return original(*arguments)
+        return original(*arguments, **options)
 
     with pytest.MonkeyPatch.context() as patch, pytest.raises(Interrupted):
         patch.setattr(owner, method, signalling)
@@ -68,7 +68,7 @@ def test_zero3_then_one_process_then_fsdp(stateful, tmp_path, lora):
 def test_every_engine_takes_over_from_another(stateful, tmp_path):
     stateful["train.max_steps"] = len(ENGINES) + 1
     tiny.run(stateful, tmp_path / "unbroken")
-    on_two_ranks(stopped, stateful | ENGINES["zero2"], tmp_path / "run", 1, Trainer, "measure")
+    on_two_ranks(stopped, stateful | ENGINES["zero2"], tmp_path / "run", 1, Trainer, "run_frozen")
     assert (tmp_path / "run" / "checkpoints" / "step-0").is_dir()  # before Adam has made any state
     for keys in ENGINES.values():
         on_two_ranks(stopped, stateful | keys, tmp_path / "run", 1)

@@ -101,11 +101,11 @@ def test_ranks_that_call_different_modules_give_the_one_process_gradient(build):
 
 def test_blocks_are_the_layers_that_every_pass_calls():
     model = with_a_tower()[0]
-    assert lay_out(ModelWrapper(model, None)).blocks == list(model.model.language_model.layers)
-    assert lay_out(ModelWrapper(with_layerdrop()[0], None)).blocks == []
+    assert lay_out(ModelWrapper(model, None, None)).blocks == list(model.model.language_model.layers)
+    assert lay_out(ModelWrapper(with_layerdrop()[0], None, None)).blocks == []
     layers = (model := tiny.causal_lm(num_hidden_layers=3)).model.layers
     layers[2].mlp.up_proj.weight = layers[0].mlp.up_proj.weight
-    assert lay_out(ModelWrapper(model, None)).blocks == [layers[1]]
+    assert lay_out(ModelWrapper(model, None, None)).blocks == [layers[1]]
 
 
 def held(weight):
@@ -165,9 +165,10 @@ def test_no_rank_ever_holds_a_whole_model_and_the_teacher_is_unchanged(recipe, t
 def test_scoring_on_two_ranks(student, teacher, validation, name):
     keys = {"teacher.name": teacher, "text.max_new_tokens": 6}
     expected = stillhouse.evaluate(student, validation, keys)
-    samples = expected.pop("samples")
+    exact = {name: expected.pop(name) for name in list(expected) if not isinstance(expected[name], int | float)}
+    assert "samples" in exact
     for metrics in on_two_ranks(stillhouse.evaluate, student, validation, keys | ENGINES[name]):
-        assert metrics.pop("samples") == samples
+        assert {name: metrics.pop(name) for name in exact} == exact
         assert metrics == pytest.approx(expected, rel=1e-5)
 
 

@@ -79,7 +79,7 @@ def test_llama_cpp_writes_the_trained_text_and_quantisation_is_measured(run, exp
 def test_a_wrong_file_leaves_nothing(monkeypatch, run, exported, tmp_path, fault, message):
     whole = exported[1].read_bytes()
     wrong = {"template": whole.replace(b"%}assistant:", b"%}Assistant:"), "cut": whole[:-999]}.get(fault, whole)
-    monkeypatch.setattr(LlamaCpp, "convert", lambda _, __, file, name: file.write_bytes(wrong))
+    monkeypatch.setattr(LlamaCpp, "convert", lambda _, __, file, *___: file.write_bytes(wrong))
     with pytest.raises(StillhouseError, match=message):
         stillhouse.export(run.parent / "base" if fault == "weights" else run, format="gguf", output=tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

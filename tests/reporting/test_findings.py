@@ -132,8 +132,8 @@ def test_a_stopped_run_has_a_page_and_a_card_and_resumes_to_the_same_samples(bri
 
 
 def test_the_teacher_is_tried_once_until_it_or_the_set_changes(brief, tmp_path, monkeypatch):
-    loads, load = [], Task.load_frozen
-    monkeypatch.setattr(Task, "load_frozen", lambda *given: (loads.append(given[1].key), load(*given))[1])
+    loads, load = [], finding.Finder._loaded
+    monkeypatch.setattr(finding.Finder, "_loaded", lambda *given: (loads.append(given[2].key), load(*given))[1])
     brief |= {"teacher.name": tiny.save(tmp_path / "teacher", tiny.causal_lm(seed=3)), "train.max_steps": 1}
     first, second = (tiny.run(brief, tmp_path / name).output for name in "ab")
     assert loads.count("teacher") == 1 and findings(first)["models"]["teacher"] == findings(second)["models"]["teacher"]

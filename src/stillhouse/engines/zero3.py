@@ -54,6 +54,7 @@ class Zero3(Zero):
         deepspeed.zero.Init(module, config_dict_or_path=self.config, dtype=self.dtype)
 
     def add_teacher(self, module: nn.Module) -> None:
+        self.wrapped.empty_partition_cache()  # what the student's start-up tests gathered makes room
         shard(self, module, teaches=True)
 
     def is_matrix(self, weight: Any) -> bool:

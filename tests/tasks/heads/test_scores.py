@@ -73,15 +73,18 @@ def test_retrieval_scores(random):
     assert found["baseline_ndcg_10"] > 0.9  # a query and its passage share a number
 
 
-def test_the_heads_regression_is_scikit_learns(random, monkeypatch):
+@pytest.mark.parametrize("mean", [2, 40])
+def test_the_heads_regression_is_scikit_learns(random, monkeypatch, mean):
+    """Beside a large mean, the features' length sets the scale, and not their spread."""
     monkeypatch.setattr(regression, "PENALTIES", (0.5,))
     classes = np.arange(60) % 3
-    features = 40 + 3 * (random.normal(size=(60, 5)) + np.eye(5)[classes])
+    features = mean + 3 * (random.normal(size=(60, 5)) + np.eye(5)[classes])
 
     def loss(logits, targets):
         return torch.nn.functional.cross_entropy(logits, targets, reduction="sum")
 
     weight, bias = regression.fit_head(torch.tensor(features), torch.eye(3)[classes], loss, has_bias=True)
-    scaled = (features - features.mean(0)) / np.sqrt(features.var(0).sum())
+    spread, length = np.sqrt(features.var(0).sum()), np.sqrt(np.square(features).sum(1).mean())
+    scaled = (features - features.mean(0)) / (spread if mean == 2 else regression.LEAST_SPREAD * length)
     wanted = linear_model.LogisticRegression(C=2).fit(scaled, classes).predict_proba(scaled)
     assert (torch.tensor(features).float() @ weight.T + bias).softmax(-1).numpy() == approx(wanted, abs=5e-3)
