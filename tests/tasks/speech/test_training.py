@@ -176,7 +176,12 @@ def test_teachers_that_do_not_fit_are_refused(recipe, english, tmp_path):
     with pytest.raises(InputError, match="English-only"):
         tiny.run(recipe, tmp_path / "run", teacher__name=english)
     with pytest.raises(InputError, match="window"):
-        tiny.run(recipe, tmp_path / "run", teacher__name=whisper.save(tmp_path / "long", seconds=2))
+        tiny.run(
+            recipe,
+            tmp_path / "run",
+            teacher__name=recipe["model.name"],
+            model__name=whisper.save(tmp_path / "long", seconds=2),
+        )
 
 
 def test_attention_by_head_equals_sdpa_to_rounding(small):
