@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from itertools import groupby, zip_longest
 from typing import Any
 
-import av
 import numpy as np
 
 from stillhouse.data.example import Example
@@ -207,6 +206,8 @@ def _thumbnail(picture: Any) -> str:
 
 
 def _mp3(samples: np.ndarray, rate: int) -> bytes:
+    import av
+
     file = io.BytesIO()
     with av.open(file, "w", "mp3") as container:
         stream: Any = container.add_stream("libmp3lame", rate=16_000, layout="mono", bit_rate=AUDIO_BITS)

@@ -5,9 +5,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy import stats
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.metrics import precision_recall_fscore_support
 
 from stillhouse.tasks.heads.words import ENTITY_TAG, entities
 
@@ -26,6 +23,8 @@ def interval(rows: int, statistic: Callable[[np.ndarray], float]) -> list[float]
 
 def share_interval(right: int, rows: int) -> list[float]:
     """Wilson's. The bootstrap would claim certainty where every answer is right."""
+    from scipy import stats
+
     found = stats.binomtest(right, rows).proportion_ci(method="wilson")
     return [float(found.low), float(found.high)]
 
@@ -211,6 +210,8 @@ def ranked(queries: Any, passages: Any, wanted: Sequence[set[int]]) -> dict[str,
 
 
 def _tf_idf(texts: Sequence[str]) -> Any:
+    from sklearn.feature_extraction.text import TfidfVectorizer
+
     return TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", sublinear_tf=True).fit_transform(texts)
 
 
@@ -220,6 +221,8 @@ def _pearson(truth: np.ndarray, guess: np.ndarray) -> float:
 
 
 def _spearman(truth: np.ndarray, guess: np.ndarray) -> float:
+    from scipy import stats
+
     return _pearson(stats.rankdata(truth), stats.rankdata(guess))
 
 
@@ -239,6 +242,8 @@ def _of_counts(hits: int, wanted: int, given: int) -> Metrics:
 
 
 def _per_class(names: Sequence[str], truth: np.ndarray, guess: np.ndarray) -> Metrics:
+    from sklearn.metrics import precision_recall_fscore_support
+
     columns = precision_recall_fscore_support(truth, guess, labels=range(len(names)), zero_division=0)
     return {
         name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import Any
 
-import av
 import numpy as np
 
 from stillhouse.data.media import Media
@@ -43,6 +42,8 @@ def is_mono(media: Media) -> bool:
 
 def stream_audio(media: Media, rate: int, offset: float = 0.0, channel: int | None = None) -> Iterator[np.ndarray]:
     """The first audio track in pieces: one of its channels, or their mean. Raises UnusableRow."""
+    import av
+
     if not (len(media) if isinstance(media, bytes) else media.stat().st_size):
         raise UnusableRow("the audio is empty")
     file = io.BytesIO(media) if isinstance(media, bytes) else str(media.absolute())
@@ -71,7 +72,9 @@ def stream_audio(media: Media, rate: int, offset: float = 0.0, channel: int | No
         raise UnusableRow(f"the audio cannot be decoded ({getattr(error, 'strerror', None) or error})") from error
 
 
-def _frames(opened: Any) -> Iterator[av.AudioFrame]:
+def _frames(opened: Any) -> Iterator[Any]:
+    import av
+
     for packet in opened.demux(audio=0):
         try:
             yield from packet.decode()
@@ -81,8 +84,10 @@ def _frames(opened: Any) -> Iterator[av.AudioFrame]:
                 raise
 
 
-def _resampled(frames: Iterable[av.AudioFrame], rate: int) -> Iterator[np.ndarray]:
+def _resampled(frames: Iterable[Any], rate: int) -> Iterator[np.ndarray]:
     # Joined MP3 files can change rate midway. FFmpeg's own downmix would make stereo 3 dB louder than mono.
+    import av
+
     for (*_, stored), alike in groupby(frames, lambda frame: (frame.format.name, frame.layout.name, frame.sample_rate)):
         if stored < MIN_RATE:
             raise UnusableRow(f"the audio has {stored} samples a second, under the limit of {MIN_RATE:,}")

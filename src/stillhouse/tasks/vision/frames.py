@@ -10,7 +10,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, TypeVar
 
-import av
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
@@ -187,6 +186,8 @@ def _video_frames(media: Media, frames: list[Frame]) -> Iterator[Image.Image]:
 
 @contextmanager
 def _video(media: Media) -> Iterator[tuple[Any, Any]]:
+    import av
+
     try:
         with _opened(media) as file, av.open(file, "r", options=LOCAL_ONLY, metadata_errors="ignore") as it:
             if not it.streams.video:
