@@ -8,11 +8,12 @@ import torch
 from transformers import AutoConfig
 
 from stillhouse.data.example import Example
+from stillhouse.models.devices import cpu_capabilities
 from stillhouse.models.matmul import matmul, uses_onednn
 
 
 def machine(_: dict[str, Any]) -> dict[str, Any]:
-    cuda, cpu = torch.cuda.is_available(), torch.cpu.get_capabilities()
+    cuda, cpu = torch.cuda.is_available(), cpu_capabilities()
     bf16 = torch.cuda.is_bf16_supported(False) if cuda else bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
     dtypes = {"fp32": torch.float32} | ({"bf16": torch.bfloat16} if bf16 else {})
     name = torch.cuda.get_device_name() if cuda else f"{cpu.get('cpu_name')}, {torch.get_num_threads()} threads"

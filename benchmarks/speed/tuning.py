@@ -18,8 +18,8 @@ from stillhouse.commands.surroundings import command
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.sampler import Sampler
 from stillhouse.engines import join_world
+from stillhouse.engines.compiling import compiled
 from stillhouse.losses import chunked
-from stillhouse.losses.fused import fused
 from stillhouse.training.build import assemble, indexed, resolve_run
 from stillhouse.training.loop import update
 from stillhouse.training.state import State
@@ -65,7 +65,7 @@ def choices(trainer: Trainer) -> dict[str, Any]:
         },
         **{f"2^{n} logits a chunk": setting(chunked, "CPU_CHUNK", 2**n) for n in (22, 26)},
         "Forward KL's gradient by hand": setting(objective, "chunk_loss", by_hand),
-        "The loss compiled": setting(objective, "chunk_loss", fused(objective.chunk_loss)),
+        "The loss compiled": setting(objective, "chunk_loss", compiled(objective.chunk_loss, "The loss")),
         "The norms compiled": setting(norm, "forward", torch.compile(norm.forward, dynamic=True)),
     }
 

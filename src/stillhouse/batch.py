@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stillhouse.data.example import Example
+from stillhouse.models.devices import to_device
 
 FACTORS = ("weights", "class_weights", "ce_mask", "kd_mask")
 PER_TARGET = ("positions", "targets", "example_ids", "tasks", "teacher_positions", *FACTORS)
@@ -77,4 +78,4 @@ class Batch:
 def moved(value: Any, device: torch.device) -> Any:
     if type(value) is dict:  # not a model's output, which must keep its class
         return {key: moved(item, device) for key, item in value.items()}
-    return value.to(device, non_blocking=device.type == "cuda") if isinstance(value, Tensor) else value
+    return to_device(value, device) if isinstance(value, Tensor) else value

@@ -8,6 +8,7 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 
 import stillhouse
 from stillhouse.tasks import Task
@@ -64,3 +65,9 @@ def test_two_ranks_under_each_engine_have_the_releases_metrics(expected):
     for name in USUAL:
         on_two_ranks(train_in, Path.cwd(), ENGINES[name] | {"output": name, "cache.dir": f"{name}-cache"})
         assert_metrics(name, expected["stored"])
+
+
+def test_its_last_checkpoint_is_its_model(expected):
+    assert json.loads(Path("run/model/stillhouse.json").read_bytes())["step"] == 2
+    ours, theirs = (stillhouse.load(name).model.state_dict() for name in ("run/checkpoints/step-2", "run"))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)

@@ -11,34 +11,72 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.tasks.vision import tiny_vision
+from tests.devices.tour import COMMANDS, tour
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or not shutil.which("g++") or not torch.__version__.startswith("2.13.0+cpu"),
     reason="the simulated device needs Linux, g++ and the CPU build of torch 2.13",
 )
-TRAIN = "import json, sys, stillhouse; [stillhouse.train(recipe) for recipe in json.loads(sys.argv[1])]"
+DEVICES = {"h100": "cuda", "t4": "cuda", "mps": "mps"}
 
 
-@pytest.mark.parametrize(("profile", "device"), [("h100", "cuda"), ("mps", "mps")])
-def test_text_and_vision_train_offline(recipe, teacher, validation, tmp_path, tmp_path_factory, profile, device):
-    pictures = [{"image": tiny_vision.noise(tmp_path / f"{n}.png", n, (56, 56)), "answer": "yes"} for n in range(2)]
-    pictures = tiny.write_rows(tmp_path / "pictures.jsonl", [row | {"question": "A car?"} for row in pictures])
-    vision = {"model.name": tiny_vision.save(tmp_path / "smol", *tiny_vision.smolvlm()), "vision.max_new_tokens": 3}
-    recipes = {
-        "text": recipe | {"teacher.name": teacher, "data.validation": validation},
-        "vision": recipe | vision | {"data.train": pictures, "data.validation": pictures},
-    }
-    simulated = [
-        one | {"output": str(tmp_path / name), "engine.device": device, "engine.compile": False}
-        for name, one in recipes.items()
-    ]
-    path = [str(Path(__file__).parent / "ghost" / "site"), *filter(None, [os.environ.get("PYTHONPATH")])]
-    variables = {"GHOST": profile, "GHOST_CACHE": str(tmp_path_factory.getbasetemp() / "ghost")}
-    variables |= {"PYTHONPATH": os.pathsep.join(path), "HF_HUB_OFFLINE": "1"}
-    command = [sys.executable, "-c", TRAIN, json.dumps(simulated)]
-    finished = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
-    assert finished.returncode == 0, finished.stderr
-    for name, one in recipes.items():
-        tiny.run(one, tmp_path / f"{name}-cpu")
-        assert tiny.curve(tmp_path / name)[0] == pytest.approx(tiny.curve(tmp_path / f"{name}-cpu")[0], rel=0.02)
+@pytest.fixture(scope="module")
+def simulate(tmp_path_factory):
+    root = Path(__file__).parents[2]
+    path = [root / "tests/devices/ghost/site", root, *filter(None, [os.environ.get("PYTHONPATH")])]
+    built = os.environ.get("GHOST_CACHE") or str(tmp_path_factory.getbasetemp() / "ghost")
+    variables = {"GHOST_CACHE": built, "PYTHONPATH": os.pathsep.join(map(str, path)), "HF_HUB_OFFLINE": "1"}
+
+    def run(profile, module, *arguments, memory=""):
+        own = {"GHOST": profile, "GHOST_MEMORY": str(memory)}
+        command = [sys.executable, "-m", f"tests.devices.{module}", *map(str, arguments)]
+        finished = subprocess.run(command, env=os.environ | variables | own, capture_output=True, text=True)
+        assert finished.returncode == 0, finished.stderr
+        return finished
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def on_the_cpu(tmp_path_factory):
+    return tour("cpu", tmp_path_factory.mktemp("tour"), {"track.samples": 0}, only=["train"])
+
+
+@pytest.mark.parametrize("profile", DEVICES)
+def test_every_command_runs_for_every_kind_of_model(simulate, on_the_cpu, tmp_path, profile):
+    simulate(profile, "tour", DEVICES[profile], tmp_path, "engine.compile=false")
+    found = json.loads((tmp_path / f"{DEVICES[profile]}.json").read_text())
+    failures = [f"{kind}, {name}: {found[kind][name]}" for kind in found for name in COMMANDS]
+    assert not (failures := [one for one in failures if not one.endswith((": ok", ": None"))]), "\n".join(failures)
+    losses = [{kind: one["first loss"] for kind, one in kinds.items()} for kinds in (found, on_the_cpu)]
+    assert losses[0] == pytest.approx(losses[1], rel=0.02)
+
+
+def on_device(recipe, profile, folder, *changes):
+    keys = {"engine.device": DEVICES[profile], "engine.compile": False, "cache.dir": str(folder / "cache")}
+    return json.dumps([recipe | keys | {"output": str(folder / str(n))} | one for n, one in enumerate(changes)])
+
+
+@pytest.mark.parametrize("profile", ["h100", "t4"])
+def test_the_host_waits_twice_in_a_text_update(simulate, recipe, teacher, tmp_path, profile):
+    """For the gradient's norm and for the metrics, however many micro-batches there are."""
+    windowed = tiny.save(tmp_path / "windowed", tiny.causal_lm("mistral", sliding_window=8))
+    taught = {"teacher.name": teacher, "train.epochs": 2}  # live, and then cached
+    runs = on_device(
+        recipe | {"train.micro_batch_tokens": 160}, profile, tmp_path, {}, taught, {"model.name": windowed}
+    )
+    found = json.loads(simulate(profile, "counting", runs).stdout)
+    assert [one["waits"] for one in found] == [[2] * 3, [2] * 6, [2] * 3]
+
+
+@pytest.mark.parametrize("profile", ["t4", "mps"])
+def test_a_third_of_the_memory_gives_the_same_losses(simulate, recipe, tmp_path, profile):
+    rows = tiny.write_rows(tmp_path / "many.jsonl", tiny.sums(64))
+    recipe |= {"data.train": rows, "train.batch_size": 32, "engine.precision": "fp32"}
+    (ample,) = json.loads(simulate(profile, "counting", on_device(recipe, profile, tmp_path / "ample", {})).stdout)
+    runs = on_device(recipe, profile, tmp_path / "tight", {}, {"train.micro_batch_tokens": 4096})
+    tight = simulate(profile, "counting", runs, memory=ample["peak"] / 3e9)
+    derived, halved = json.loads(tight.stdout)
+    assert derived["curve"] == pytest.approx(ample["curve"], rel=1e-4) == halved["curve"]
+    first_run, _, second_run = tight.stderr.partition("The model of step")
+    assert "Out of memory" not in first_run and "Out of memory, so micro-batches now hold" in second_run

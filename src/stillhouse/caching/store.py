@@ -11,8 +11,11 @@ import logging
 import math
 import os
 import shutil
+import threading
 import zlib
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -33,6 +36,7 @@ HEADER_BYTES = 256  # about what an entry takes besides its tensors
 KEEP_FREE = 2e9  # bytes of the disk
 SHARDS, SMALLEST_SHARD = 64, 2**16  # in a full cache; bytes
 BLOCK = 4096
+QUEUED_WRITES = 16  # micro-batches, whose entries hold the device's memory meanwhile
 
 Entry = dict[str, Tensor]
 
@@ -49,6 +53,16 @@ class Store:
         self.full = False
         self.spared = 0  # bytes of the disk that the run's own files will need
         self._counted = False
+        self.lock = threading.RLock()  # around the shelves' records and the claims
+        self._writer = ThreadPoolExecutor(1, "stillhouse-cache")
+        self._writes: deque[Future[None]] = deque()
+
+    def write_later(self, write: Callable[[], None]) -> Future[None]:
+        """In another thread, which then waits for the device in the loop's place. A later call raises its error."""
+        while self._writes and (self._writes[0].done() or len(self._writes) >= QUEUED_WRITES):
+            self._writes.popleft().result()
+        self._writes.append(self._writer.submit(write))
+        return self._writes[-1]
 
     def shelf(self, maker: Any, name: str = "") -> "Shelf":
         """The entries made by `maker`, which is JSON. `name` is for `cache --list`."""
@@ -59,7 +73,12 @@ class Store:
         return Shelf(self, digest(maker), name)
 
     def close(self) -> None:
-        self.claims.close()
+        try:
+            while self._writes:
+                self._writes.popleft().result()
+        finally:
+            self._writer.shutdown()
+            self.claims.close()
 
     def reserve(self, size: int) -> bool:
         """Books room before it is used, so a kill can only leave the count too high. Hold the lock."""
@@ -129,6 +148,7 @@ class Store:
 class Shelf:
     def __init__(self, store: Store, identity: str, name: str) -> None:
         self.identity, self.name = identity, name
+        self._queued: dict[str, Future[None]] = {}
         self.open_in(store)
 
     def open_in(self, store: Store) -> None:
@@ -137,24 +157,38 @@ class Shelf:
 
     def has(self, key: str) -> bool:
         """A quick guess; `get` may still find the entry unusable."""
+        self._wait_for(key)
         return self.shards.shard_of(key) is not None or self._own_file(key).exists()
 
     def get(self, key: str) -> Entry | None:
-        if not self.shards.shard_of(key):
-            self.shards.refresh()
-        if (shard := self.shards.shard_of(key)) is None:
-            return self._from_own_file(key)
-        self.store.claims.add(shard)
-        content = self.shards.read(key)
+        self._wait_for(key)
+        with self.store.lock:
+            if not self.shards.shard_of(key):
+                self.shards.refresh()
+            if (shard := self.shards.shard_of(key)) is None:
+                return self._from_own_file(key)
+            self.store.claims.add(shard)
+            content = self.shards.read(key)
         return None if content is None else load(content)
 
     def put(self, entries: Mapping[str, Entry]) -> None:
         """All or none. A micro-batch rounds by its shape: after a kill, the same one must run again to be exact."""
         if self.store.full or not entries:
             return
+        if all(tensor.is_cpu for entry in entries.values() for tensor in entry.values()):
+            self._write(entries)
+            return
+        waiting = {key: write for key, write in self._queued.items() if not write.done()}
+        self._queued = waiting | dict.fromkeys(entries, self.store.write_later(lambda: self._write(entries)))
+
+    def _wait_for(self, key: str) -> None:
+        if write := self._queued.get(key):
+            write.result()
+
+    def _write(self, entries: Mapping[str, Entry]) -> None:
         contents = {key: _serialized(entry) for key, entry in entries.items()}
         try:
-            with locked(self.store.home):
+            with self.store.lock, locked(self.store.home):
                 self.shards.refresh()
                 if new := {key: content for key, content in contents.items() if not self.shards.shard_of(key)}:
                     self._append(new)

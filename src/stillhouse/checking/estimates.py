@@ -19,12 +19,12 @@ from stillhouse.checking.trial import Load, Times, Trial
 from stillhouse.config.engine import launcher_number
 from stillhouse.data.sampler import Sampler
 from stillhouse.run.metrics import memory
+from stillhouse.training import advice
 from stillhouse.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
 TIGHT = 0.9  # of the memory that is there
-LESS_MEMORY = "Lower train.micro_batch_tokens or data.max_length, or set train.gradient_checkpointing=true."
 
 
 def estimate(
@@ -77,7 +77,7 @@ def _memory(trainer: Trainer) -> dict[str, float]:
     for prefix, place in (("", "host"), ("device_", "device")):
         peak, available = found.get(f"{prefix}peak_memory_gb"), found.get(f"{prefix}memory_available_gb")
         if peak and available and peak > TIGHT * available:
-            log.warning(f"The trial took {peak:.1f} of the {place}'s {available:.1f} GB. {LESS_MEMORY}")
+            log.warning(f"The trial took {peak:.1f} of the {place}'s {available:.1f} GB. {advice.for_memory('check')}")
     return found
 
 

@@ -65,7 +65,7 @@ def weigh(trainer: Trainer, sampler: Sampler) -> Load:
     def weight(position: int) -> tuple[int, int]:
         own = sizes[sampler[position]]
         batches = [own[numbers] for rank in trainer.loader.split(own.tolist()) for numbers in rank]
-        return max(one.sum() if trainer.task.packs else len(one) * one.max() for one in batches), own.sum()
+        return max(trainer.loader.cost(one.tolist()) for one in batches), own.sum()
 
     candidates = {*np.lexsort((totals, largest))[-CANDIDATES:], *np.argsort(totals)[-CANDIDATES:]}
     heaviest = max(positions[sorted(candidates)].tolist(), key=weight)

@@ -1,4 +1,4 @@
-"""The `export` command."""
+"""The `export` and `convert` commands."""
 
 import json
 import signal
@@ -26,6 +26,7 @@ def export(
     overrides: Keys = None,
     quantize: Annotated[str | None, typer.Option(metavar="TYPE", help=QUANTIZE)] = None,
     data: Annotated[str | None, typer.Option(metavar="FILE", help="Inputs to compare on. Default: the run's.")] = None,
+    upload: Annotated[str | None, typer.Option(metavar="OWNER/NAME", help="Send it to the hub, as private.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a model for another runtime, load it there, and compare it with the trained one."""
@@ -34,10 +35,26 @@ def export(
     # As an exception, SIGTERM too stops llama-server and removes what was half written.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        metrics = export(run, overrides or [], format=format, output=output, quantize=quantize, data=data)
+        metrics = export(
+            run, overrides or [], format=format, output=output, quantize=quantize, data=data, upload=upload
+        )
     finally:
         signal.signal(signal.SIGTERM, before)
     print(json.dumps(metrics) if as_json else "\n".join((_scored_lines if format == "onnx" else _lines)(metrics)))
+    if upload and not as_json:
+        print(f"It is uploaded to {metrics['uploaded']}")
+
+
+@app.command()
+def convert(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model or adapter folder, or a hub id.")],
+    output: Annotated[str, typer.Option(metavar="DIR", help="A new or empty folder.")],
+    revision: Annotated[str | None, typer.Option(help="For a hub id: a branch, tag or commit.")] = None,
+) -> None:
+    """Copy a model whose weights are in .bin files to safetensors, without running any code in them."""
+    from stillhouse.commands.convert import convert
+
+    print(f"The model is in {convert(model, output, revision)}")
 
 
 def _scored_lines(metrics: dict[str, Any]) -> Iterator[str]:

@@ -15,6 +15,7 @@ from stillhouse.exporting.gguf import Gguf
 from stillhouse.exporting.merged import Merged
 from stillhouse.exporting.onnx import Onnx
 from stillhouse.exporting.samples import Samples, run_of, samples_of
+from stillhouse.exporting.upload import Upload
 from stillhouse.run.files import check_vacant, new_folder, replacing
 from stillhouse.training.build import resolve_run
 
@@ -30,16 +31,19 @@ def export(
     output: str | Path,
     quantize: str | None = None,
     data: str | Path | None = None,
+    upload: str | None = None,
 ) -> dict[str, Any]:
     """Writes a run, model or adapter as `merged`, `gguf`, `ctranslate2` or `onnx`, and returns its metrics.
 
     `data` holds the inputs to compare on; the default is the run's own. A mismatch raises StillhouseError.
+    `upload` is a repository on the hub, as `owner/name`.
     """
     if (kind := FORMATS.get(format)) is None:
         raise InputError(f"--format: there is no format '{format}'. Choose {', '.join(FORMATS)}.")
     if quantize is not None and (quantize := quantize.lower()) not in kind.quantizations:
         raise InputError(f"--quantize: {format} has no type '{quantize}'. Choose {', '.join(kind.quantizations)}.")
     with command("export"), new_folder(output) as target, torch.no_grad():
+        hub = Upload(upload) if upload else None
         recipe = recipe_for("export", run, overrides, (*LOADING, *ROWS))
         trained = run_of(recipe.model.name)
         if trained and Path(output).expanduser().resolve().is_relative_to(recipe.model.name):
@@ -57,4 +61,6 @@ def export(
             metrics = {"format": format, "quantize": quantize} | writer.write(aside)
             (aside / "export.json").write_text(json.dumps({"version": VERSION} | metrics, indent=1), encoding="utf-8")
             check_vacant(target)
+        if hub:
+            metrics["uploaded"] = hub.send(target)
     return metrics | {"output": str(target)}

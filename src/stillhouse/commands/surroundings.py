@@ -11,21 +11,11 @@ from transformers.utils import logging as transformers_logging
 from stillhouse.errors import InputError, StillhouseError, disk_explained, first_line, lacks_memory
 from stillhouse.models.hub import hub_remedy, hub_session
 from stillhouse.terminal import show_notices
+from stillhouse.training import advice
 
 # On a CPU, torch and oneDNN each keep a kernel for the last 1,024 shapes, and most batches have new ones: that grew
 # a Whisper run by 20 MB a step. 64 hold a batch's shapes. Both are read when the first matmul is made.
 KERNEL_CACHES = {"LRU_CACHE_CAPACITY": "64", "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "64"}
-SMALLER = "engine.precision=bf16 or model.quantize=4"
-LESS_MEMORY = {
-    "train": "Lower train.micro_batch_tokens or data.max_length, or set train.gradient_checkpointing=true or "
-    "lora.rank=16, or shard with engine.name=fsdp. Saved checkpoints are intact.",
-    "eval": f"Lower train.micro_batch_tokens or data.max_length, or set {SMALLER}.",
-    "predict": f"Lower train.batch_size or --max-new-tokens, or set {SMALLER}.",
-    "label": f"Lower train.batch_size, or set {SMALLER}. The answers so far are saved.",
-    "shrink": "Lower --examples or data.max_length, or set engine.precision=bf16 or engine.device=cpu.",
-    "distill": "Set engine.precision=bf16 or teacher.quantize=4. The stages that have finished are saved.",
-    "export": "It holds the model in fp32, at 4 bytes a parameter. Close other programs, or use a larger machine.",
-}
 
 
 @contextmanager
@@ -39,6 +29,7 @@ def command(name: str = "train") -> Iterator[None]:
     # To see whether a model is DeepSpeed's, `save_pretrained` would import it: seconds, and a warning on stdout.
     installed = unwrapping.is_deepspeed_available
     unwrapping.is_deepspeed_available = lambda: "deepspeed" in sys.modules
+    advice.RUNNING.set(None)
     try:
         with disk_explained(), hub_session():
             yield
@@ -46,7 +37,7 @@ def command(name: str = "train") -> Iterator[None]:
         raise
     except Exception as error:
         if lacks_memory(error):
-            raise StillhouseError(f"Out of memory: {first_line(error)}\n{LESS_MEMORY[name]}") from error
+            raise StillhouseError(f"Out of memory: {first_line(error)}\n{advice.for_memory(name)}") from error
         if remedy := hub_remedy(error):
             raise InputError(f"A download failed: {first_line(error)}\n{remedy}") from error
         raise

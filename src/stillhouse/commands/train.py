@@ -10,15 +10,15 @@ from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.config.deepspeed import merge_deepspeed
 from stillhouse.config.engine import launcher_number
-from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_training_recipe
+from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_recipe, load_training_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.splits import Splits, check_usable, default_share, with_absolute_data
 from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
-from stillhouse.models.loading import located, weights_digest
+from stillhouse.models.loading import weights_digest
 from stillhouse.reporting.trackers import check_trackers
-from stillhouse.run.checkpoint import steps_in
+from stillhouse.run.checkpoint import read_checkpoint, run_holding, steps_in
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import free_memory
 from stillhouse.training.build import RunSpec, assemble, indexed, resolve_run
@@ -26,6 +26,7 @@ from stillhouse.training.checkpointer import Checkpointer
 from stillhouse.training.loop import run_loop
 from stillhouse.training.metadata import saved_step
 from stillhouse.training.reporter import Reporter
+from stillhouse.training.snapshots import model_location
 from stillhouse.training.state import State
 from stillhouse.training.trainer import Trainer
 
@@ -61,7 +62,7 @@ def train(recipe: RecipeLike = None, overrides: Overrides = ()) -> Result:
         reporter = Reporter(run, splits, world, folder)
         with ExitStack() as loaded:
             trainer = load_models(run, world, splits, sampler, folder, loaded)
-            with Checkpointer(trainer, folder, sampler.steps) as checkpointer, reporter.training(sampler.steps):
+            with Checkpointer(trainer, folder, sampler) as checkpointer, reporter.training(sampler.steps):
                 state = run_loop(trainer, sampler, checkpointer)
         del trainer, checkpointer  # the report loads its own models, into the memory that these had
         _conclude(run, state, sampler)
@@ -95,21 +96,29 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
         run.task.review(splits)
     sampler = Sampler(splits.train, recipe.data, recipe.train)
     world.lead(lambda: folder.check_model_is_kept(saved_step(folder.model), sampler.steps))
+    world.lead(lambda: _check_branch(recipe, folder, sampler.steps))
     return run, splits, sampler
 
 
 def load_models(
     run: RunSpec, world: World, splits: Splits, sampler: Sampler, folder: RunFolder, held: ExitStack
 ) -> Trainer:
-    trainer = assemble(run, world, splits, resumes=world.lead(lambda: bool(steps_in(folder.checkpoints))))
+    resumes = bool(run.recipe.train.branch_from) or world.lead(lambda: bool(steps_in(folder.checkpoints)))
+    trainer = assemble(run, world, splits, resumes)
     held.callback(trainer.engine.close)
     recipe, digests = run.recipe, _digests(splits)  # nothing is derived after this
     sources = filter(None, (run.task.student, run.task.teacher, *(trainer.teacher.sources if trainer.teacher else ())))
     weights = {f"{source.key}.name": weights_digest(source) for source in sources}
     _check_ranks_agree(world, weights)
     world.lead(lambda: folder.check_same_run(recipe, digests, weights))
+    world.lead(lambda: _check_branch(recipe, folder, sampler.steps, weights))
     world.lead(lambda: folder.describe(recipe, digests, weights))
     _warn_of_memory(trainer)
+    if recipe.train.batch_size < world.size:
+        log.warning(
+            f"train.batch_size is {recipe.train.batch_size} over all {world.size} ranks, so some have nothing to do. "
+            f"Raise it to {world.size} or more, or start fewer ranks."
+        )
     if recipe.optim.warmup > sampler.steps:
         log.warning("optim.warmup is longer than the run's %d steps, so optim.lr is never reached.", sampler.steps)
     if recipe.train.max_steps and (epochs := sampler.epochs_at(sampler.steps)) > MANY_EPOCHS:
@@ -145,11 +154,30 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
     output = Path(recipe.output or "").expanduser().resolve()
     names = {"model.name": recipe.model.name, "model.adapter": recipe.model.adapter}
     names |= {f"{key}.name": teacher.name for key, teacher in recipe.all_teachers.items()}
-    models = {key: located(name, key) for key, name in names.items() if name}
+    with command():
+        models = {key: model_location(name, key) for key, name in names.items() if name}
     for name in models.values():
         if Path(name) in (output, output / "model"):
             raise InputError(f"output: the run would write over {name}, which it reads. Choose another folder.")
-    return with_absolute_data(recipe.updated(models | {"output": str(output)}))
+    paths = {"output": str(output)}
+    if recipe.train.branch_from:
+        paths["train.branch_from"] = str(Path(recipe.train.branch_from).expanduser().resolve())
+    return with_absolute_data(recipe.updated(models | paths))
+
+
+def _check_branch(recipe: Recipe, folder: RunFolder, steps: int, weights: dict[str, str] | None = None) -> None:
+    """Until this run has a checkpoint of its own. `weights` are the models' digests, once they are loaded."""
+    if not recipe.train.branch_from or steps_in(folder.checkpoints):
+        return
+    path, key = Path(recipe.train.branch_from), "train.branch_from"
+    if (parent := run_holding(path)) is None:
+        raise InputError(f"{key}: {path} is not a run's checkpoint. Name one as RUN/checkpoints/step-N.")
+    if weights is None:
+        if (step := read_checkpoint(path, key).step) >= steps:
+            raise InputError(f"{key} is at step {step}, and this run ends at {steps}. Raise train.epochs or max_steps.")
+    elif RunFolder(parent).starting_weights().get("model.name") not in (None, weights["model.name"]):
+        began = load_recipe(parent / "recipe.yaml").model.name
+        raise InputError(f"{key}: that run began from other weights. Set model.name={began}.")
 
 
 def _check_best_by(run: RunSpec) -> None:
@@ -205,6 +233,6 @@ def _conclude(run: RunSpec, state: State, sampler: Sampler) -> None:
         keys, remedy = ["loss", *keys, *run.task.scores], "Lower optim.lr, or mix in general data with data.mix."
     for name, after in state.best.items():
         for key in dict.fromkeys(keys):
-            old, new = state.first[name].get(key), after.get(key)
+            old, new = state.first.get(name, {}).get(key), after.get(key)
             if old is not None and new is not None and run.task.direction(key) * (new - old) > 0:
                 log.warning(f"Training made '{name}' worse: {key} went from {old:.4f} to {new:.4f}. {remedy}")

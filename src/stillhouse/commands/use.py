@@ -17,13 +17,15 @@ from stillhouse.engines import join_world
 from stillhouse.engines.single import DTYPES
 from stillhouse.engines.world import choose_device
 from stillhouse.errors import InputError
-from stillhouse.models.loading import PRESETS, located
+from stillhouse.models.loading import PRESETS
+from stillhouse.run.checkpoint import run_holding
 from stillhouse.tasks import Task
 from stillhouse.tasks.inputs import Verbatim, names_rows
 from stillhouse.tasks.text.predicting import Decoding, predict_replies
 from stillhouse.tasks.text.task import Text
 from stillhouse.training.build import resolve_run
 from stillhouse.training.metadata import COLUMNS, saved_settings
+from stillhouse.training.snapshots import model_location
 
 # The keys that bear on a command that reads a model, or rows for it.
 LOADING = ("model.revision", "model.attention", "model.trust_remote_code")
@@ -152,7 +154,7 @@ def recipe_for(
     elif str(model) in PRESETS and not Path(model).is_dir():
         raise InputError(f"MODEL: the preset {model} has no weights. Train it, and name that run's folder.")
     else:
-        name = located(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
+        name = model_location(f"./{model}" if str(model) in PRESETS else str(model), "MODEL")
         revision = load_recipe({"model.name": name}, overrides).model.revision
         patterns = [key for kind in Task.known for key in kind.kept_keys]
         kept = saved_settings(name, patterns + [COLUMNS] * (command == "predict"), revision)
@@ -164,4 +166,7 @@ def recipe_for(
             raise InputError(f"{key} does not apply to {command}. Use --max-new-tokens.")
         if key in TRAINING or not any(fnmatchcase(key, pattern) for pattern in read):
             raise InputError(f"{key} does not apply to {command}. Remove it, or see `stillhouse {command} --help`.")
-    return load_recipe(kept | {"model.name": name}, overrides)
+    recipe = load_recipe(kept | {"model.name": name}, overrides)
+    others = {"model.adapter": recipe.model.adapter, "teacher.name": recipe.teacher and recipe.teacher.name}
+    checkpoints = {key: one for key, one in others.items() if one and run_holding(Path(one).resolve())}
+    return recipe.updated({key: model_location(one, key) for key, one in checkpoints.items()})

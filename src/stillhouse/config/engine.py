@@ -27,7 +27,7 @@ class Engine(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
     """The precision of matmuls. Default: bf16 on GPUs that have it, fp16 on older ones, else fp32."""
     compile: Literal["auto"] | bool = "auto"
-    """Fuse the loss's element-wise steps with `torch.compile`. Default: on CUDA."""
+    """Fuse element-wise steps with `torch.compile`: the loss's, and a dense text model's blocks'. Default: on CUDA."""
 
     @property
     def kind(self) -> str:

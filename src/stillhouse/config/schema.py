@@ -167,7 +167,7 @@ class Taid(Section):
     start: float = Field(default=0.4, ge=0, le=1)
     """The teacher's share `t` of the target at the first step."""
     end: float = Field(default=1.0, ge=0, le=1)
-    """`t` at the last step."""
+    """The ceiling of `t`, which it reaches after the last update. That update's own `t` is one step short."""
     alpha: float = Field(default=5e-4, ge=0)
     """The step size of the adaptive part."""
     beta: float = Field(default=0.99, ge=0, lt=1)
@@ -219,7 +219,7 @@ class Train(Section):
     micro_batch_size: int | None = Field(default=None, ge=1)
     """The most examples in one forward pass. It changes memory and speed; dropout aside, not the result."""
     micro_batch_tokens: int | None = Field(default=None, ge=1)
-    """The most tokens in one forward pass. Default: 4,096; on a CPU 512, without `micro_batch_size` or cached audio."""
+    """The most tokens in one forward pass. Default: what a GPU's memory holds; on a CPU, 512 of text."""
     epochs: float = Field(default=1.0, gt=0)
     """Passes over the data."""
     max_steps: int | None = Field(default=None, ge=1)
@@ -235,7 +235,11 @@ class Train(Section):
     save_every: int | None = Field(default=None, ge=1)
     """Steps between checkpoints. Default: every ten minutes."""
     keep: int = Field(default=2, ge=1)
-    """How many checkpoints to keep."""
+    """How many of the newest checkpoints to keep."""
+    keep_epochs: bool = False
+    """Also save a checkpoint at the end of each epoch, and never remove those."""
+    branch_from: Text | None = None
+    """Another run's `checkpoints/step-N`. This run starts at that step, with its weights and optimizer state."""
     patience: int | None = Field(default=None, ge=1)
     """Stop after this many validations without a better score."""
     best_by: Text = "loss"

@@ -9,13 +9,14 @@ from typing import Any
 from stillhouse.config.loading import load_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
-from stillhouse.models.loading import find_model, located
+from stillhouse.models.loading import find_model
 from stillhouse.models.saved_head import saved_head
 from stillhouse.pruning.request import parameters_for
 from stillhouse.tasks import Task
 from stillhouse.tasks.heads.choice import choose_head
 from stillhouse.tasks.text.structured import JsonSchema
 from stillhouse.training.build import resolve_run
+from stillhouse.training.snapshots import model_location
 
 log = logging.getLogger(__name__)
 
@@ -69,8 +70,8 @@ class Job:
         self.url: str | None = self.keys.get("teacher.url")
         if self.url and not self.student:
             raise InputError("teacher.url: a served model has no weights to shrink. Name a student with --student.")
-        self.teacher = self.teacher if self.url else located(self.teacher, "TEACHER")
-        self.student = self.student and located(self.student, "--student")
+        self.teacher = self.teacher if self.url else model_location(self.teacher, "TEACHER")
+        self.student = self.student and model_location(self.student, "--student")
         self.size = None if self.student else self.size or 0.5
         if self.prompt:
             self.keys |= {f"data.tasks.{TASK}.prompt": self.prompt, "data.task": TASK}

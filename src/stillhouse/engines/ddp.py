@@ -1,5 +1,6 @@
 """Data parallelism: every rank holds everything, and gradients are reduced once per update."""
 
+import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
@@ -11,6 +12,10 @@ from torch.nn.parallel import DistributedDataParallel
 from stillhouse.config.schema import Recipe
 from stillhouse.engines.single import Engine, T
 from stillhouse.engines.world import World
+
+SYNC_BUFFERS = "forward_sync_buffers"
+if SYNC_BUFFERS not in inspect.signature(DistributedDataParallel).parameters:  # as in torch 2.10
+    SYNC_BUFFERS = "broadcast_buffers"
 
 
 class _WithSpare(nn.Module):
@@ -30,9 +35,8 @@ class Ddp(Engine):
     def __init__(self, recipe: Recipe, world: World, student: nn.Module) -> None:
         super().__init__(recipe, world, student)
         # Which weights are used can differ by rank: a micro-batch without images, an expert without tokens.
-        self.wrapped = DistributedDataParallel(
-            _WithSpare(student), forward_sync_buffers=False, find_unused_parameters=True, gradient_as_bucket_view=True
-        )
+        options: dict[str, Any] = {"find_unused_parameters": True, "gradient_as_bucket_view": True, SYNC_BUFFERS: False}
+        self.wrapped = DistributedDataParallel(_WithSpare(student), **options)
 
     def accumulate(self, work: Callable[..., tuple[Tensor, T]], *arguments: Any, last: bool) -> T:
         with nullcontext() if last else self.wrapped.no_sync():

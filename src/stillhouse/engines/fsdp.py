@@ -80,7 +80,7 @@ def shard(engine: Engine, root: nn.Module, teaches: bool) -> nn.Module:
     for unit in _units(root):
         unit.set_gradient_divide_factor(1.0)
         unit.set_force_sum_reduction_for_comms(True)
-        unit.set_reduce_scatter_unused_params(True, recurse=False)
+        _reduce_unused_weights(unit)
     for module in root.modules():
         if hasattr(module, "generate"):  # on seeing this mark, transformers generates in step with the other ranks
             module._is_fsdp_managed_module = False  # type: ignore[assignment]
@@ -100,8 +100,36 @@ def inference(root: Any, alone: bool) -> Iterator[None]:
     yield
     for block in blocks:
         block.set_reshard_after_forward(True, recurse=False)
-    root.reset_iter_state()  # reshards, and forgets the order of calls, which only a backward pass would clear
+    _forget_pass(root)
 
 
-def _units(root: nn.Module) -> list[FSDPModule]:
+def _forget_pass(root: Any) -> None:
+    """Reshards, and forgets the order of calls, which only a backward pass would clear."""
+    if hasattr(root, "reset_iter_state"):
+        root.reset_iter_state()
+        return
+    for unit in _units(root):  # torch 2.10
+        unit.reshard()
+        if group := unit._get_fsdp_state()._fsdp_param_group:
+            group._post_forward_indices.clear()
+    root._get_fsdp_state()._comm_ctx.post_forward_order.clear()
+
+
+def _reduce_unused_weights(unit: Any) -> None:
+    """As zeros. Otherwise ranks that used different weights would reduce buffers of different sizes."""
+    if hasattr(unit, "set_reduce_scatter_unused_params"):
+        unit.set_reduce_scatter_unused_params(True, recurse=False)
+    elif group := unit._get_fsdp_state()._fsdp_param_group:  # torch 2.10
+        reduce = group.post_backward
+
+        def with_zeros(*arguments: Any) -> None:
+            for weight in (getattr(one, "_unsharded_param", None) for one in group.fsdp_params):
+                if weight is not None and weight.requires_grad and weight.grad is None:
+                    weight.grad = torch.zeros_like(weight)
+            reduce(*arguments)
+
+        group.post_backward = with_zeros
+
+
+def _units(root: nn.Module) -> list[Any]:
     return [module for module in root.modules() if isinstance(module, FSDPModule)]

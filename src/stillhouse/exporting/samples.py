@@ -92,9 +92,10 @@ class Samples:
 
 
 def run_of(model: str) -> Recipe | None:
-    """The recipe of the run whose `model` folder this is."""
-    run = Path(model).parent
-    is_run = Path(model).is_dir() and Path(model).name == "model" and (run / "run.json").exists()
+    """The recipe of the run whose `model`, or one of whose `models`, this is."""
+    path = Path(model)
+    run = path.parent.parent if path.parent.name == "models" else path.parent
+    is_run = path.is_dir() and (path.name == "model" or run != path.parent) and (run / "run.json").exists()
     return load_recipe(run / "recipe.yaml") if is_run and (run / "recipe.yaml").exists() else None
 
 

@@ -17,6 +17,7 @@ from stillhouse.labelling.journal import Journal
 from stillhouse.models.loading import weights_digest
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Label, Question, labeller_for
+from stillhouse.training import advice
 from stillhouse.training.build import resolve_run
 
 SORTED_BATCHES = 16  # the batches that are read ahead, so that questions of like size go together
@@ -54,12 +55,10 @@ class LocalModel:
         labeller = self.reader if options is self.reader.options else labeller_for(self.task, options)
         waiting, size = iter(questions), self.batch_size
         while ahead := dict(islice(waiting, SORTED_BATCHES * size)):
-            order = sorted(ahead, key=lambda key: -ahead[key].size)
-            for start in range(0, len(order), size):
-                keys = order[start : start + size]
-                answers = labeller.answer(self.model, [ahead[key] for key in keys], size)
-                if not all(math.isfinite(one.confidence or 0) for labels in answers for one in labels):
+            keys = list(ahead)
+            for answers in labeller.answer_all(self.model, list(ahead.values()), size):
+                if not all(math.isfinite(one.confidence or 0) for labels in answers.values() for one in labels):
                     raise StillhouseError(
-                        "The model's output is not finite. In fp16, try engine.precision=bf16 or fp32."
+                        f"The model's output is not finite. Check its weights.{advice.for_overflow(self.task.recipe)}"
                     )
-                yield dict(zip(keys, answers, strict=True))
+                yield {keys[number]: labels for number, labels in answers.items()}

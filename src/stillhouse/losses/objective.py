@@ -45,7 +45,7 @@ class Objective(ModelWrapper):
         self.projections = nn.ModuleList(map(_projection, self.widths(), teacher.state_widths if teacher else []))
         self.terms = nn.ModuleDict({name: term_named(name)(settings, match) for name in weights})
         self.token_metrics = token_metrics.TokenMetrics(match)
-        self.chunk_loss: Callable[..., Tensor] = self._chunk_loss  # `fused` may replace it
+        self.chunk_loss: Callable[..., Tensor] = self._chunk_loss  # `engine.compile` may replace it
 
     def named_terms(self) -> dict[str, LossTerm]:
         return {name: cast(LossTerm, self.terms[name]) for name in self.weights}
@@ -183,7 +183,7 @@ def add_up(parts: list[Sums], over_ranks: Callable[[Tensor], Tensor]) -> Sums:
 
 
 def _chunk(logits: Tensor, teacher: Tensor | None, top: Any, rows: dict[str, Tensor]) -> Chunk:
-    """Logits are widened here, inside what `fused` compiles."""
+    """Logits are widened here, inside what is compiled."""
     logits = widened(logits)
     teacher = None if teacher is None else widened(teacher)
     top_k = TopK(*top) if top else None

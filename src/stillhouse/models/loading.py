@@ -30,6 +30,10 @@ log = logging.getLogger(__name__)
 
 # Shapes without weights: for each, what makes its configuration, and its tokenizer from that.
 PRESETS = {"rna-small": (RnaConfig, lambda config: rna_tokenizer(config.max_position_embeddings))}
+PICKLED = (
+    "Only safetensors weights are loaded, as pickled ones can run code. Convert them first, safely, with "
+    "`stillhouse convert MODEL --output DIR`."
+)
 UNLOADABLE = (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError)
 
 
@@ -80,8 +84,8 @@ def explained(key: str, what: str) -> Iterator[None]:
             remedy = hub
         elif "trust_remote_code" in text:
             remedy = f"If you trust its code, set {key.rsplit('.', 1)[0]}.trust_remote_code=true."
-        elif "named model.safetensors" in text:
-            remedy = "Only safetensors weights are loaded, as pickled ones can run code. Convert them first."
+        elif "named model.safetensors" in text or "named adapter_model.safetensors" in text:
+            remedy = PICKLED
             if not Path(what).exists():  # transformers says the same when it gets no answer
                 remedy = f"The hub cannot be reached, or has no such file. Check the network. {remedy}"
         elif "size mismatch" in text:
@@ -270,10 +274,7 @@ def _refuse_pickles(source: ModelSource) -> None:
         index = optional_file(source.base, named)
         files = list(json.loads(index.read_bytes())["weight_map"].values()) if index else []
     if pickled := [file for file in files if not file.endswith(".safetensors")]:
-        raise InputError(
-            f"{source.key}.name: {source.base} has its weights in {pickled[0]}. Only safetensors weights are loaded, "
-            "as pickled ones can run code. Convert them first."
-        )
+        raise InputError(f"{source.key}.name: {source.base} has its weights in {pickled[0]}. {PICKLED}")
 
 
 def _without_hub_kernels(config: Any) -> None:

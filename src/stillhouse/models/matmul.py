@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stillhouse.models.devices import cpu_capabilities
+
 SMALLEST = 2**23  # multiplications; below this, setting up oneDNN's kernel costs more than it saves
 BLOCK = 2048  # rows
 
@@ -23,11 +25,13 @@ def uses_onednn() -> bool:
         return False
     if choice := os.environ.get("STILLHOUSE_ONEDNN"):
         return choice != "0"
-    cpu = torch.cpu.get_capabilities()
+    cpu = cpu_capabilities()
     return "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
 
 
 def _suits(rows: Tensor, weight: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False
     plain = rows.is_cpu and rows.dtype == weight.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return plain and rows.numel() * len(weight) >= SMALLEST and uses_onednn()
 

@@ -53,6 +53,11 @@ class Run:
         return max([0, *(row["step"] for row in self.train[-1:]), *(max(rows) for rows in self.validation.values())])
 
     @property
+    def first_step(self) -> int:
+        branch = self.recipe.train.branch_from
+        return int(branch.rpartition("-")[2]) if branch else 0
+
+    @property
     def base(self) -> str:
         return short_name(self.recipe.model.name)
 
@@ -75,7 +80,7 @@ class Run:
         """One model's metrics on one set, flat: a task's are `tasks.TASK.METRIC`."""
         rows = self.validation.get(name, {})
         if role != "teacher":
-            return flatten(rows.get(0 if role == "before" else self.step or -1, {}))
+            return flatten(rows.get(self.first_step if role == "before" else self.step or -1, {}))
         teacher_metrics = {}
         for key, value in flatten(rows[min(rows)] if rows else {}).items():
             place, dot, metric = key.rpartition(".")

@@ -5,6 +5,7 @@ with whole tensors by parameter name. Nothing is pickled. Version 1 held AdamW's
 holds any optimizer's and every loss term's.
 
 Tensors are named `weight/NAME` and, for AdamW, `exp_avg/NAME` and `exp_avg_sq/NAME`. Checksums are CRC-32.
+A checkpoint with a file named `keep` is never rotated out.
 """
 
 import json
@@ -12,7 +13,7 @@ import logging
 import re
 import zlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stillhouse.errors import InputError
-from stillhouse.run.files import remove, replacing, writing
+from stillhouse.run.files import flush, remove, replacing, writing
 
 log = logging.getLogger(__name__)
 
 VERSION = 2
 FILE_BYTES = 2**28  # so that saving a sharded model holds only this much at a time
+KEEP = "keep"
+DAMAGE = (OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass
@@ -34,6 +37,15 @@ class Checkpoint:
     folder: Path
     state: dict[str, Any]
     places: dict[str, str]  # the file of each tensor
+    checksums: dict[str, int]
+
+    @property
+    def step(self) -> int:
+        return self.state["loop"]["step"]
+
+    @property
+    def digest(self) -> str:
+        return f"{zlib.crc32(json.dumps(self.checksums, sort_keys=True).encode()):08x}"
 
     def read(self, name: str) -> Tensor:
         if name not in self.places:
@@ -42,36 +54,81 @@ class Checkpoint:
             return file.get_tensor(name)
 
 
+@dataclass
+class Written:
+    """One rank's files."""
+
+    places: dict[str, str] = field(default_factory=dict)
+    checksums: dict[str, int] = field(default_factory=dict)
+
+
 def steps_in(folder: Path) -> list[Path]:
     """Oldest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: int(path.name[5:]))
 
 
-def save_checkpoint(target: Path, tensors: Iterable[tuple[str, Tensor]], state: dict[str, Any], keep: int) -> None:
-    with replacing(target) as aside:
-        aside.mkdir(parents=True)
-        places: dict[str, str] = {}
-        checksums: dict[str, int] = {}
-        pending: dict[str, Tensor] = {}
+def run_holding(path: Path) -> Path | None:
+    """The run, if this is the path of one of its checkpoints."""
+    is_step = re.fullmatch(r"step-\d+", path.name) and path.parent.name == "checkpoints"
+    return path.parents[1] if is_step and (path.parents[1] / "recipe.yaml").is_file() else None
 
-        def write() -> None:
-            name = f"tensors-{len(checksums):05}.safetensors"
-            save_file(pending, aside / name)
-            checksums[name] = _checksum(aside / name)
-            places.update(dict.fromkeys(pending, name))
+
+def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], rank: int = 0, ranks: int = 1) -> Written:
+    """Every rank is given all the tensors, and the files are dealt out in turn.
+
+    Each holds its file back until all have one, so that they write at the same time.
+    """
+    written, pending = Written(), dict[str, Tensor]()
+    number = size = 0
+
+    def write() -> None:
+        if pending:
+            name = written.places[next(iter(pending))]
+            save_file(pending, folder / name)
+            flush(folder / name)
+            written.checksums[name] = _checksum(folder / name)
             pending.clear()
 
-        for name, tensor in tensors:
-            if sum(held.nbytes for held in pending.values()) >= FILE_BYTES:
+    for name, tensor in tensors:
+        if size >= FILE_BYTES:
+            number, size = number + 1, 0
+            if number % ranks == 0:
                 write()
-            pending[name] = tensor.cpu().contiguous()
-        write()
-        header = {"version": VERSION, "state": state, "checksums": checksums, "tensors": places}
+        size += tensor.nbytes
+        if number % ranks == rank:
+            pending[name], written.places[name] = tensor.cpu().contiguous(), f"tensors-{number:05}.safetensors"
+    write()
+    return written
+
+
+def finish_checkpoint(
+    draft: Path, target: Path, parts: list[Written], state: dict[str, Any], keep: int, for_good: bool = False
+) -> None:
+    """Makes the folder of tensors a checkpoint, and removes all but the newest `keep` of those not kept for good."""
+    header = {"version": VERSION, "state": state}
+    header["checksums"] = {name: checksum for part in parts for name, checksum in part.checksums.items()}
+    header["tensors"] = {name: file for part in parts for name, file in part.places.items()}
+    with replacing(target) as aside:
+        draft.rename(aside)
         (aside / "state.json").write_text(json.dumps(header, indent=1), encoding="utf-8")
+        if for_good or (target / KEEP).exists():
+            (aside / KEEP).touch()
     with writing(target.parent):
         for old in steps_in(target.parent)[:-keep]:
-            remove(old.rename(old.with_name(f".{old.name}.partial")))
+            if not (old / KEEP).exists():
+                remove(old.rename(old.with_name(f".{old.name}.partial")))
+
+
+def read_checkpoint(path: Path, key: str) -> Checkpoint:
+    """One that the user has named."""
+    if not (path / "state.json").exists():
+        found = ", ".join(one.name for one in steps_in(path.parent)) or "none"
+        raise InputError(f"{key}: {path} is no checkpoint. Those in {path.parent} are: {found}.")
+    try:
+        return _verified(path)
+    except DAMAGE as error:
+        raise InputError(f"{key}: the checkpoint {path} is damaged ({error}). Name another.") from None
 
 
 def newest_checkpoint(folder: Path, rename: bool = True) -> Checkpoint | None:
@@ -79,14 +136,8 @@ def newest_checkpoint(folder: Path, rename: bool = True) -> Checkpoint | None:
     damaged: list[Path] = []
     for path in reversed(steps_in(folder)):
         try:
-            header = json.loads((path / "state.json").read_bytes())
-            if header["version"] > VERSION:
-                raise InputError(f"{path} was written by a later stillhouse. Upgrade to resume it.")
-            for name, checksum in header["checksums"].items():
-                if _checksum(path / name) != checksum:
-                    raise ValueError(f"{name} does not match its checksum")
-            checkpoint = Checkpoint(path, header["state"], header["tensors"])
-        except (OSError, ValueError, KeyError, TypeError) as error:
+            checkpoint = _verified(path)
+        except DAMAGE as error:
             log.warning("The checkpoint %s is damaged (%s), so it is not used.", path, error)
             damaged.append(path)
             continue
@@ -98,6 +149,16 @@ def newest_checkpoint(folder: Path, rename: bool = True) -> Checkpoint | None:
     if damaged:
         raise InputError(f"Every checkpoint in {folder} is damaged. Restore one, or choose another output.")
     return None
+
+
+def _verified(path: Path) -> Checkpoint:
+    header = json.loads((path / "state.json").read_bytes())
+    if header["version"] > VERSION:
+        raise InputError(f"{path} was written by a later stillhouse. Upgrade to use it.")
+    for name, checksum in header["checksums"].items():
+        if _checksum(path / name) != checksum:
+            raise ValueError(f"{name} does not match its checksum")
+    return Checkpoint(path, header["state"], header["tensors"], header["checksums"])
 
 
 def _checksum(path: Path) -> int:

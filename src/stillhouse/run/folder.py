@@ -3,8 +3,10 @@
 import json
 import re
 import shlex
+import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from fnmatch import fnmatchcase
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -28,6 +30,7 @@ OURS = (
     "cut.jsonl",
     "checkpoints",
     "model",
+    "models",
     "report.json",
     "report.html",
     "tensorboard",
@@ -38,6 +41,11 @@ FREE = (
     *("model.trust_remote_code", "teacher.trust_remote_code", "train.gradient_checkpointing", "train.micro_batch_"),
     *("train.log_every", "train.save_every", "train.keep", "train.eval_every", "train.patience"),
 )
+# Keys that decide only what validation scores. They may change too, but the best model is then chosen anew.
+SCORED = (
+    *("data.validation", "data.validation.*", "data.tasks.*.validation", "data.tasks.*.score", "data.task"),
+    *("train.best_by", "text.*", "vision.max_new_tokens", "speech.normalizer"),
+)
 LATE = ("lora.", "loss.balance")  # resolved from the loaded model
 LENGTH = ("train.epochs", "train.max_steps")
 
@@ -47,6 +55,7 @@ class RunFolder:
         """Without `writes` it refuses all that it otherwise would, and leaves the disk as it is."""
         self.path, self.writes = path, writes
         self.checkpoints, self.model, self.metrics = path / "checkpoints", path / "model", path / "metrics.jsonl"
+        self.models = path / "models"  # checkpoints as models, and best models that were put by
         # There until the first checkpoint. It tells a run that was killed early from one that lost its checkpoints.
         self.starting = path / ".starting"
 
@@ -82,10 +91,8 @@ class RunFolder:
         """The digests of the data, if there is a run here to resume."""
         if not (steps_in(self.checkpoints) or self.model.exists()):
             return []
-        try:
-            return list(json.loads((self.path / "run.json").read_bytes())["data"].values())
-        except (OSError, ValueError, KeyError, TypeError, AttributeError):  # `check_same_run` says so
-            return []
+        digests = self._header().get("data")
+        return list(digests.values()) if isinstance(digests, dict) else []
 
     def as_begun(self, recipe: Recipe) -> dict[str, Any]:
         """For keys that the recipe leaves open, and whose default may have moved: their values when the run began."""
@@ -115,12 +122,14 @@ class RunFolder:
             raise InputError(f"output: {self.path} was written by a later stillhouse. Upgrade to resume it.")
         old, new = _flat(load_recipe(self.path / "recipe.yaml")), _flat(recipe)
         changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
+        changed = [key for key in changed if not _is_scored(key)]
         changed = [key for key in changed if weights is not None or not key.startswith(LATE)]
         changed = [key for key in changed if old.get(key) or not _is_revision(key)]  # the first release recorded none
-        paths = [key for key in changed if key in digests | before or key in ("data.train", "data.validation")]
+        paths = [key for key in changed if key in digests | before or key == "data.train"]
         differences = [f"{k} was {old.get(k)}, and is now {new.get(k)}" for k in changed if k not in (*paths, *LENGTH)]
         if not differences:
             other = [key for key in digests | before if before.get(key) != digests.get(key)]
+            other = [key for key in other if not _is_scored(key)]
             differences = [f"{key} has other examples: {OTHER_EXAMPLES}" for key in other]
             then = header.get("weights", {})
             other = [key for key, digest in (weights or {}).items() if then.get(key, digest) != digest]
@@ -133,6 +142,9 @@ class RunFolder:
     def _ways_on(self) -> str:
         run, new = shlex.quote(str(self.path)), shlex.quote(f"{self.path}-2")
         ways = [f"To start a new run, add output={new}, or delete {run}."]
+        if checkpoints := steps_in(self.checkpoints):
+            branch = shlex.quote(f"train.branch_from={checkpoints[-1]}")
+            ways.append(f"To go on from its last step with these settings, add {branch} output={new}.")
         if self.model.exists():
             ways.append(f"To train its model further with these settings, add model.name={run} output={new}.")
         ways.append(f"To resume it as it was, with its own files: stillhouse train {run}/recipe.yaml")
@@ -156,10 +168,37 @@ class RunFolder:
             )
 
     def describe(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str]) -> None:
+        scoring = self.scoring()
         if not steps_in(self.checkpoints):
             self._write(self.starting.name, [])
-        self._write("run.json", [json.dumps({"version": VERSION, "data": digests, "weights": weights}, indent=1)])
+        elif _judged_by(load_recipe(self.path / "recipe.yaml"), self._header()["data"]) != _judged_by(recipe, digests):
+            scoring += 1
+        header = {"version": VERSION, "data": digests, "weights": weights, "scoring": scoring}
+        self._write("run.json", [json.dumps(header, indent=1)])
         self._write("recipe.yaml", [dump_recipe(recipe)])
+
+    def scoring(self) -> int:
+        """How often the scores that choose the best model have been changed."""
+        return self._header().get("scoring", 0)
+
+    def starting_weights(self) -> dict[str, str]:
+        return self._header().get("weights", {})
+
+    def keep_model(self, step: int | None) -> Path | None:
+        """Copies `model/` to where no later one replaces it."""
+        if step is None:
+            return None
+        if not (target := self.models / f"best-step-{step}").exists():
+            with replacing(target) as aside:
+                shutil.copytree(self.model, aside)
+        return target
+
+    def _header(self) -> dict[str, Any]:
+        """Empty if it is missing or damaged. Where that matters, `check_same_run` says so."""
+        try:
+            return dict(json.loads((self.path / "run.json").read_bytes()))
+        except (OSError, ValueError, TypeError):
+            return {}
 
     def list_problems(self, name: str, problems: Iterable[Problem]) -> None:
         scrub = scrubber()  # a reason may quote its row
@@ -180,6 +219,18 @@ class RunFolder:
 def _flat(recipe: Recipe) -> dict[str, Any]:
     tree = recipe.model_dump(mode="json")
     return flatten(tree | {"teachers": {str(number): one for number, one in enumerate(tree["teachers"])}})
+
+
+def _is_scored(key: str) -> bool:
+    return any(fnmatchcase(key, pattern) for pattern in SCORED)
+
+
+def _judged_by(recipe: Recipe, digests: dict[str, str]) -> Any:
+    """What the best model's score depends on: the metric, its settings, and the first validation set."""
+    sets = [(key, digest) for key, digest in digests.items() if _is_scored(key)]
+    first = [digest for key, digest in sets if key.startswith("data.validation")][:1] or sets
+    settings = {key: value for key, value in _flat(recipe).items() if _is_scored(key) and "validation" not in key}
+    return first, recipe.train.best_by == "loss" or settings
 
 
 def _is_revision(key: str) -> bool:

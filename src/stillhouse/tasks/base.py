@@ -58,7 +58,10 @@ class Task(ABC):
     tokenizer: Any
     teacher_tokenizer: Any
     packs = False  # a micro-batch costs the sum of its examples' sizes, not their number times the largest
+    most_tokens: int | None = None  # in a micro-batch by default, however much memory is free
     pads = True  # padding changes no result, so examples of any lengths may share a micro-batch
+    schedules_generation = False  # `Scoring.generate` makes its own batches, so it is given more than a micro-batch
+    compiles = False  # `engine.compile` takes in the student's blocks too, not only the loss
     tested: ClassVar[tuple[str, ...]] = ()  # attributes that `load` or `check` may turn off; cached with a teacher
     # Why a teacher's rows cannot be cached. None promises that its inputs follow from an example's tokens and details
     # and the frozen encoder's settings, and that batches have `lengths`.

@@ -1,7 +1,7 @@
 """What a task provides for `label`: rows to questions, the model's answers, and those as training rows."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -113,6 +113,15 @@ class Labeller(QuestionReader):
     @abstractmethod
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
         """Each question's labels. An input that is too long for one example gives several."""
+
+    def answer_all(
+        self, model: Any, questions: Sequence[Question], batch_size: int
+    ) -> Iterator[dict[int, list[Label]]]:
+        """The labels by their questions' numbers, as they are finished. Questions of like size go together."""
+        order = sorted(range(len(questions)), key=lambda number: -questions[number].size)
+        for start in range(0, len(order), batch_size):
+            numbers = order[start : start + batch_size]
+            yield dict(zip(numbers, self.answer(model, [questions[n] for n in numbers], batch_size), strict=True))
 
 
 def labeller_for(task: Task, options: LabelOptions) -> Labeller:

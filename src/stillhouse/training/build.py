@@ -22,11 +22,12 @@ from stillhouse.data.example import Example
 from stillhouse.data.indexing import Indexer
 from stillhouse.data.splits import Splits, index_splits
 from stillhouse.engines import Engine, World, engine_for
+from stillhouse.engines.blocks import lay_out
+from stillhouse.engines.compiling import compile_blocks, compiled
 from stillhouse.engines.single import DTYPES
 from stillhouse.engines.world import choose_device, choose_precision
 from stillhouse.errors import InputError
 from stillhouse.losses.divergences import make_divergence
-from stillhouse.losses.fused import fused
 from stillhouse.losses.objective import Objective
 from stillhouse.losses.terms import term_named
 from stillhouse.models.loading import ModelSource, check_quantizing, find_model, revisions, with_pinned_teachers
@@ -38,9 +39,11 @@ from stillhouse.teachers.base import Teacher, teacher_class
 from stillhouse.teachers.cached import with_cache
 from stillhouse.teachers.model import ModelTeacher
 from stillhouse.teachers.stored import StoredTeacher
+from stillhouse.training import advice
 from stillhouse.training.classes import check_classes
 from stillhouse.training.head_start import start_head
 from stillhouse.training.loader import BatchLoader
+from stillhouse.training.memory import size_micro_batches
 from stillhouse.training.metadata import how_shrunk, inherited_budget
 from stillhouse.training.trainer import Trainer, seed_torch
 
@@ -98,6 +101,7 @@ def resolve_run(recipe: Recipe, training: bool = False) -> RunSpec:
     for name in recipe.loss.terms:
         if (head := term_named(name).head) not in (None, task.head):
             raise InputError(f"loss.terms.{name} is for model.head={head}, and this is {task.head}. Remove it.")
+    advice.RUNNING.set(task.recipe)
     run = RunSpec(task, kind, task.known_tokens())
     if teacher:
         for layers in recipe.loss.hidden_layers:
@@ -149,7 +153,7 @@ def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) 
 
     seed_torch(run.recipe.train.seed)  # the same new weights on every rank, with or without a teacher
     if task.training:
-        model = _trainable_student(task, engine_class)
+        model = trainable_student(task, engine_class)
     else:
         model = task.load_frozen(task.student, engine_class.load_dtype(run.recipe, trains=False))
     recipe, pairs = run.recipe, task.state_layers()
@@ -160,8 +164,6 @@ def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) 
             own = ", ".join(task.loss_weights())
             raise InputError(f"loss.terms.{name} needs other rows or a teacher. This run's terms are {own}. Remove it.")
     objective = Objective(model, task.hook(model), recipe.loss, weights, splits.tasks, teacher, layers)
-    if recipe.engine.compile is True or (recipe.engine.compile and world.device.type == "cuda"):
-        objective.chunk_loss = fused(objective.chunk_loss)
     trained = sum(weight.numel() for weight in model.parameters() if weight.requires_grad)
     if task.training:
         log.info(f"{task.student.base}: {trained:,} of {count_weights(model):,} parameters train")
@@ -177,9 +179,21 @@ def assemble(run: RunSpec, world: World, splits: Splits, resumes: bool = False) 
         trainer.features = _features(trainer, frozen) if frozen else None
     loader.without_media = trainer.features is not None
     cache.announce()
+    size_micro_batches(trainer)
     if task.training and not resumes:
         start_head(trainer)
+    _compile(trainer)
     return trainer
+
+
+def _compile(trainer: Trainer) -> None:
+    """Last, so that the start-up tests compile nothing. ZeRO-3 hooks into every layer, which would break the graph."""
+    engine, objective = trainer.recipe.engine, trainer.objective
+    if not (engine.compile is True or (engine.compile and trainer.world.device.type == "cuda")):
+        return
+    objective.chunk_loss = compiled(objective.chunk_loss, "The loss")
+    if trainer.task.compiles and not trainer.recipe.model.quantize and (engine.kind, engine.stage) != ("deepspeed", 3):
+        compile_blocks(lay_out(objective).blocks)
 
 
 def build_teacher(run: RunSpec, world: World, cache: Cache) -> Teacher | None:
@@ -206,7 +220,7 @@ def _settle_distillation(run: RunSpec) -> None:
         run.task.derive({"loss.distill": 1.0 if run.has_teacher else 0.0})
 
 
-def _trainable_student(task: Task, engine_class: type[Engine]) -> Any:
+def trainable_student(task: Task, engine_class: type[Engine]) -> Any:
     recipe, source = task.recipe, task.student
     model = task.load(source, engine_class.load_dtype(recipe, trains=not (recipe.lora or source.adapter)))
     if recipe.train.gradient_checkpointing:

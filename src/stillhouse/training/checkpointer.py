@@ -1,8 +1,8 @@
-"""Everything that the loop writes: metrics, checkpoints, the model. All ranks call it, and rank 0 writes."""
+"""Everything that the loop writes: metrics, checkpoints, the model. All ranks call it."""
 
-import json
 import logging
 import time
+import uuid
 import zlib
 from collections import deque
 from collections.abc import Callable
@@ -10,18 +10,27 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 
+from stillhouse.data.sampler import Sampler
+from stillhouse.errors import StillhouseError
 from stillhouse.reporting.card import write_card
 from stillhouse.reporting.record import read_run
 from stillhouse.reporting.trackers import Trackers
-from stillhouse.run.checkpoint import Checkpoint, newest_checkpoint, save_checkpoint
-from stillhouse.run.files import replacing
+from stillhouse.run.checkpoint import (
+    Checkpoint,
+    Written,
+    finish_checkpoint,
+    newest_checkpoint,
+    read_checkpoint,
+    write_tensors,
+)
+from stillhouse.run.files import remove, replacing, writing
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import MetricsFile, finite, memory
-from stillhouse.training.metadata import METADATA_FILE, METADATA_VERSION, how_shrunk, saved_step, settings_to_save
+from stillhouse.training.metadata import model_metadata, saved_step
 from stillhouse.training.reporter import warning_only
+from stillhouse.training.saving import write_model
 from stillhouse.training.state import State
 from stillhouse.training.trainer import Trainer
 
@@ -31,28 +40,28 @@ SAVE_SECONDS = 600
 
 
 class Checkpointer:
-    def __init__(self, trainer: Trainer, folder: RunFolder, steps: int) -> None:
-        """Resumes from the folder's newest checkpoint, if it has one."""
-        self.trainer, self.folder, self.steps = trainer, folder, steps
-        task, trained = trainer.task, trainer.splits.train.labelled("task")
-        self._kept = settings_to_save(trainer.recipe, task.student, task.kept_keys + task.noted_keys, trained)
-        self._shrunk = how_shrunk(trainer.task.student)
-        self.state, rows = State(), 0
+    def __init__(self, trainer: Trainer, folder: RunFolder, sampler: Sampler) -> None:
+        """Resumes from the folder's newest checkpoint. Without one, it starts from any `train.branch_from`."""
+        self.trainer, self.folder, self.sampler = trainer, folder, sampler
+        self._metadata = model_metadata(trainer.task, trainer.splits.train.labelled("task"))
+        world, branch = trainer.world, trainer.recipe.train.branch_from
+        scoring = world.lead(folder.scoring)
+        self.state, rows = State(scoring=scoring), 0
         self._saved_at, self._saved_time = -1, time.monotonic()
-        if checkpoint := trainer.world.lead(lambda: newest_checkpoint(folder.checkpoints)):
-            saved = checkpoint.state
-            self.state, rows = State(**saved["loop"]), saved["metrics_rows"]
-            trainer.engine.restore(self._reader(checkpoint), list(checkpoint.places), saved["engine"], self.state.step)
-            states = saved["terms"] if "terms" in saved else {"distill": saved["divergence"]}  # version 1
-            for name, term in trainer.objective.named_terms().items():
-                term.state.update(states.get(name, {}))
+        if checkpoint := world.lead(lambda: newest_checkpoint(folder.checkpoints)):
+            self.state, rows = self._restore(checkpoint), checkpoint.state["metrics_rows"]
             self._saved_at = self.state.position
             log.info("Resuming from %s", checkpoint.folder)
-            if saved["steps"] != steps:
-                log.warning(
-                    "The run had %d steps and now has %d: schedules follow the new length.", saved["steps"], steps
-                )
-        self._metrics = MetricsFile(folder.metrics, rows) if trainer.world.rank == 0 else None
+        elif branch:
+            checkpoint = world.lead(lambda: read_checkpoint(Path(branch), "train.branch_from"))
+            parent = self._restore(checkpoint)
+            self.state = State(parent.step, parent.skipped, start=parent.step, scoring=scoring)
+            log.info("Branching from %s", checkpoint.folder)
+        if checkpoint and (steps := checkpoint.state["steps"]) != sampler.steps:
+            log.warning(f"The run had {steps} steps and now has {sampler.steps}: schedules follow the new length.")
+        if self.state.scoring != scoring:
+            self._score_anew(scoring)
+        self._metrics = MetricsFile(folder.metrics, rows) if world.rank == 0 else None
         self._written = rows
         self._trackers: Trackers | None = None
 
@@ -67,6 +76,14 @@ class Checkpointer:
         if self._trackers:
             self._trackers.close(failed=error is not None)
 
+    def _restore(self, checkpoint: Checkpoint) -> State:
+        saved, state = checkpoint.state, State(**checkpoint.state["loop"])
+        self.trainer.engine.restore(self._reader(checkpoint), list(checkpoint.places), saved["engine"], state.step)
+        states = saved["terms"] if "terms" in saved else {"distill": saved["divergence"]}  # version 1
+        for name, term in self.trainer.objective.named_terms().items():
+            term.state.update(states.get(name, {}))
+        return state
+
     def _reader(self, checkpoint: Checkpoint) -> Callable[[str], Tensor]:
         """Where the nodes share no file system, rank 0 sends the tensors: a folder of the same name may be stale."""
         world = self.trainer.world
@@ -77,6 +94,14 @@ class Checkpointer:
         if len(set(world.gather(seen))) == 1:
             return checkpoint.read
         return lambda name: world.lead(lambda: checkpoint.read(name))
+
+    def _score_anew(self, scoring: int) -> None:
+        """Earlier scores do not compare with the new ones, so the model that they chose is put by."""
+        kept = self.trainer.world.lead(lambda: self.folder.keep_model(saved_step(self.folder.model)))
+        where = f" The best model so far is kept in {kept}." if kept else ""
+        log.warning(f"Models are now chosen by other scores, from step {self.state.step} on.{where}")
+        self.state = replace(self.state, scoring=scoring, validated_at=-1, stale=0, best={}, best_step=None)
+        self._saved_at = -1
 
     def record(self, split: str, metrics: dict[str, Any]) -> None:
         """Memory use is that of the fullest rank."""
@@ -92,34 +117,62 @@ class Checkpointer:
 
     def checkpoint_due(self) -> bool:
         every, state = self.trainer.recipe.train.save_every, self.state
+        if self._keeps_epoch():
+            return True
         if every:
-            return state.step > 0 and state.step % every == 0 and not state.skipped_in_a_row
+            return state.step > state.start and state.step % every == 0 and not state.skipped_in_a_row
         return any(self.trainer.world.gather(time.monotonic() - self._saved_time >= SAVE_SECONDS))
+
+    def _keeps_epoch(self) -> bool:
+        ends_epoch = self.state.step > self.state.start and self.sampler.epochs_at(self.state.position).is_integer()
+        return self.trainer.recipe.train.keep_epochs and ends_epoch
 
     def save_checkpoint(self) -> None:
         trainer, state, metrics = self.trainer, self.state, self._metrics
         unchanged = self._saved_at == state.position and (metrics is None or metrics.rows == self._written)
         if trainer.world.gather(unchanged)[0]:
             return
-        tensors = trainer.engine.tensors()
-        saved = {"loop": asdict(state), "steps": self.steps, "engine": trainer.engine.scalars()}
+        saved = {"loop": asdict(state), "steps": self.sampler.steps, "engine": trainer.engine.scalars()}
         saved["terms"] = {name: term.state for name, term in trainer.objective.named_terms().items()}
+        target = self.folder.checkpoints / f"step-{state.step}"
+        draft, parts = self._write_tensors(target)
 
-        def write() -> None:
+        def finish() -> None:
             assert metrics
-            try:
-                metrics.flush()
-                target = self.folder.checkpoints / f"step-{state.step}"
-                save_checkpoint(target, tensors, saved | {"metrics_rows": metrics.rows}, trainer.recipe.train.keep)
-                self.folder.starting.unlink(missing_ok=True)
-                self._written = metrics.rows
-            finally:
-                deque(tensors, 0)  # after a failed write too, the other ranks wait in the gathering of the rest
+            metrics.flush()
+            saved["metrics_rows"] = metrics.rows
+            finish_checkpoint(draft, target, parts, saved, trainer.recipe.train.keep, self._keeps_epoch())
+            self.folder.starting.unlink(missing_ok=True)
+            self._written = metrics.rows
 
-        if trainer.world.rank > 0:
-            deque(tensors, 0)
-        trainer.world.lead(write)
+        trainer.world.lead(finish)
         self._saved_at, self._saved_time = state.position, time.monotonic()
+
+    def _write_tensors(self, target: Path) -> tuple[Path, list[Written]]:
+        """Into a new folder beside the target. Every rank that can see it takes a share."""
+        world = self.trainer.world
+
+        def begin() -> Path:
+            with writing(target):
+                (draft := target.with_name(f".{uuid.uuid4().hex}.partial")).mkdir(parents=True)
+            return draft
+
+        draft = world.lead(begin)
+        writers = [rank for rank, sees in enumerate(world.gather(draft.is_dir())) if sees]
+        tensors = self.trainer.engine.tensors()
+        outcome: Written | StillhouseError = Written()
+        try:
+            if world.rank in writers:
+                with writing(target):
+                    outcome = write_tensors(draft, tensors, writers.index(world.rank), len(writers))
+        except StillhouseError as error:
+            outcome = error
+        deque(tensors, 0)  # the other ranks wait in the gathering of the rest
+        outcomes = world.gather(outcome)
+        if failures := [one for one in outcomes if isinstance(one, StillhouseError)]:
+            world.lead(lambda: remove(draft))
+            raise failures[0]
+        return draft, [one for one in outcomes if isinstance(one, Written)]
 
     def settle_model(self) -> None:
         """At the end: saves the last weights if they are the ones to keep, and says what `model/` holds."""
@@ -133,30 +186,15 @@ class Checkpointer:
         log.info("The model of step %d is in %s", saved, self.folder.model)
 
     def save_model(self) -> None:
-        trainer = self.trainer
+        trainer, step = self.trainer, self.state.step
         model = trainer.objective.model
         weights = trainer.engine.weights(model)
-        metadata = {"version": METADATA_VERSION, "settings": self._kept}
-        metadata |= {"shrunk": self._shrunk} if self._shrunk else {}
 
         def write() -> None:
             with replacing(self.folder.model) as aside:
-                adapter = {"save_embedding_layers": False} if hasattr(model, "peft_config") else {}
-                model.save_pretrained(aside, state_dict=trainer.task.weights_to_save(model, weights), **adapter)
-                if not adapter:
-                    _save_config(model.config, weights, aside)
-                trainer.task.save(aside, trainer.splits.notices(training=True))
-                (aside / METADATA_FILE).write_text(json.dumps(metadata | {"step": self.state.step}), encoding="utf-8")
+                notices = trainer.splits.notices(training=True)
+                write_model(aside, trainer.task, model, weights, self._metadata | {"step": step}, notices)
                 with warning_only("The model card"):
-                    write_card(replace(read_run(self.folder.path), step=self.state.step), aside)
+                    write_card(replace(read_run(self.folder.path), step=step), aside)
 
         trainer.world.lead(write)
-
-
-def _save_config(config: Any, weights: dict[str, Tensor], folder: Path) -> None:
-    """transformers wrote the dtype of the first live weight. If that is 16 bits, loading would round the fp32 ones."""
-    dtypes = {weight.dtype for weight in weights.values() if weight.is_floating_point()}
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float32
-    for part in filter(None, (config, *(getattr(config, name) for name in config.sub_configs))):
-        part.dtype = dtype
-    config.save_pretrained(folder)

@@ -76,6 +76,8 @@ class Finder:
         sources = {"after": find_model(saved, "model"), "before": self.run.task.student}
         if isinstance(self.run.task, HeadTask) and not self.run.task.keeps_head:
             del sources["before"]  # it has no head yet
+        elif self.run.recipe.train.branch_from:
+            del sources["before"]  # those are not the weights that this run started from
         for role, source in (sources | {"teacher": self.run.task.teacher}).items():
             if source is None:
                 continue

@@ -1,5 +1,6 @@
 """Deals an update's examples to the ranks, and cuts each rank's share into micro-batches."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -23,14 +24,16 @@ class BatchLoader:
     task: Task
     tasks: list[str]
     without_media: bool = False  # leave the media out: the cache has their features, or will make them
+    device_tokens: int = GPU_TOKENS  # an accelerator's default, once its memory is measured
+    ceiling: int | None = None  # tokens; set when memory has run out
 
     def micro_batches(self, examples: Sequence[Example], epoch: int | None) -> list[Batch]:
         """This rank's, on the CPU. All ranks get equally many, as sharded ones must move in step."""
         ranks = self.split([example.size for example in examples])
-        batches = [self._collate([examples[n] for n in numbers], epoch) for numbers in ranks[self.world.rank]]
+        batches = [self.collate([examples[n] for n in numbers], epoch) for numbers in ranks[self.world.rank]]
         if missing := max(map(len, ranks)) - len(batches):
             shortest = min(examples, key=lambda example: example.size)
-            batches += [self._collate([shortest], epoch).without_targets()] * missing
+            batches += [self.collate([shortest], epoch).without_targets()] * missing
         return batches
 
     def split(self, sizes: Sequence[int]) -> list[list[list[int]]]:
@@ -38,17 +41,16 @@ class BatchLoader:
         train, encoder = self.recipe.train, self.task.frozen_encoder
         most = (train.micro_batch_size or len(sizes)) if self.task.pads else 1
         light = self.without_media and encoder and encoder.bulky  # alone, an example would give the head too few rows
-        default = CPU_TOKENS if self.world.device.type == "cpu" and not light else GPU_TOKENS
-        slack = default // 4  # padding that costs less than another micro-batch would
+        default = CPU_TOKENS if self.world.device.type == "cpu" and not light else self.device_tokens
+        slack = min(default, GPU_TOKENS) // 4  # padding that costs less than another micro-batch would
         if train.micro_batch_size:  # some older families score a whole pack under one mask, so packs keep a limit
             default = GPU_TOKENS if self.task.packs else sum(sizes) * len(sizes)
-        budget = train.micro_batch_tokens or default
+        budget = min(train.micro_batch_tokens or default, self.ceiling or math.inf)
         ranks: list[list[list[int]]] = [[] for _ in range(self.world.size)]
         loads = [0] * self.world.size
 
         def fits(numbers: list[int]) -> bool:
-            real = sum(sizes[n] for n in numbers)
-            cost = real if self.task.packs else len(numbers) * sizes[numbers[0]]
+            real, cost = sum(sizes[n] for n in numbers), self.cost([sizes[n] for n in numbers])
             return len(numbers) <= most and cost <= budget and cost - real <= max(slack, real / 4)
 
         for number in sorted(range(len(sizes)), key=lambda n: -sizes[n]):
@@ -60,7 +62,18 @@ class BatchLoader:
                 ranks[rank].append([number])
         return ranks
 
-    def _collate(self, examples: list[Example], epoch: int | None) -> Batch:
+    def cost(self, sizes: Sequence[int]) -> int:
+        """A micro-batch's tokens, with its padding."""
+        return sum(sizes) if self.task.packs else len(sizes) * max(sizes)
+
+    def halve(self, sizes: Sequence[int]) -> bool:
+        """From now on, half the largest of these examples' micro-batches is the most. False if each has just one."""
+        shared = [numbers for rank in self.split(sizes) for numbers in rank if len(numbers) > 1]
+        if shared:
+            self.ceiling = max(self.cost([sizes[n] for n in numbers]) for numbers in shared) // 2
+        return bool(shared)
+
+    def collate(self, examples: list[Example], epoch: int | None) -> Batch:
         encoder, named = self.task.frozen_encoder, self.recipe.data.tasks
         batch = (
             encoder.collate_without_media(examples)

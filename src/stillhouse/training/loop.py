@@ -16,7 +16,9 @@ from stillhouse.reporting.privacy import scrubbed
 from stillhouse.run.signals import StopRequest, stop_requests
 from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
+from stillhouse.training import advice
 from stillhouse.training.checkpointer import Checkpointer
+from stillhouse.training.memory import within_memory
 from stillhouse.training.on_policy import with_samples
 from stillhouse.training.schedule import learning_rate
 from stillhouse.training.state import State
@@ -53,26 +55,19 @@ def run_loop(trainer: Trainer, sampler: Sampler, checkpointer: Checkpointer) -> 
 def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] | None:
     """One optimizer update and its metrics, or None if it was skipped."""
     recipe, world, objective, began = trainer.recipe, trainer.world, trainer.objective, time.perf_counter()
+    epoch = int(sampler.epochs_at(state.position))
     if recipe.loss.on_policy:  # the student writes some of the replies, so nothing can be prefetched
         examples = with_samples(trainer, trainer.examples(sampler, state.position), state.position)
-        batches = trainer.loader.micro_batches(examples, int(sampler.epochs_at(state.position)))
+        batches = trainer.loader.micro_batches(examples, epoch)
     else:
         examples, batches = trainer.load(sampler, state.position)
 
-    # Counted over all micro-batches and ranks before any forward pass: a mean of their means would be wrong.
-    counts = world.sum(torch.stack([objective.counts(batch) for batch in batches]).sum(0))
-    collected = _collect(trainer, batches, state.position)
+    def attempt(is_retry: bool) -> list[Sums]:
+        return _accumulate(
+            trainer, trainer.loader.micro_batches(examples, epoch) if is_retry else batches, state.position
+        )
 
-    def forward(batch: Batch, teacher_output: TeacherOutput | None, number: int) -> tuple[Tensor, Sums]:
-        student_output = objective.run_student(batch, teacher_output)
-        student_output.collected, student_output.place = collected, world.rank * len(batches) + number
-        return objective.loss(student_output, counts)
-
-    sums = []
-    for number, batch in enumerate(batches):
-        seed_torch(recipe.train.seed, state.position, world.rank, number)
-        batch, teacher_output = trainer.run_frozen(batch, training=True)
-        sums.append(trainer.engine.accumulate(forward, batch, teacher_output, number, last=number == len(batches) - 1))
+    sums = within_memory(trainer, examples, attempt)
     lr = learning_rate(recipe.optim, state.step + 1, sampler.steps)
     grad_norm = trainer.engine.update(lr)
 
@@ -82,7 +77,7 @@ def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] |
         if state.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise StillhouseError(
                 f"{state.skipped_in_a_row} updates in a row had a gradient that is not finite. Start again with a "
-                "lower optim.lr or a longer optim.warmup; in fp16, try engine.precision=bf16 or fp32."
+                f"lower optim.lr or a longer optim.warmup.{advice.for_overflow(recipe)}"
             )
         return None
     state.step, state.skipped_in_a_row = state.step + 1, 0
@@ -97,6 +92,26 @@ def update(trainer: Trainer, sampler: Sampler, state: State) -> dict[str, Any] |
         "seconds": seconds,
         "tokens_per_second": sum(example.size for example in examples) / seconds,
     }
+
+
+def _accumulate(trainer: Trainer, batches: list[Batch], position: int) -> list[Sums]:
+    """Adds up the gradients of this rank's micro-batches."""
+    recipe, world, objective = trainer.recipe, trainer.world, trainer.objective
+    # Counted over all micro-batches and ranks before any forward pass: a mean of their means would be wrong.
+    counts = world.sum(torch.stack([objective.counts(batch) for batch in batches]).sum(0))
+    collected = _collect(trainer, batches, position)
+
+    def forward(batch: Batch, teacher_output: TeacherOutput | None, number: int) -> tuple[Tensor, Sums]:
+        student_output = objective.run_student(batch, teacher_output)
+        student_output.collected, student_output.place = collected, world.rank * len(batches) + number
+        return objective.loss(student_output, counts)
+
+    sums = []
+    for number, batch in enumerate(batches):
+        seed_torch(recipe.train.seed, position, world.rank, number)
+        batch, teacher_output = trainer.run_frozen(batch, training=True)
+        sums.append(trainer.engine.accumulate(forward, batch, teacher_output, number, last=number == len(batches) - 1))
+    return sums
 
 
 def _collect(trainer: Trainer, batches: list[Batch], position: int) -> dict[str, list[Any]]:
@@ -125,7 +140,7 @@ def _validation_due(trainer: Trainer, sampler: Sampler, state: State) -> bool:
         return False
     every = trainer.recipe.train.eval_every
     regular = state.step % every == 0 if every else int(sampler.epochs_at(state.position)) > state.epochs_validated
-    return regular or state.step == 0 or state.step >= sampler.steps
+    return regular or state.validated_at < 0 or state.step >= sampler.steps
 
 
 def _validate(trainer: Trainer, sampler: Sampler, checkpointer: Checkpointer, request: StopRequest) -> None:

@@ -12,6 +12,7 @@ from stillhouse.errors import InputError
 from stillhouse.models.files import optional_file
 from stillhouse.models.hub import pinned
 from stillhouse.models.loading import ModelSource, explained
+from stillhouse.tasks import Task
 
 METADATA_FILE, METADATA_VERSION = "stillhouse.json", 1
 COLUMNS = "data.columns.*"  # saved for `predict`, which uses those that a file has
@@ -48,7 +49,14 @@ def inherited_budget(recipe: Recipe, source: ModelSource) -> dict[str, Any]:
     return {f"vision.{name}": getattr(earlier, name) for name in names}
 
 
-def settings_to_save(
+def model_metadata(task: Task, trained: Collection[str]) -> dict[str, Any]:
+    """What a run saves beside its model, but for the step."""
+    settings = _settings_to_save(task.recipe, task.student, task.kept_keys + task.noted_keys, trained)
+    shrunk = how_shrunk(task.student)
+    return {"version": METADATA_VERSION, "settings": settings} | ({"shrunk": shrunk} if shrunk else {})
+
+
+def _settings_to_save(
     recipe: Recipe, source: ModelSource, patterns: tuple[str, ...], trained: Collection[str]
 ) -> dict[str, Any]:
     """With the tasks of earlier stages, so that `eval` can tell whether they were forgotten.

@@ -24,6 +24,11 @@ class Prefetcher:
             self._pending = following, self._thread.submit(make, following)
         return made
 
+    def forget(self) -> None:
+        """After a change to how batches are made."""
+        self.pause()
+        self._pending = None
+
     def pause(self) -> None:
         """Before the caller itself uses a tokenizer or a processor, which are not safe in two threads."""
         if self._pending:

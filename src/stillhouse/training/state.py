@@ -19,6 +19,8 @@ class State:
     best_step: int | None = None
     first: Scores = field(default_factory=dict)
     best: Scores = field(default_factory=dict)
+    start: int = 0  # the step at which this run branched from another
+    scoring: int = 0  # how often the scores that choose the best model have been changed
 
     @property
     def position(self) -> int:
@@ -34,10 +36,10 @@ class State:
         if key not in scores[name]:
             raise InputError(f"train.best_by: the answers in '{name}' give no {key}. Choose another metric.")
         self.validated_at = self.step
-        if self.step == 0:
+        if self.step == self.start:
             self.first = scores
             return False
-        if self.best and sign * scores[name][key] >= sign * self.best[name][key]:
+        if self.best and sign * scores[name][key] >= sign * next(iter(self.best.values()))[key]:
             self.stale += 1
             return False
         self.best, self.best_step, self.stale = scores, self.step, 0

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,12 @@ from stillhouse.run.metrics import unit_of
 from stillhouse.tasks.protocols import Baselines, CountsBytes, DirectAnswers, Scoring
 from stillhouse.teachers import TeacherOutput
 from stillhouse.terminal import progress
+from stillhouse.training import advice
+from stillhouse.training.memory import within_memory
 from stillhouse.training.trainer import Trainer
 
 ROUND = 32  # examples per rank between two looks at the stop request
+GENERATING_ROUND = 256  # a batch of generation stays full only while prompts are waiting
 
 
 def validate(
@@ -28,7 +33,8 @@ def validate(
     """The set's metrics, or None if the run was asked to stop first. `on_answers` is shown what was scored."""
     examples, task = trainer.splits.validation[name], trainer.task
     order = np.argsort(examples.column("size"), kind="stable")  # like lengths together waste least padding
-    stride = max(ROUND * trainer.world.size, trainer.recipe.train.batch_size)
+    size = GENERATING_ROUND if task.scores and task.schedules_generation else ROUND
+    stride = max(size * trainer.world.size, trainer.recipe.train.batch_size)
     totals: Sums = {}
     answers: dict[int, Any] = {}
     with trainer.evaluating(), progress(f"Scoring {name}", len(order)) as advance:
@@ -36,7 +42,8 @@ def validate(
             if stopping():
                 return None
             numbers = order[start : start + stride].tolist()
-            sums, found = _measure(trainer, [examples[number] for number in numbers])
+            some = [examples[number] for number in numbers]
+            sums, found = within_memory(trainer, some, partial(_measure, trainer, some))
             totals = {metric: totals.get(metric, 0) + sums[metric] for metric in sums}
             answers |= {numbers[row]: answer for row, answer in found.items()}
             advance(start + len(numbers), "")
@@ -45,7 +52,7 @@ def validate(
     if not metrics["tokens"] or not math.isfinite(metrics["loss"]):
         raise StillhouseError(
             f"The loss on '{name}' is {metrics['loss'] if metrics['tokens'] else 'over no tokens'}, so nothing can be "
-            "judged by it. If training made it so, lower optim.lr; in fp16, try engine.precision=bf16 or fp32."
+            f"judged by it. If training made it so, lower optim.lr.{advice.for_overflow(trainer.recipe)}"
         )
     if "accuracy" in metrics:
         metrics["accuracy_per"] = "token"
@@ -68,7 +75,7 @@ def validate(
     return metrics
 
 
-def _measure(trainer: Trainer, examples: list[Example]) -> tuple[Sums, dict[int, Any]]:
+def _measure(trainer: Trainer, examples: list[Example], _: bool) -> tuple[Sums, dict[int, Any]]:
     """The examples' sums and, where the task scores them, the answers by their place. Both are over all ranks."""
     task, objective, world = trainer.task, trainer.objective, trainer.world
     mine = trainer.loader.split([example.size for example in examples])[world.rank]
@@ -80,8 +87,8 @@ def _measure(trainer: Trainer, examples: list[Example]) -> tuple[Sums, dict[int,
             answers.update(zip(mine[number], task.answers(batch, student.hidden, student.head), strict=True))
         return objective.loss(student, objective.counts(batch))[1]
 
-    def generate(task: Scoring) -> None:
-        for places in mine:
+    def generate(task: Any) -> None:
+        for places in [list(chain(*mine))] if task.schedules_generation else mine:
             generated = task.generate(objective.model, [examples[place] for place in places])
             answers.update(zip(places, generated, strict=True))
 

@@ -1,9 +1,12 @@
+from itertools import pairwise
+
 import pytest
 import torch
 
 import stillhouse
 from stillhouse.data.words import repetition
-from stillhouse.tasks.text import generation
+from stillhouse.tasks.text import generation, slots
+from stillhouse.tasks.text.attention import attend_by_document
 from stillhouse.tasks.text.generation import generate, sampler
 from tests import tiny
 
@@ -34,6 +37,29 @@ def test_a_batch_gives_what_each_prompt_gives_alone(kind, changes, own_loop, mon
     for prompt, reply in zip(PROMPTS, replies, strict=True):
         assert (reply.tokens, reply.log_probability) == one_at_a_time(model, prompt, STOPS, 12)
         assert reply.ended == (reply.tokens[-1] in STOPS)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [("llama", {}), ("mistral", {"sliding_window": 5}), ("gpt2", {}), ("qwen3", {"head_dim": 8}), ("granite", {})],
+)
+@pytest.mark.parametrize("opening", [0, 20])
+@pytest.mark.parametrize("stride", [1, 4])
+def test_prompts_that_take_over_slots_get_what_each_gives_alone(kind, changes, opening, stride, monkeypatch):
+    """A stride is how many tokens an accelerator makes before the host reads them."""
+    monkeypatch.setattr(slots, "SPARE", 3)
+    monkeypatch.setattr(slots, "PASS_TOKENS", 7)
+    monkeypatch.setattr(generation._Writer, "stride", property(lambda _: stride, lambda *_: None), raising=False)
+    model = tiny.causal_lm(kind, tie_word_embeddings=False, initializer_range=0.5, **changes)
+    prompts = [[*range(100, 100 + opening), *own] for own in [*PROMPTS, [9], PROMPTS[3], [*PROMPTS[3][:5], 7, 8]]]
+    expected = [one_at_a_time(model, prompt, STOPS, 12) for prompt in prompts]
+    attend_by_document(model)
+    assert generation.slots_fit(model)
+    read = []
+    model.get_input_embeddings().register_forward_pre_hook(lambda _, given: read.extend(given[0].flatten().tolist()))
+    replies = generate(model, prompts, STOPS, 12, rows=3)
+    assert [(reply.tokens, reply.log_probability) for reply in replies] == expected
+    assert not opening or list(pairwise(read)).count((100, 101)) == 1
 
 
 def test_a_prompt_near_the_last_position_shortens_no_other_reply():

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stillhouse.data.example import Example
+from stillhouse.models import varlen as varlen_back_end
 from stillhouse.tasks.text import attention as back_end
 from stillhouse.tasks.text.attention import EAGER, NAME, attend_by_document
 from stillhouse.tasks.text.mixers import mix_by_document
@@ -58,9 +59,21 @@ def loss_and_gradients(model, batch):
     return loss, torch.autograd.grad(loss, list(model.parameters()))
 
 
-def plain_varlen(query, key, value, offsets, _, __, ___, scale, window_size, enable_gqa):
+def use_plain_varlen(monkeypatch, version):
+    options = {"2.10": {"is_causal"}, "2.13": {"scale", "window_size", "enable_gqa"}}[version]
+
+    def attend(*arguments, **given):
+        assert given.keys() == options
+        return plain_varlen(*arguments, **given)
+
+    monkeypatch.setattr(back_end, "_flash_dtype", lambda *_: torch.float32)
+    monkeypatch.setattr(varlen_back_end, "varlen_attn", attend)
+    monkeypatch.setattr(varlen_back_end, "OPTIONS", options)
+
+
+def plain_varlen(query, key, value, offsets, *_, is_causal=False, scale=None, window_size=(-1, -1), enable_gqa=False):
     """What torch documents for `varlen_attn`."""
-    assert window_size[1] == 0 and offsets.dtype == torch.int32
+    assert (is_causal or window_size[1] == 0) and offsets.dtype == torch.int32
     parts = zip(*(one.transpose(0, 1).split(offsets.diff().tolist(), 1) for one in (query, key, value)), strict=True)
     outputs = []
     for one in parts:
@@ -70,15 +83,14 @@ def plain_varlen(query, key, value, offsets, _, __, ___, scale, window_size, ena
     return torch.cat(outputs, 1).transpose(0, 1)
 
 
-@pytest.mark.parametrize("varlen", [False, True])
+@pytest.mark.parametrize("varlen", [None, "2.10", "2.13"])
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
 def test_a_shared_opening_is_computed_once_with_the_same_loss_and_gradient(kind, varlen, monkeypatch):
     model, batch = tiny.causal_lm(kind), packed(chats(), share=True)
     expected = loss_and_gradients(model, padded(chats(), 2))
     model.set_attn_implementation(NAME)
     if varlen:
-        monkeypatch.setattr(back_end, "_flash_dtype", lambda *_: torch.float32)
-        monkeypatch.setattr(back_end, "varlen_attn", plain_varlen)
+        use_plain_varlen(monkeypatch, varlen)
     assert batch.inputs["input_ids"].shape[1] == packed(chats()).inputs["input_ids"].shape[1] - (5 + 5 + 3)
     torch.testing.assert_close(loss_and_gradients(model, batch), expected)
 
@@ -90,20 +102,23 @@ FAMILIES = {
     "gemma2": {"sliding_window": 4, "head_dim": 8, "attn_logit_softcapping": 0.5},
     "gpt_oss": {"sliding_window": 4, **EXPERTS},
     "llama4_text": {"attention_chunk_size": 4, "intermediate_size_mlp": 16, **EXPERTS},
+    "granite": {"attention_multiplier": 0.9},
     "doge": {},  # it computes with its mask
     "lfm2": {"full_attn_idxs": [1]},
     "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 8, **LINEAR},
 }
 
 
-@pytest.mark.parametrize(("kind", "varlen"), [*((kind, False) for kind in FAMILIES), ("mistral", True)])
+@pytest.mark.parametrize(
+    ("kind", "varlen"),
+    [*((kind, None) for kind in FAMILIES), ("mistral", "2.13"), ("mistral", "2.10"), ("granite", "2.10")],
+)
 def test_windows_soft_caps_and_recurrences_give_the_plain_loss_and_gradient(kind, varlen, monkeypatch):
     model, documents = tiny.causal_lm(kind, **FAMILIES[kind]), [document(n, n) for n in (5, 19, 7, 11)]
     expected = loss_and_gradients(model, padded(documents, 2))
     monkeypatch.setattr(back_end, "BLOCK", 6)
     if varlen:
-        monkeypatch.setattr(back_end, "_flash_dtype", lambda *_: torch.float32)
-        monkeypatch.setattr(back_end, "varlen_attn", plain_varlen)
+        use_plain_varlen(monkeypatch, varlen)
     attend_by_document(model)
     mix_by_document(model)
     assert model.config._attn_implementation in (NAME, EAGER)

@@ -13,17 +13,14 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
 
+from stillhouse.models.devices import cpu_capabilities
 from stillhouse.models.matmul import uses_onednn
 
 NAME = "stillhouse_by_head"
 
 
 def attend_by_head(model: Any) -> None:
-    if (
-        model.config._attn_implementation == "sdpa"
-        and uses_onednn()
-        and torch.cpu.get_capabilities().get("avx512_bf16")
-    ):
+    if model.config._attn_implementation == "sdpa" and uses_onednn() and cpu_capabilities().get("avx512_bf16"):
         model.set_attn_implementation(NAME)
 
 

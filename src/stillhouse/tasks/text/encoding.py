@@ -84,9 +84,12 @@ class TextEncoder:
                     "the texts alone, set data.mode=pretrain."
                 )
 
+    @cached_property
+    def _vocabulary_digest(self) -> str:
+        return hashlib.blake2b(self.tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+
     def fingerprint(self) -> Any:
-        tokenizer = self.tokenizer
-        vocabulary = hashlib.blake2b(tokenizer.backend_tokenizer.to_str().encode()).hexdigest()
+        tokenizer, vocabulary = self.tokenizer, self._vocabulary_digest
         prompts = {name: task.prompt for name, task in self.data.tasks.items()}
         special = [str(tokenizer.special_tokens_map), self.start]
         settings = [self.max_length, self.data.overlong, self.data.mode, prompts]
@@ -150,7 +153,9 @@ class TextEncoder:
                 held.append(self._read(record, task))
                 size += sum(map(len, held[-1].texts))
             if not record or len(held) >= BATCH_ROWS or size >= most:
-                ids = iter(plain_ids(self.tokenizer, [text for row in held for text in row.texts]))
+                texts = [text for row in held for text in row.texts]
+                are_chats = texts and all(row.chat for row in held if row.texts)
+                ids = iter(self.template.words.ids_of_plain(texts) if are_chats else plain_ids(self.tokenizer, texts))
                 for row in held:
                     row.ids = list(islice(ids, len(row.texts)))
                 yield from held

@@ -83,6 +83,8 @@ def _tool(tool: Any) -> Any:
 
 
 def _template_arguments(fields: dict[str, Any]) -> dict[str, Any]:
+    if fields.keys().isdisjoint(TEMPLATE_ARGUMENTS):
+        return {}
     arguments = {name: fields[name] for name in TEMPLATE_ARGUMENTS if is_filled(fields.get(name))}
     named = _parsed(arguments.pop("chat_template_kwargs", {}), "chat_template_kwargs")
     if not isinstance(named, dict):
@@ -176,6 +178,8 @@ def _exchange(fields: dict[str, Any], ask: str, reply: str) -> list[Message]:
 
 def _messages(value: Any, name: str) -> list[Message]:
     turns = _list(value, name)
+    if turns and all(map(_is_bare, turns)):  # as in most corpora
+        return [{"role": turn["role"], "content": as_text(turn["content"], "content")} for turn in turns]
     if not turns or not all(isinstance(turn, dict) for turn in turns):
         raise UnusableRow(f"'{name}' is not a list of messages")
     turns = [{key.strip().lower(): item for key, item in turn.items() if item is not None} for turn in turns]
@@ -183,6 +187,12 @@ def _messages(value: Any, name: str) -> list[Message]:
     if not messages:
         raise UnusableRow(f"'{name}' is empty")
     return messages
+
+
+def _is_bare(turn: Any) -> bool:
+    """It has a text and one of the three plain roles, and nothing else."""
+    is_pair = isinstance(turn, dict) and len(turn) == 2
+    return is_pair and isinstance(turn.get("content"), str) and turn.get("role") in ("system", "user", "assistant")
 
 
 def _without_blocks(turn: dict[str, Any]) -> list[dict[str, Any]]:

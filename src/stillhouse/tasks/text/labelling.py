@@ -1,6 +1,6 @@
 """A local language model's replies for `label`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -10,7 +10,7 @@ from stillhouse.tasks.labeller import RETRY_TEMPERATURE, Fields, Label, Labeller
 from stillhouse.tasks.text.constraints import Grammar, choice_log_probabilities
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE
 from stillhouse.tasks.text.formats import Chat
-from stillhouse.tasks.text.generation import Choose, Reply, generate, greedy, positions, sampler
+from stillhouse.tasks.text.generation import ROWS, Choose, Reply, greedy, positions, sampler, stream
 from stillhouse.tasks.text.logprobs import stored_logprobs
 from stillhouse.tasks.text.questions import chat_row, for_teacher, text_question
 from stillhouse.tasks.text.task import Text
@@ -18,7 +18,7 @@ from stillhouse.tasks.text.task import Text
 
 class TextLabeller(Labeller):
     name = "text"
-    batch_size = 32
+    batch_size = ROWS
     takes = (
         *("--prompt", "teacher.prompt", "--examples", "--choices"),
         *("--schema", "--logprobs", "--retries", "--new-inputs"),
@@ -33,33 +33,38 @@ class TextLabeller(Labeller):
         return [text_question(record, self.recipe.data, self.options)]
 
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
-        labels, prompts = {}, {}
+        found = {n: labels for some in self.answer_all(model, questions, batch_size) for n, labels in some.items()}
+        return [found[number] for number in range(len(questions))]
+
+    def answer_all(
+        self, model: Any, questions: Sequence[Question], batch_size: int
+    ) -> Iterator[dict[int, list[Label]]]:
+        """When a reply ends, a waiting prompt takes its place in the batch."""
+        unusable, prompts, encoder = {}, {}, self.task.encoder
         for number, question in enumerate(questions):
             try:
                 prompts[number] = self._tokens(question.asked)
             except UnusableRow as reason:
-                labels[number] = Label(problem=str(reason))
-        if self.options.choices:
-            labels |= {n: self._choose(model, prompt, questions[n].seed) for n, prompt in prompts.items()}
-        else:
-            seeds = [questions[number].seed for number in prompts]
-            labels |= zip(prompts, self._write(model, list(prompts.values()), seeds, batch_size), strict=True)
-        encoder = self.task.encoder
+                unusable[number] = [Label(problem=str(reason))]
         self.notices |= encoder.template.notices | (set() if encoder.has_template else {PLAIN_TEMPLATE})
-        return [[labels[number]] for number in range(len(questions))]
-
-    def row(self, question: Question, label: Label) -> Fields:
-        return chat_row(question, label, self.options)
-
-    def _write(self, model: Any, prompts: list[list[int]], seeds: list[int | None], batch_size: int) -> list[Label]:
-        options, stops = self.options, self.task.stops(model, True)
-        choose = chooser(seeds)
+        if unusable:
+            yield unusable
+        if self.options.choices:
+            for number, prompt in prompts.items():
+                yield {number: [self._choose(model, prompt, questions[number].seed)]}
+            return
+        options, stops, numbers = self.options, self.task.stops(model, True), list(prompts)
+        choose = chooser([questions[number].seed for number in numbers])
         if options.schema:
             width = model.config.get_text_config().vocab_size
             self._grammar = self._grammar or Grammar(options.schema, self.task.tokenizer, width, stops)
             choose = self._grammar.holding(choose)
-        replies = generate(model, prompts, stops, options.max_new_tokens, batch_size, choose, options.logprobs)
-        return [self._label(reply, stops) for reply in replies]
+        most = options.max_new_tokens
+        for replies in stream(model, list(prompts.values()), stops, most, batch_size, choose, options.logprobs):
+            yield {numbers[place]: [self._label(reply, stops)] for place, reply in replies.items()}
+
+    def row(self, question: Question, label: Label) -> Fields:
+        return chat_row(question, label, self.options)
 
     def _label(self, reply: Reply, stops: Sequence[int]) -> Label:
         message = self.task.encoder.template.split_reply(self.task.tokenizer.decode(reply.content), reply.ended)

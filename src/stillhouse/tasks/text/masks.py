@@ -10,7 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
-from transformers.masking_utils import causal_mask_function, eager_mask, sdpa_mask
+from transformers import masking_utils
+from transformers.masking_utils import causal_mask_function, eager_mask, find_packed_sequence_indices, sdpa_mask
+
+from stillhouse.models.devices import on_host, to_device
 
 
 class LazyMask(Tensor):
@@ -68,3 +71,12 @@ def lazy_mask(make: Callable[..., Any], **options: Any) -> Tensor | None:
     if may_skip and length < (options.get("local_size") or length + 1) and (padding is None or padding.all()):
         return make(**options)  # None: sdpa is causal by itself
     return LazyMask(make, options)
+
+
+def _documents_of(positions: Tensor) -> Tensor | None:
+    """transformers reads the positions to see whether a row is a pack. Where the host has them, it need not wait."""
+    found = find_packed_sequence_indices(on_host(positions))
+    return None if found is None else to_device(found, positions.device)
+
+
+masking_utils.find_packed_sequence_indices = _documents_of

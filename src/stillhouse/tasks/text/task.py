@@ -21,10 +21,11 @@ from stillhouse.data.records import Problem, Record
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
+from stillhouse.models.lora import stacked_experts
 from stillhouse.models.vocabulary import Match, identity_match, related
 from stillhouse.tasks.base import Task, same_but_for_rounding, sees_images, vocabulary_size
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
-from stillhouse.tasks.text.attention import NAME, attend_by_document, sees_whole
+from stillhouse.tasks.text.attention import GPU_MASK, NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
 from stillhouse.tasks.text.formats import Message
 from stillhouse.tasks.text.generation import generate, greedy, positions, sampler, stop_tokens
@@ -70,6 +71,7 @@ class Text(Task):
         "loss.unlikelihood": 2.0,
     }
     packs = True
+    schedules_generation = True
     tested = ("packs", "shares")
     not_cacheable = None
     fields = (*CHAT, "input_ids", "logprobs", "task", "difficulty")
@@ -151,10 +153,14 @@ class Text(Task):
             attend_by_document(model)
         if mix_by_document(model):
             self.shares = False
+        if model.config._attn_implementation != NAME or getattr(model.config, "attn_temperature_tuning", False):
+            self.most_tokens = GPU_MASK  # a pack's cost grows with its square
         # Llama 4 scales its queries by their place in the row, not in the document, from `floor_scale` on.
         if getattr(model.config, "attn_temperature_tuning", False):
             self.packs &= (self.recipe.train.micro_batch_tokens or 0) < model.config.floor_scale
         self.shares &= model.config._attn_implementation == NAME and sees_whole(model.config, self.encoder.max_length)
+        if source is self.student:  # a router's loop over experts has another shape in every micro-batch
+            self.compiles = model.config._attn_implementation == NAME and not stacked_experts(model)
         if source is self.student and self.encoder.has_template:  # so that plain `generate` stops where replies end
             model.generation_config.eos_token_id = self.stops(model, chat=True)
         return model

@@ -6,6 +6,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
+from os.path import commonprefix
 from typing import Any
 
 import numpy as np
@@ -84,6 +85,15 @@ class ChatTokenizer:
 
     def ids(self, text: str) -> list[int]:
         return plain_ids(self.tokenizer, [text])[0] if ESCAPE not in text else self._encode(text)[0].tolist()
+
+    def ids_of_plain(self, texts: list[str]) -> list[list[int]]:
+        """What all begin with, such as a system message, is tokenized once. Tokenizers cut at control tokens first."""
+        common = commonprefix(texts) if len(texts) > 2 else ""  # noqa: RUF071
+        if cut := max((found.start() for found in self._control.finditer(common)), default=0):
+            first, opening, *rests = plain_ids(self.tokenizer, [texts[0], common[:cut], *(one[cut:] for one in texts)])
+            if first == opening + rests[0]:  # not where a control token takes in the spaces before it
+                return [opening + rest for rest in rests]
+        return plain_ids(self.tokenizer, texts)
 
     def is_plain(self, transcript: Transcript) -> bool:
         """Whether `plain_ids` may give its ids, in a batch with others."""

@@ -18,7 +18,7 @@ def with_back_end(monkeypatch, back_end):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_the_compiled_loss_is_the_plain_one_and_is_not_compiled_for_every_step(recipe, device, tmp_path, monkeypatch):
+def test_compiled_blocks_and_loss_are_the_plain_ones_and_are_not_compiled_anew(recipe, device, tmp_path, monkeypatch):
     """On a CPU only the tracing is tested: a C++ build takes a minute."""
     recipe["engine.device"], graphs = device, []
     tiny.run(recipe | {"engine.compile": False}, tmp_path / "plain")
@@ -26,7 +26,7 @@ def test_the_compiled_loss_is_the_plain_one_and_is_not_compiled_for_every_step(r
         with_back_end(monkeypatch, lambda *given: graphs.append(1) or torch._dynamo.lookup_backend("aot_eager")(*given))
     tiny.run(recipe | {"engine.compile": True}, tmp_path / "compiled")
     assert tiny.curve(tmp_path / "compiled") == pytest.approx(tiny.curve(tmp_path / "plain"), rel=1e-4)
-    assert device == "cuda" or 1 <= len(graphs) <= 3
+    assert device == "cuda" or 4 <= len(graphs) <= 12  # the loss, and a block before and after its attention
 
 
 def test_without_a_compiler_the_run_says_so_and_goes_on(recipe, tmp_path, monkeypatch, caplog):
@@ -35,4 +35,4 @@ def test_without_a_compiler_the_run_says_so_and_goes_on(recipe, tmp_path, monkey
 
     with_back_end(monkeypatch, missing)
     assert tiny.run(recipe | {"engine.compile": True}, tmp_path / "run").steps == 9
-    assert caplog.text.count("The loss cannot be compiled") == 1
+    assert caplog.text.count("The loss cannot be compiled") == caplog.text.count("LlamaDecoderLayer cannot be") == 1
