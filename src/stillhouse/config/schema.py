@@ -93,6 +93,8 @@ class DataTask(Section):
     """The task's share of the examples drawn. Default: each row once per epoch."""
     weight: float = Field(default=1.0, ge=0)
     """Multiplies the loss of the task's tokens."""
+    weight_per: Literal["token", "example"] = "token"
+    """`example`: each of the task's examples counts as much as the update's average one, however short its reply."""
     class_weights: ClassWeights = {}
     """For this task, in place of `loss.class_weights`."""
     score: Literal["yes_no", "class", "fields", "text"] | None = None

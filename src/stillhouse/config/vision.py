@@ -6,7 +6,7 @@ from pydantic import BeforeValidator, Field
 
 from stillhouse.config.section import Names, Section, _as_list
 
-DrivingTask = Literal["scene", "accident", "description", "prediction"]
+DrivingTask = Literal["scene", "accident", "description", "prediction", "objects", "drivable", "risk"]
 
 
 class Vision(Section):
@@ -25,6 +25,10 @@ class Vision(Section):
     max_new_tokens: int = Field(default=128, ge=1)
     """The most tokens in an answer that is generated to be scored."""
     derive: Annotated[list[DrivingTask], BeforeValidator(_as_list)] = []
-    """Driving tasks that are made from a row's annotations even if the row has an answer of its own."""
+    """Driving tasks that are made from a row's annotations even if the row has an answer of its own.
+    Outside their own `data.tasks`, `objects`, `drivable` and `risk` are made only if they are listed."""
     horizon: float = Field(default=1.0, gt=0)
     """In tasks made from clip annotations: the seconds that are shown, and within which an accident is predicted."""
+    stride: float | None = Field(default=None, ge=0.001)
+    """Slide a window of `horizon` seconds over each video, in steps of this many seconds: in `predict`, and for the
+    task `prediction`, which is then scored by clip too. Default: `predict` takes a video whole."""

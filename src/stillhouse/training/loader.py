@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
@@ -30,10 +31,13 @@ class BatchLoader:
     def micro_batches(self, examples: Sequence[Example], epoch: int | None) -> list[Batch]:
         """This rank's, on the CPU. All ranks get equally many, as sharded ones must move in step."""
         ranks = self.split([example.size for example in examples])
-        batches = [self.collate([examples[n] for n in numbers], epoch) for numbers in ranks[self.world.rank]]
+        weights = self._weights(examples)
+        batches = [
+            self._collate([examples[n] for n in numbers], weights[numbers], epoch) for numbers in ranks[self.world.rank]
+        ]
         if missing := max(map(len, ranks)) - len(batches):
             shortest = min(examples, key=lambda example: example.size)
-            batches += [self.collate([shortest], epoch).without_targets()] * missing
+            batches += [self._collate([shortest], weights[:1], epoch).without_targets()] * missing
         return batches
 
     def split(self, sizes: Sequence[int]) -> list[list[list[int]]]:
@@ -73,8 +77,21 @@ class BatchLoader:
             self.ceiling = max(self.cost([sizes[n] for n in numbers]) for numbers in shared) // 2
         return bool(shared)
 
-    def collate(self, examples: list[Example], epoch: int | None) -> Batch:
-        encoder, named = self.task.frozen_encoder, self.recipe.data.tasks
+    def alone(self, example: Example) -> Batch:
+        return self._collate([example], torch.ones(1), None)
+
+    def _weights(self, examples: Sequence[Example]) -> Tensor:
+        """[examples] the weight of each one's targets. They are the whole update's, so its split changes nothing."""
+        tasks = [self.recipe.data.tasks.get(example.task) for example in examples]
+        weights = torch.tensor([task.weight if task else 1.0 for task in tasks])
+        per_example = [task is not None and task.weight_per == "example" for task in tasks]
+        if not any(per_example):
+            return weights
+        targets = torch.tensor([float(example.supervised.sum()) for example in examples]).clamp(min=1)
+        return torch.where(torch.tensor(per_example), weights * targets.mean() / targets, weights)
+
+    def _collate(self, examples: list[Example], weights: Tensor, epoch: int | None) -> Batch:
+        encoder = self.task.frozen_encoder
         batch = (
             encoder.collate_without_media(examples)
             if encoder and self.without_media
@@ -83,7 +100,6 @@ class BatchLoader:
         batch.examples, batch.epoch, batch.without_media = examples, epoch, self.without_media
         from_data = torch.tensor([float("sampled" not in one.details) for one in examples])
         batch.ce_mask = batch.ce_mask * from_data[batch.example_ids]
-        weights = torch.tensor([named[one.task].weight if one.task in named else 1.0 for one in examples])
         batch.weights = batch.weights * weights[batch.example_ids]
         if self.task.head == "language":  # other heads' classes are their targets, which their tasks weigh
             batch.class_weights = class_weights(self.recipe, self.task.tokenizer, examples, batch)

@@ -50,7 +50,7 @@ def training_bytes(trainer: Trainer) -> Callable[[int], float]:
     """What an update needs besides the weights, by the tokens in a micro-batch. The longest example shows it."""
     examples, engine, recipe = trainer.splits.train, trainer.engine, trainer.recipe
     longest = examples[int(examples.column("size").argmax())]
-    batch = trainer.loader.collate([longest], None)
+    batch = trainer.loader.alone(longest)
     batch = trainer.features.attach(batch) if trainer.features else batch.to(trainer.world.device)
     trainer.objective.train()
     saved, classes = engine.infer(_saved_for_backward, trainer, batch)

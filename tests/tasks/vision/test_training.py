@@ -108,6 +108,24 @@ def test_each_example_of_a_pass_has_its_tasks_weight_and_figures(smol, recipe, r
         assert metrics["tasks"][task]["ce"] == pytest.approx(own_loss(network, processor, own, tmp_path).item())
 
 
+@pytest.mark.parametrize("micro", [4, 1])
+def test_weighted_per_example_a_yes_counts_as_much_as_a_description(smol, recipe, rows, tmp_path, micro):
+    rows = [rows[0] | {"answer": "y", "task": "a"}, rows[1] | {"answer": "x" * 97, "task": "b"}]
+    recipe |= {"data.train": tiny.write_rows(tmp_path / "tasks.jsonl", rows), "train.micro_batch_size": micro}
+    network, processor = AutoModelForImageTextToText.from_pretrained(smol), own_processor(smol)
+    short, long = (own_loss(network, processor, [row], tmp_path) for row in rows)
+    tasks = {"a": {"weight": 3, "weight_per": "example"}, "b": {"weight_per": "example"}}
+    tiny.run(recipe, tmp_path / "both", data__tasks=tasks)
+    (loss := (3 * short + long) / 2).backward()
+    norm = torch.nn.utils.get_total_norm([p.grad for name, p in network.named_parameters() if not is_tower(name)])
+    assert tiny.curve(tmp_path / "both") == pytest.approx([loss.item(), norm.item()], rel=2e-5)
+
+    tiny.run(recipe, tmp_path / "one", data__tasks=tasks | {"b": {}})
+    (metrics,) = tiny.metrics(tmp_path / "one")
+    tokens = metrics["tasks"]["b"]["tokens"] / metrics["tokens"]
+    assert metrics["loss"] == pytest.approx((3 * short / 2 + tokens * long).item(), rel=2e-5) and tokens > 0.97
+
+
 def test_stage_b_goes_on_from_stage_as_adapter(model, recipe, rows, tmp_path):
     recipe |= {"model.name": model, "train.epochs": 3}
     first = tiny.run(recipe, tmp_path / "a", lora__rank=2)

@@ -3,9 +3,8 @@
 As `data.train`, a row gives every task that it can; as `data.tasks.NAME.train`, only that one. A row with an answer of
 its own keeps it, unless `vision.derive` lists the task. Outside a task's own data it then gives both.
 
-A BDD100K frame gives `scene`, such as "weather: clear; road: city street; light: night". It is easy with up to 10
-labelled objects, medium with up to 25, and otherwise hard. A clip gives the rows below. Times count from the start of
-the accident, in units of `vision.horizon`, so a prediction never shows the accident's first frame.
+A BDD100K frame gives `scene` and, where they are named, the other tasks of bdd100k.py. A clip gives the rows below.
+Times count from the start of the accident, in units of `vision.horizon`, so a prediction never shows its first frame.
 
     Task         Shows                                Answer              Difficulty
     accident     the frame at 0.5; at 0               yes                 easy; hard
@@ -16,6 +15,9 @@ the accident, in units of `vision.horizon`, so a prediction never shows the acci
 
 A clip without an accident gives two easy `no` rows each for `accident` and `prediction`. A row whose own answer about
 an accident contradicts its start frame is skipped.
+
+With `vision.stride`, `prediction` has every window up to the accident instead. One that ends after -1 is a `yes`. It is
+hard if it ends from -2 to -0.5, and otherwise easy.
 """
 
 import re
@@ -24,22 +26,21 @@ from typing import Any
 from stillhouse.data.columns import VIDEOS, WINDOW
 from stillhouse.data.records import UnusableRow
 from stillhouse.tasks.text.formats import as_text
+from stillhouse.tasks.vision import bdd100k
 from stillhouse.tasks.vision.frames import Video, thinned
 from stillhouse.tasks.vision.rows import RowReader, first, has_reply, whole_number
 from stillhouse.tasks.vision.scoring import UNDEFINED, words
 
 QUESTIONS = {
-    "scene": "Give the weather, the road type and the light.",
+    **bdd100k.QUESTIONS,
     "accident": "Does this frame show an accident? Answer yes or no.",
     "description": "Describe what happens.",
     "prediction": "These frames are in order. Is an accident about to happen? Answer yes or no, then describe it.",
 }
-SCENE = {"weather": "weather", "road": "scene", "light": "timeofday"}  # our fields, and BDD100K's attributes
 # Where BDD100K's archives put the frames, from `labels/` and from `labels/det_20/`.
 BDD_FOLDERS = [f"{up}images/100k/{split}" for up in ("../", "../../") for split in ("train", "val")]
-NOT_OBJECTS = ("lane", "drivable area")
-CROWDS = {"easy": 10, "medium": 25}  # the most labelled objects in a frame of each difficulty
 START = "accident_start_frame"
+LEAD = "seconds_to_accident"  # of a sliding window: from its end, or None in a clip without an accident
 FIELDS = (START, "description", "attributes", "name")
 UNLABELLED = re.compile(rf"(?<=\w:) ?{UNDEFINED}(?=[;,.\n<]|$)")
 
@@ -48,11 +49,13 @@ Fields = dict[str, Any]
 
 def derived_rows(fields: Fields, manifest: str, task: str, reader: RowReader) -> list[Fields] | None:
     """The rows that this one's annotations give, or None if it stands for itself. `task` is its source's, or ""."""
-    is_frame = isinstance(fields.get("attributes"), dict) and "name" in fields
+    unnamed = task in ("", "mix")
+    named = [*reader.settings.derive, fields.get("task")] if unnamed else [task]
+    optional = [name for name in bdd100k.OPTIONAL if name in named]
+    is_frame = "name" in fields and (isinstance(fields.get("attributes"), dict) or (optional and "labels" in fields))
     if not is_frame and not (START in fields and first(fields, VIDEOS)):
         return None
-    offered = ["scene"] if is_frame else ["accident", "description", "prediction"]
-    unnamed = task in ("", "mix")
+    offered = ["scene", *optional] if is_frame else ["accident", "description", "prediction"]
     wanted = [name for name in offered if unnamed or task == name]
     if unnamed and fields.get("task") in offered:
         wanted = [fields["task"]]
@@ -60,8 +63,12 @@ def derived_rows(fields: Fields, manifest: str, task: str, reader: RowReader) ->
         if not (wanted := [name for name in wanted if name in reader.settings.derive]):
             return None
     elif not wanted:
-        raise UnusableRow(f"its annotations give the task {' or '.join(offered)}, not '{task}'; name the task so")
-    rows = [_scene(fields)] if is_frame else _clip(fields, reader.video(first(fields, VIDEOS), manifest), reader)
+        known = " or ".join(bdd100k.QUESTIONS if is_frame else offered)
+        raise UnusableRow(f"its annotations give the task {known}, not '{task}'; name the task so")
+    if is_frame:
+        rows = bdd100k.rows(fields, wanted)
+    else:
+        rows = _clip(fields, reader.video(first(fields, VIDEOS), manifest), reader)
     own = {"difficulty": fields["difficulty"]} if fields.get("difficulty") not in (None, "") else {}
     if not (rows := [row | own | {"question": QUESTIONS[row["task"]]} for row in rows if row["task"] in wanted]):
         lacking = "it has no 'description'" if wanted == ["description"] else "its accident starts in the first frame"
@@ -74,23 +81,6 @@ def unlabelled(text: str) -> list[tuple[int, int]]:
     return [found.span() for found in UNLABELLED.finditer(text)]
 
 
-def _scene(fields: Fields) -> Fields:
-    given = {ours: as_text(fields["attributes"].get(theirs) or "", theirs) for ours, theirs in SCENE.items()}
-    values = {name: " ".join(value.lower().split()) or UNDEFINED for name, value in given.items()}
-    if set(values.values()) == {UNDEFINED}:
-        raise UnusableRow("its weather, scene and timeofday are all undefined")
-    labels = fields.get("labels") or []
-    if not isinstance(labels, list) or not all(isinstance(label, dict) for label in labels):
-        raise UnusableRow("'labels' is not a list of objects")
-    objects = sum(label.get("category") not in NOT_OBJECTS for label in labels)
-    return {
-        "task": "scene",
-        "image": fields["name"],
-        "answer": "; ".join(f"{name}: {value}" for name, value in values.items()),
-        "difficulty": next((name for name, most in CROWDS.items() if objects <= most), "hard"),
-    }
-
-
 def _clip(fields: Fields, video: Video, reader: RowReader) -> list[Fields]:
     """The nearer a frame or a window is to where its answer would change, the harder it is."""
     video.need_times()
@@ -99,37 +89,51 @@ def _clip(fields: Fields, video: Video, reader: RowReader) -> list[Fields]:
     text = as_text(fields.get("description") or "", "description").strip()
     rows: dict[Any, Fields] = {}  # in a short clip, two rules may pick the same frames
 
-    def add(task: str, numbers: list[int], answer: str, difficulty: str) -> None:
+    def add(task: str, numbers: list[int], answer: str, difficulty: str, **more: Any) -> None:
         if numbers:
             row = {"task": task, "video": video, "frame_numbers": numbers, "answer": answer, "difficulty": difficulty}
-            rows.setdefault((task, *numbers), row)
+            rows.setdefault((task, *numbers), row | more)
 
     def window(start: float, end: float) -> list[int]:
         if video.at(start) >= video.at(end):
             return []
         return thinned(video.window(max(0.0, start), end, settings.fps), settings.max_frames)
 
-    frame = _start_frame(fields[START], last)
+    def slide(stride: float, accident: float | None) -> None:
+        for begin, end in video.spans(horizon, stride, 0, video.duration if accident is None else accident):
+            lead = None if accident is None else round(accident - end, 6)
+            answer = no if lead is None else yes if lead < horizon else "no"
+            difficulty = "hard" if lead is not None and horizon / 2 <= lead < 2 * horizon else "easy"
+            add("prediction", window(begin, end), answer, difficulty, **{LEAD: lead})
+
+    frame = start_frame(fields[START], last)
     _check_annotation(fields, happens=frame is not None)
+    yes, no = (f"{word}. {text}" if text else word for word in ("yes", "no"))
     if frame is None:
         for number in (0, last):
             add("accident", [number], "no", "easy")
-        for end in (horizon, times[-1] - horizon):  # nothing is known of the time after the clip
-            add("prediction", window(end - horizon, end), f"no. {text}" if text else "no", "easy")
+        if settings.stride:
+            slide(settings.stride, None)
+        else:
+            for end in (horizon, times[-1] - horizon):  # nothing is known of the time after the clip
+                add("prediction", window(end - horizon, end), no, "easy")
         add("description", window(0, times[-1] + 1) if text else [], text, "easy")
         return list(rows.values())
 
-    start, yes = times[frame], f"yes. {text}" if text else "yes"
+    start = times[frame]
     add("accident", [min(last, video.at(start + horizon / 2))], "yes", "easy")
     add("accident", [frame], "yes", "hard")
     if frame:
         add("accident", [0], "no", "easy")
         add("accident", [min(frame - 1, video.at(start - horizon))], "no", "medium")
-    add("prediction", window(start - horizon, start), yes, "easy")
-    add("prediction", window(start - 1.5 * horizon, start - horizon / 2), yes, "hard")
-    if start >= 3 * horizon:  # windows that end between one and two horizons before it are too close to call
-        add("prediction", window(0, horizon), "no", "medium")
-        add("prediction", window(start - 3 * horizon, start - 2 * horizon), "no", "hard")
+    if settings.stride:
+        slide(settings.stride, start)
+    else:
+        add("prediction", window(start - horizon, start), yes, "easy")
+        add("prediction", window(start - 1.5 * horizon, start - horizon / 2), yes, "hard")
+        if start >= 3 * horizon:  # windows that end between one and two horizons before it are too close to call
+            add("prediction", window(0, horizon), "no", "medium")
+            add("prediction", window(start - 3 * horizon, start - 2 * horizon), "no", "hard")
     add("description", window(start - horizon, start + horizon) if text else [], text, "easy")
     return list(rows.values())
 
@@ -142,7 +146,7 @@ def _check_annotation(fields: Fields, happens: bool) -> None:
         raise UnusableRow(f"its answer contradicts its '{START}', which is {'set' if happens else 'empty'}")
 
 
-def _start_frame(value: Any, last: int) -> int | None:
+def start_frame(value: Any, last: int) -> int | None:
     if str(value).strip().lower() in ("", "none", "null", "nan", "na", "n/a", "-1", "-1.0"):
         return None
     if not 0 <= (frame := whole_number(value, START)) <= last:

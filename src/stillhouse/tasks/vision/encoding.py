@@ -1,9 +1,11 @@
 """Records to examples. An image's tokens are whole or absent, and only the replies are targets.
 
 An example's details: `media` (see data/media.py), `frames` (for each: which of the media, and its place if that is a
-video), `pixels` (its budget), `prompt` (the number of tokens before its last reply) and `answer` (that reply).
+video), `pixels` (its budget), `prompt` (the number of tokens before its last reply) and `answer` (that reply). A
+sliding window of an annotated clip also has `clip` (a hash) and `lead` (its seconds to the accident, or None).
 """
 
+import logging
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -23,9 +25,11 @@ from stillhouse.errors import InputError
 from stillhouse.tasks.text.encoding import TextEncoder
 from stillhouse.tasks.text.tokenizing import Tokenized
 from stillhouse.tasks.vision import boxes, driving
-from stillhouse.tasks.vision.frames import Frame, Size, decode, fitted, load, thinned
+from stillhouse.tasks.vision.frames import Frame, Size, Video, decode, fitted, load, thinned
 from stillhouse.tasks.vision.processing import Processor, mark, picture_template
 from stillhouse.tasks.vision.rows import QUESTIONS, SLOT, TURNS, Row, RowReader, first, unread_media
+
+log = logging.getLogger(__name__)
 
 REVISION = 4  # raise it when the same records would give other examples
 SHRINKS = (1, 2, 4)  # a row that is too long has its pixels divided by these, before it loses frames
@@ -44,8 +48,8 @@ class VisionEncoder:
         return name in FIELDS or name in driving.FIELDS
 
     def fingerprint(self) -> Any:
-        vision = self.recipe.vision.model_dump(exclude={"max_new_tokens", "frame_rate"})
-        vision |= {"frame_rate": rate} if (rate := self.recipe.vision.frame_rate) else {}  # older indexes lack the key
+        unset = {name for name in ("frame_rate", "stride") if not getattr(self.recipe.vision, name)}
+        vision = self.recipe.vision.model_dump(exclude={"max_new_tokens", *unset})  # older indexes lack those keys
         image = [self.processor.settings(), self.processor.text_for((64, 64))]
         return [REVISION, self.text.fingerprint(), self.template.template, image, vision]
 
@@ -77,6 +81,19 @@ class VisionEncoder:
                     yield from [item for fields in rows for item in self._row(replace(record, fields=fields), task)]
                 except UnusableRow as error:
                     yield Problem(record.file, record.line, str(error))
+
+    def asked(self, record: Record, task: str) -> list[Example]:
+        """The examples of one of `predict`'s inputs. None may be left out, so an unusable one is an error."""
+        examples = []
+        for item in self.encode([record], task):
+            if isinstance(item, Example) and "answer" in item.details:
+                examples.append(item)
+            elif isinstance(item, Problem) and item.cut:
+                log.warning("%s, line %d: %s.", item.file, item.line, item.reason)
+            else:
+                reason = item.reason if isinstance(item, Problem) else "it asks nothing"
+                raise InputError(f"{item.file}, line {item.line}: {reason}.")
+        return examples
 
     def _noted(self, record: Record) -> Record:
         self.tally.counts[f"file {record.file}"] += 1
@@ -119,6 +136,8 @@ class VisionEncoder:
                 media = list(dict.fromkeys(frame.media for frame in shown_frames))
                 details["media"], details["pixels"] = [stored[one] for one in media], pixels
                 details["frames"] = [[media.index(frame.media), frame.number, frame.stamp] for frame in shown_frames]
+            if self.recipe.vision.stride and isinstance(fields.get("video"), Video) and driving.LEAD in fields:
+                details["clip"], details["lead"] = group, fields[driving.LEAD]
             difficulty = str(fields.get("difficulty") or "")
             yield Example(tokens, supervised, record.file, record.line, group, details, 0, task, difficulty)
         if row.cuts:

@@ -93,6 +93,22 @@ class Video:
         periods = groupby(numbers, lambda number: math.floor((self.times[number] - start + 1e-3) * fps))
         return [next(period) for _, period in periods]
 
+    @property
+    def duration(self) -> float:
+        """Up to the end of the last frame, which lasts as long as the average one."""
+        return self.times[-1] * len(self.times) / (len(self.times) - 1) if len(self.times) > 1 else 1.0
+
+    def spans(self, length: float, stride: float, start: float, end: float) -> list[tuple[float, float]]:
+        """Windows in seconds, `stride` apart. The last ends at `end`, and none is empty or repeats the one before."""
+        self.need_times()
+        count = max(0, math.ceil((end - start - length) / stride - 1e-6))
+        found: dict[tuple[int, int], tuple[float, float]] = {}
+        for stop in [*(start + length + step * stride for step in range(count)), end]:
+            span = round(float(max(start, stop - length)), 6), round(stop, 6)
+            if self.at(span[0]) < self.at(span[1]):
+                found.setdefault((self.at(span[0]), self.at(span[1])), span)
+        return list(found.values())
+
 
 def images_in(folder: Path) -> list[Path]:
     """With frame 2 before frame 10. DADA keeps a clip's in the subfolder `images`, beside its attention maps."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from stillhouse.config.schema import Data
+from stillhouse.data.columns import VIDEOS
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
@@ -21,10 +22,13 @@ PLAIN_QUESTION = "Describe what you see."
 STAND_IN = "?"  # the reply of a row that has none: only what comes before it is used
 
 
-def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source]) -> Iterator[tuple[str, Record]]:
+def queries(
+    inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source], slides: bool = False
+) -> Iterator[tuple[str, Record]]:
     """With files among the inputs, the one other input is asked about each. Without any, each input is a prompt.
 
-    Each row comes with its name: the input, or `FILE:LINE` in a manifest.
+    Each row comes with its name: the input, or `FILE:LINE` in a manifest. If a window `slides` over videos, a folder
+    is a video, and one without a question or a task is asked for a `prediction`.
     """
     texts = [word for word in inputs if not _is_file(word)]
     if len(texts) == len(inputs):
@@ -38,10 +42,21 @@ def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source
         prompted = task in data.tasks and data.tasks[task].prompt
         return texts[0] if texts else QUESTIONS.get(task, "" if prompted else PLAIN_QUESTION)
 
+    def about_windows(fields: dict[str, Any]) -> dict[str, Any]:
+        is_asked = texts or first(fields, (*rows.QUESTIONS, *TURNS)) is not None
+        task = data.task or str(fields.get("task") or ("" if is_asked else "prediction"))
+        # As in `eval`, a driving task's question takes the place of an annotated clip's own.
+        own = (*rows.QUESTIONS, *TURNS) if START in fields and task in QUESTIONS else ()
+        rest = {name: value for name, value in fields.items() if name not in (START, *own)}
+        return _answerable(rest, question(task)) | {"task": task, START: fields.get(START)}
+
     for word in (word for word in inputs if word not in texts):
         path = Path(word).expanduser().absolute()
         if not path.exists():
             raise InputError(f"{path}: no such file. Check the path.")
+        if slides and (path.is_dir() or path.suffix.lower() in VIDEO_SUFFIXES):
+            yield word, Record(str(path), 1, about_windows({"video": str(path)}))
+            continue
         if path.is_dir() or not reader_for(path):
             asked = {"question": question(data.task or ""), "answer": STAND_IN}
             yield word, Record(str(path), 1, _shown(path) | asked)
@@ -50,10 +65,19 @@ def queries(inputs: Sequence[str], data: Data, open_rows: Callable[[str], Source
             if isinstance(record, Problem):
                 raise InputError(f"{record.file}, line {record.line}: {record.reason}. Fix the row.")
             fields = record.fields
+            if slides and names_one_video(fields):
+                yield f"{word}:{record.line}", replace(record, fields=about_windows(fields))
+                continue
             if not data.task and has_reply(fields):  # one output for the row, not one for each task derived from it
                 fields = {name: value for name, value in fields.items() if name != START}
             fields = _answerable(fields, question(data.task or str(fields.get("task") or "")))
             yield f"{word}:{record.line}", replace(record, fields=fields)
+
+
+def names_one_video(fields: dict[str, Any]) -> bool:
+    """And leaves the choice of its frames open."""
+    video = first(fields, VIDEOS)
+    return video is not None and not isinstance(video, list) and first(fields, ["frame_numbers"]) is None
 
 
 def _is_file(word: str) -> bool:

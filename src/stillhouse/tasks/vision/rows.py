@@ -153,10 +153,9 @@ class RowReader:
             )
         if name := _mask_name(fields):
             raise UnusableRow(f"'{name}' needs frames to refer to; list them in frame_numbers")
-        start, end = (first(fields, (name, f"video_{name}", f"{name}_time")) for name in ("start", "end"))
-        if start or end is not None or self.settings.fps:
+        start, end = seconds_of(fields)
+        if start or end < math.inf or self.settings.fps:
             video.need_times()
-        start, end = _number(start or 0, "start"), math.inf if end is None else _number(end, "end")
         numbers = video.window(start, end, self.settings.fps)
         return video.frames(numbers if self.settings.fps else thinned(numbers, self.settings.max_frames))
 
@@ -176,6 +175,12 @@ def first(fields: dict[str, Any], names: Collection[str]) -> Any:
 
 def has_reply(fields: dict[str, Any]) -> bool:
     return first(fields, (*columns.TURNS, *ANSWERS)) is not None
+
+
+def seconds_of(fields: dict[str, Any]) -> tuple[float, float]:
+    """The start and the end of a row's window."""
+    start, end = (first(fields, (name, f"video_{name}", f"{name}_time")) for name in ("start", "end"))
+    return _number(start or 0, "start"), math.inf if end is None else _number(end, "end")
 
 
 def whole_number(value: Any, name: str) -> int:

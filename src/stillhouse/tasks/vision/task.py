@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-import logging
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -25,16 +25,17 @@ from stillhouse.tasks.base import Task, sees_images
 from stillhouse.tasks.text.generation import stop_tokens
 from stillhouse.tasks.text.packing import padded
 from stillhouse.tasks.vision.answering import answer
+from stillhouse.tasks.vision.anticipation import Window, score_clips
 from stillhouse.tasks.vision.driving import START
 from stillhouse.tasks.vision.encoding import VisionEncoder, pictures_of
 from stillhouse.tasks.vision.frames import fitted
 from stillhouse.tasks.vision.frozen_encoder import VisionTower, take_features
 from stillhouse.tasks.vision.processing import PROBE, Processor
-from stillhouse.tasks.vision.queries import queries
+from stillhouse.tasks.vision.queries import names_one_video, queries
+from stillhouse.tasks.vision.recent_features import RecentFeatures
 from stillhouse.tasks.vision.rows import LISTS, TURNS, ListCells
 from stillhouse.tasks.vision.scoring import AVERAGED, Answer, score_tasks
-
-log = logging.getLogger(__name__)
+from stillhouse.tasks.vision.sliding import slide
 
 TOWER = "vision_tower"  # in `model.freeze`, it stands for whatever the model calls its own
 PIXELS, TILED_PIXELS = 512**2, 1024**2
@@ -57,6 +58,7 @@ class VisionLanguage(Task):
             "vision.fps",
             "vision.frame_rate",
             "vision.horizon",
+            "vision.stride",
         ),
         *(
             "vision.derive",
@@ -172,22 +174,25 @@ class VisionLanguage(Task):
             return {}
         kinds = {name: task.score for name, task in self.recipe.data.tasks.items()}
         references = [example.details["answer"] for example in asked]
-        return score_tasks([example.task for example in asked], references, list(filter(None, answers)), kinds)
+        said = list(filter(None, answers))
+        metrics = score_tasks([example.task for example in asked], references, said, kinds)
+        windows = [
+            Window((one.file, one.line, one.details["clip"]), one.details["lead"], reply.yes)
+            for one, reply in zip(asked, said, strict=True)
+            if "clip" in one.details
+        ]
+        return metrics | {"clips": score_clips(windows)} if windows else metrics
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
-        data, stops = self.recipe.data, self.stops(model)
-        for name, record in queries(inputs, data, lambda path: self.open(path, "INPUT", "validation")):
-            examples = []
-            for item in self.encode([record], data.task or ""):
-                if isinstance(item, Example) and "answer" in item.details:
-                    examples.append(item)
-                elif isinstance(item, Problem) and item.cut:
-                    log.warning("%s, line %d: %s.", item.file, item.line, item.reason)
-                else:
-                    reason = item.reason if isinstance(item, Problem) else "it asks nothing"
-                    raise InputError(f"{item.file}, line {item.line}: {reason}.")
-            for example in examples:
-                yield name, answer(model, self.frozen_encoder, [example], stops, max_new_tokens)[0].text
+        task, slides = self.recipe.data.task or "", bool(self.recipe.vision.stride)
+        ask = partial(answer, model, self.frozen_encoder, stops=self.stops(model), most=max_new_tokens)
+        remembered = RecentFeatures(self.frozen_encoder, model)
+        for name, record in queries(inputs, self.recipe.data, partial(self.open, key="INPUT", split="validation"), slides):
+            if slides and names_one_video(record.fields):
+                with remembered.serving():
+                    yield from ((name, one) for one in slide(record, task, self.encoder, ask))
+            else:
+                yield from ((name, ask([example])[0].text) for example in self.encoder.asked(record, task))
 
     def save(self, folder: Path, notices: set[str]) -> None:
         self.processor.save(folder)
