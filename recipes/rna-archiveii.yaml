@@ -2,6 +2,7 @@
 output: runs/rna-archiveii
 model:
   name: rna-small
+  head: language  # or the column of structures would train a base-pair model
   config: {hidden_size: 128, intermediate_size: 384, num_attention_heads: 4, num_key_value_heads: 2}
 data:
   train: data/archiveii/train.csv

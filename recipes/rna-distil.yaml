@@ -2,6 +2,7 @@
 output: runs/rna-distil
 model:
   name: rna-small
+  head: language  # or the column of structures would train a base-pair model
   config: {hidden_size: 64, intermediate_size: 192, num_hidden_layers: 2, num_attention_heads: 4, num_key_value_heads: 2}
 teacher:
   name: runs/rna-archiveii

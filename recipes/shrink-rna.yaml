@@ -7,6 +7,7 @@
 output: runs/shrink-rna
 model:
   name: runs/shrunk/rna
+  head: language  # or the column of structures would train a base-pair model
 teacher:
   name: runs/rna-archiveii
 data:

@@ -72,7 +72,8 @@ def make_data(name, task):
     elif path.suffix == ".conll":
         path.write_text("\n".join(f"{word}\tB-{topic}\nsaw\tO\n" for word, topic in TAGGED))
     elif path.suffix == ".fasta":
-        tiny_rna.write_fasta(path, tiny_rna.sequences(4 * ROWS, seed=seed))
+        rows = tiny_rna.sequences(4 * ROWS, seed=seed)
+        path.write_text("".join(f">row{n} family{seed + n // 2}\n{row}\n" for n, row in enumerate(rows)))
     else:
         write_rows(path, _rows(path, task, seed), task)
 
@@ -102,6 +103,11 @@ def _rows(path, task, seed):
         return [{"utr": one, "rl": n + 0.5} for n, one in enumerate(tiny_rna.sequences(ROWS, seed=seed))]
     if task == "speech":
         return [{"audio": f"{path.stem}/{n}.wav", "text": whisper.WORDS[n], "speaker": seed + n // 2} for n in numbers]
+    if path.parent.name == "archiveii":
+        return [
+            {"sequence": f"GG{one}CC", "structure": f"(({'.' * len(one)}))"}
+            for one in tiny_rna.sequences(ROWS, seed=seed)
+        ]
     if task == "masked":
         return [{"sequence": sequence} for sequence in tiny_rna.sequences(ROWS, seed=seed)]
     if task == "text":

@@ -1,3 +1,4 @@
+import math
 import subprocess
 import sys
 
@@ -133,3 +134,19 @@ def test_it_follows_its_configurations_flags_and_works_under_peft(inputs, tmp_pa
     torch.testing.assert_close(model(**inputs, inputs_embeds=output.hidden_states[0])[0], output[0])
     adapted = get_peft_model(model, LoraConfig(task_type="FEATURE_EXTRACTION", target_modules=["q_proj"]))
     torch.testing.assert_close(adapted(**inputs)[0], output[0])
+
+
+def test_the_helix_prior_sums_its_table_over_the_neighbours_that_are_not_selected(inputs):
+    prior, ids = tiny_rna.model(helix_flank=2).model.helices, inputs["input_ids"][:1]
+    assert prior.table[0, 0, 1, 2] > 0 > prior.table[0, 0, 0, 0]  # CG, AA
+    torch.nn.init.normal_(prior.table)
+    selected = (torch.arange(13) == 2)[None]
+    bases = {n: token - 5 for n, token in enumerate(ids[0].tolist()) if 5 <= token <= 8 and n != 2}
+    expected = torch.zeros(4, 13, 13)
+    for i, j in torch.cartesian_prod(torch.arange(13), torch.arange(13)).tolist():
+        for number, k in enumerate((-2, -1, 1, 2)):
+            if i + k in bases and j - k in bases:
+                expected[:, i, j] += prior.table[:, number, bases[i + k], bases[j - k]]
+        if j:
+            expected[:, i, j] -= 8 * (abs(i - j) < 4) + 0.5 * math.log(max(1, abs(i - j)))
+    torch.testing.assert_close(prior(ids, selected, torch.float32)[0], expected)

@@ -23,9 +23,11 @@ from stillhouse.evaluating.asking import answer_to, ask, has_reference, question
 from stillhouse.evaluating.by_task import predictions_of
 from stillhouse.evaluating.judge import METRIC, Judge
 from stillhouse.evaluating.predictions import Predictions, checked_path, reply_predictions, write_predictions
+from stillhouse.evaluating.states import state_scores
 from stillhouse.labelling.given import input_keys, read_choices, read_examples
 from stillhouse.labelling.local import LocalModel
 from stillhouse.labelling.served import ServedModel
+from stillhouse.models.rna.mrna2vec import CodonConfig
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.text.grading import Grader
 from stillhouse.tasks.text.scoring import SCORES, score_replies
@@ -105,6 +107,8 @@ def _by_validation(
 
             trainer = assemble(run, world, splits)
             metrics = validate(trainer, next(iter(splits.validation)), on_answers=keep) or {}
+            if run.task.teacher and isinstance(run.task.teacher.config, CodonConfig):
+                metrics |= state_scores(trainer)
             if judged and not any(answers):
                 raise InputError("--judge: DATA has no replies to compare, only documents. Remove the flag.")
             found = predictions_of(trainer, scored, answers) if predicts or judged else None

@@ -1,4 +1,4 @@
-"""The `head` keys, for classifiers, regressors, taggers and embedding models."""
+"""The `head` keys, for classifiers, regressors, taggers, embedding models and base-pair models."""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -32,6 +32,8 @@ class Head(Section):
     """A regressor's targets are standardised with this mean. Default: that of the training rows."""
     std: float | None = Field(default=None, gt=0)
     """And with this standard deviation. The saved model answers in the labels' own units."""
+    threshold: float = Field(default=0.25, gt=0, lt=1)
+    """A base-pair model gives only pairs of a higher probability. Raise it for precision, lower it for recall."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,7 +23,7 @@ ClassWeights = dict[Text, Annotated[float, Field(ge=0)]]
 class Model(Section):
     name: Text
     """A hub id, a model folder, an adapter folder, or the preset `rna-small`."""
-    head: Literal["auto", "language", "classify", "tag", "regress", "embed"] = "auto"
+    head: Literal["auto", "language", "classify", "tag", "regress", "embed", "pairs"] = "auto"
     """What the model learns to give. `auto` follows from the checkpoint and the rows, and the run says which."""
     revision: Text | None = None
     """For a hub id: a branch, tag or commit. Default: `main`. The run records the commit, and resumes with it."""

@@ -15,7 +15,9 @@ from stillhouse.evaluating.predictions import Predictions, prediction_row, reply
 from stillhouse.losses.chunked import LazyLogits
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.classify import Classify
+from stillhouse.tasks.heads.dot_brackets import read_pairs
 from stillhouse.tasks.heads.embed import RELEVANT, Embed, _search
+from stillhouse.tasks.heads.pairs import Pairs, pair_scores
 from stillhouse.tasks.heads.tag import Tag
 from stillhouse.tasks.heads.words import ENTITY_TAG, entities
 from stillhouse.tasks.speech.task import Speech
@@ -74,11 +76,13 @@ def _of_head(task: HeadTask, examples: Sequence[Example], answers: Sequence[Any]
             counts = {"accuracy": (reference == text or {*reference.split(", ")} == {*text.split(", ")}, 1)}
         elif isinstance(task, Tag) and label is not None:
             counts = _tag_counts(task.names_in(label), fields["tags"])
+        elif isinstance(task, Pairs) and label is not None:
+            counts = {"f1": (pair_scores(read_pairs(label), answer)[2], 1)}
         elif label == RELEVANT and (query := example.details["texts"][0]) in gains:
             counts = {"ndcg_10": (gains.pop(query), 1)}
         row = prediction_row(example, task.shown(example), reference, prediction, counts)
         rows.append(row | ({"confidence": fields["confidence"]} if "confidence" in fields else {}))
-    if isinstance(task, Classify | Tag):
+    if isinstance(task, Classify | Tag | Pairs):
         return Predictions(rows, "f1" if any("f1" in row["scores"] for row in rows) else "accuracy")
     return Predictions(rows, "ndcg_10" if any("ndcg_10" in row["scores"] for row in rows) else "spearman")
 

@@ -88,6 +88,7 @@ class Onnx(Merged):
         axes = {name: {0: "batch"} if value.is_floating_point() else by_token for name, value in inputs.items()}
         output = "sentence_embedding" if self.task.head == "embed" else "logits"
         axes[output] = by_token if self.task.head == "tag" else {0: "batch"}
+        axes[output] = {0: "batch", 1: "scores"} if self.task.head == "pairs" else axes[output]
         torch.onnx.register_custom_op_symbolic("aten::rms_norm", _rms_norm, OPSET)
         try:
             with _quiet():

@@ -185,7 +185,7 @@ def located(name: str, key: str) -> str:
     path = Path(name).expanduser()
     if name in PRESETS:
         return name
-    if key.startswith("teacher") and path.suffix in mrna2vec.SUFFIXES and not path.is_dir():
+    if key.startswith(("teacher", "model.name", "MODEL")) and path.suffix in mrna2vec.SUFFIXES and not path.is_dir():
         if not path.is_file():
             raise InputError(f"{key}: there is no file {name}. Check the path of mRNA2vec's checkpoint.")
         return str(path.absolute())

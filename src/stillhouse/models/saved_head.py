@@ -15,7 +15,9 @@ ARCHITECTURES = {
     "ForImageClassification": "classify",
     "ForAudioClassification": "classify",
     "ForTokenClassification": "tag",
+    "ForBasePairs": "pairs",
 }
+HEADS = ("classify", "regress", "tag", "embed", "pairs")
 GENERATES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 PEFT_TASKS = {"SEQ_CLS": "classify", "TOKEN_CLS": "tag"}
 
@@ -29,7 +31,7 @@ class SavedHead:
 
 def saved_head(source: ModelSource) -> SavedHead:
     """An adapter has no configuration of its own, so its labels are among the settings that were saved with it."""
-    if source.adapter and (settings := saved_keys(source)).get("model.head") in ("classify", "regress", "tag", "embed"):
+    if source.adapter and (settings := saved_keys(source)).get("model.head") in HEADS:
         return SavedHead(
             settings["model.head"], settings.get("head.labels") or [], bool(settings.get("head.multi_label"))
         )

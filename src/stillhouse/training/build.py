@@ -202,8 +202,6 @@ def build_teacher(run: RunSpec, world: World, cache: Cache) -> Teacher | None:
         return run.teacher_class.build(task, world, cache)
     if not (task.teacher and run.match):
         return None
-    if not len(run.match.teacher) and not task.training and task.head == "language":
-        raise InputError(f"teacher.name: {task.teacher.base} has no token head to compare with. Remove it.")
     return with_cache(ModelTeacher(task, world), cache)
 
 

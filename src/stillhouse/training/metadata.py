@@ -21,7 +21,7 @@ BUDGET = ("vision.max_pixels", "vision.tiling", "vision.max_frames", "vision.fps
 
 def saved_settings(name: str, patterns: Iterable[str], revision: str | None = None) -> dict[str, Any]:
     """Only the keys that match: a downloaded model's metadata must not be able to set such as trust_remote_code."""
-    return _matching(_metadata(name, revision)["settings"], patterns)
+    return {} if Path(name).is_file() else _matching(_metadata(name, revision)["settings"], patterns)
 
 
 def how_shrunk(source: ModelSource) -> dict[str, Any]:

@@ -58,7 +58,7 @@ def test_a_new_rna_model_starts_on_its_neighbours_and_a_saved_one_keeps_its_weig
 
 @pytest.mark.parametrize("model", ["ours", "esm"])
 def test_dot_brackets_are_tags(run, tmp_path, model):
-    keys = RNA
+    keys = RNA | {"model.head": "tag"}
     if model == "esm":
         (vocabulary := tmp_path / "vocab.txt").write_text(
             "\n".join(["<cls>", "<pad>", "<eos>", "<unk>", *"LAGTEC", "<mask>"])

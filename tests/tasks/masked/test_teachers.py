@@ -172,8 +172,6 @@ def test_a_teacher_of_mrna2vecs_shape_teaches(tmp_path):
     assert result.after["validation"]["hidden"] < 0.7 * result.before["validation"]["hidden"]
     assert "forward_kl" not in result.after["validation"]
     assert stillhouse.train(tmp_path / "run" / "recipe.yaml").steps == 15
-    with pytest.raises(InputError, match="no token head to compare"):
-        stillhouse.evaluate(result.model, recipe["data.validation"], {"teacher.name": recipe["teacher.name"]})
     with pytest.raises(InputError, match="hidden states only"):
         tiny.run(recipe, tmp_path / "other", loss__distill=1)
 
@@ -197,15 +195,11 @@ def test_a_checkpoint_with_code_or_other_content_is_refused(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_eval_lowers_the_saved_limit_to_the_teachers(tmp_path):
+def test_a_teacher_with_a_lower_limit_leaves_the_students_scores_as_they_are(tmp_path):
     tiny.run(tiny_rna.recipe(tmp_path), tmp_path / "run", train__max_steps=1)
     data = tiny_rna.write_fasta(tmp_path / "long.fa", tiny_rna.sequences(1, 100, 100))
-    assert (
-        stillhouse.evaluate(tmp_path / "run", data, {"teacher.name": tiny_rna.save_encoder(tmp_path / "bert")})[
-            "examples"
-        ]
-        == 2
-    )
+    beside = stillhouse.evaluate(tmp_path / "run", data, {"teacher.name": tiny_rna.save_encoder(tmp_path / "bert")})
+    assert (beside["examples"], beside["loss"]) == (1, stillhouse.evaluate(tmp_path / "run", data)["loss"])
 
 
 def test_rows_without_a_reading_frame_are_counted(tmp_path):

@@ -53,7 +53,9 @@ def test_masks_are_new_each_epoch_and_fixed_in_validation():
 def test_on_uniformly_random_rna_the_loss_at_masked_positions_stays_at_ln_4(tmp_path, monkeypatch):
     def loss_after_training(name):
         train = tiny_rna.write_fasta(tmp_path / "random.fa", tiny_rna.sequences(1920, 16, 16))
-        recipe = tiny_rna.recipe(tmp_path, num_hidden_layers=1, pairing_bias=True) | {"train.micro_batch_size": 32}
+        recipe = tiny_rna.recipe(tmp_path, num_hidden_layers=1, pairing_bias=True, helix_flank=2) | {
+            "train.micro_batch_size": 32
+        }
         result = tiny.run(recipe, tmp_path / name, data__train=train, train__batch_size=32, train__epochs=1)
         masked = make_task()
         batch = masked.collate(encoded(masked, *tiny_rna.sequences(500, 16, 16, seed=1)), None)

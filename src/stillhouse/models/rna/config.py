@@ -8,6 +8,8 @@ from transformers.configuration_utils import PreTrainedConfig
 from transformers.models.auto.configuration_auto import AutoConfig
 
 TOKENS = ("<pad>", "<cls>", "<eos>", "<unk>", "<mask>", "A", "C", "G", "U", "N")
+BASES = "ACGU"
+MIN_LOOP = 3  # the fewest bases between two that pair
 
 
 @strict
@@ -31,6 +33,9 @@ class RnaConfig(PreTrainedConfig):
 
     local_init: bool = False  # from random weights, each head of the first layer starts on one neighbour
     pairing_bias: bool = True
+    helix_flank: int = 0  # the helix prior looks at so many bases on each side; 0 for none
+    context_dropout: int | float = 0.25  # base-pair head: the share of training sequences scored by its tables alone
+    context_weight: int | float = 1.0  # base-pair head: multiplies what the encoder adds to those tables
     use_experts: bool = False
     num_experts: int = 4  # routed ones; one more is shared
     num_experts_per_tok: int = 2
@@ -64,8 +69,12 @@ class RnaConfig(PreTrainedConfig):
             raise ValueError("num_experts_per_tok must be at most num_experts, and below intermediate_size.")
         if self.vocab_size < len(TOKENS):
             raise ValueError(f"vocab_size must be at least {len(TOKENS)}, the size of the RNA alphabet.")
-        if not 0 <= self.dropout < 1:
-            raise ValueError("dropout must be at least 0, and below 1.")
+        for name in ("dropout", "context_dropout"):
+            if not 0 <= getattr(self, name) < 1:
+                raise ValueError(f"{name} must be at least 0, and below 1.")
+        for name in ("helix_flank", "context_weight"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name} must be at least 0.")
 
 
 AutoConfig.register(RnaConfig.model_type, RnaConfig, exist_ok=True)

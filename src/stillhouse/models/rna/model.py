@@ -1,7 +1,7 @@
 """A small bidirectional transformer for RNA: pre-norm RMSNorm, rotary positions, SwiGLU, grouped-query attention.
 
-Two parts are optional: a base-pairing prior on the first layer's attention (ERNIE-RNA, Yin et al.), and a mixture of
-experts in place of each feed-forward block.
+Three parts are optional: a base-pairing prior on the first layer's attention (ERNIE-RNA, Yin et al.), a helix prior on
+the second layer's, and a mixture of experts in place of each feed-forward block.
 """
 
 from dataclasses import dataclass
@@ -15,6 +15,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.utils import ModelOutput, can_return_tuple
 
 from stillhouse.models.rna.config import TOKENS, RnaConfig
+from stillhouse.models.rna.helices import HelixPrior
 
 PAIRS = {"AU": 2.0, "GC": 3.0, "GU": 0.8}
 # The prior's score for each two tokens. The last row and column are for a position whose base is to be predicted.
@@ -167,6 +168,9 @@ class RnaPreTrainedModel(PreTrainedModel):
         super()._init_weights(module)
         if isinstance(module, PriorLinear):
             initialization.normal_(module.weight, std=module.in_features**-0.5)
+        if isinstance(module, HelixPrior):
+            initialization.copy_(module.table, module.first_table())
+            initialization.constant_(module.slope, 0.5)
 
 
 def _start_on_neighbours(model: "RnaModel") -> None:
@@ -197,6 +201,7 @@ class RnaModel(RnaPreTrainedModel):
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
         self.prior = PairingPrior(config) if config.pairing_bias else None
+        self.helices = HelixPrior(config) if config.helix_flank else None
         self.layers = nn.ModuleList(RnaLayer(config) for _ in range(config.num_hidden_layers))
         self.norm = nn.RMSNorm(config.hidden_size, config.rms_norm_eps)
         self.post_init()
@@ -222,21 +227,21 @@ class RnaModel(RnaPreTrainedModel):
         output_attentions = config.output_attentions if output_attentions is None else output_attentions
         real = input_ids != config.pad_token_id if attention_mask is None else attention_mask.bool()
         padding = torch.zeros_like(real, dtype=hidden.dtype).masked_fill(~real, -torch.inf)[:, None, None]
-        bias = padding
-        if self.prior is not None:
-            masks = input_ids == config.mask_token_id
-            bias = padding + self.prior(input_ids, masks if selected is None else masks | selected, hidden.dtype)
+        masks, biases = input_ids == config.mask_token_id, [padding] * len(self.layers)
+        selected = masks if selected is None else masks | selected
+        for number, prior in ((0, self.prior), (min(1, len(self.layers) - 1), self.helices)):
+            if prior is not None:
+                biases[number] = biases[number] + prior(input_ids, selected, hidden.dtype)
         exponents = torch.arange(0, config.head_dim, 2, device=hidden.device) / config.head_dim
         angles = torch.arange(hidden.shape[1], device=hidden.device)[:, None] * config.rope_theta**-exponents
 
         eager = bool(output_attentions) or config._attn_implementation == "eager"
         states, attentions, balances = [], [], []
-        for layer in self.layers:
+        for layer, bias in zip(self.layers, biases, strict=True):
             states += [hidden] if output_hidden_states else []
             hidden, weights, balance = layer(hidden, angles, bias, real, eager)
             attentions += [weights] if output_attentions else []
             balances.append(balance)
-            bias = padding
         hidden = self.norm(hidden)
         return RnaOutput(
             last_hidden_state=hidden,

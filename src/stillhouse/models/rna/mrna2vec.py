@@ -1,6 +1,7 @@
 """mRNA2vec's codon encoder, from its checkpoint file. It is a T5 encoder without a head, so it teaches states only."""
 
 import pickle
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ CLS, PAD, UNK, SEP, MASK, FIRST_CODON = range(6)
 BASES = "AUCG"  # the codon abc has the id FIRST_CODON + 16a + 4b + c
 MAX_TOKENS = 128  # in its pretraining
 SUFFIXES = (".pt", ".pth")
+NAMES_WITHIN = 2**22  # bytes
 
 
 class CodonConfig(T5Config):
@@ -57,6 +59,7 @@ def load_codon_encoder(file: str, config: Any, dtype: torch.dtype | str) -> Any:
 
 def _weights(file: str) -> dict[str, Tensor]:
     """By the names that T5EncoderModel uses, whatever modules were wrapped around it."""
+    _refuse_ernie_rna(file)
     try:
         content = torch.load(file, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError:
@@ -71,7 +74,20 @@ def _weights(file: str) -> dict[str, Tensor]:
     return {name.removeprefix(prefix): tensor for name, tensor in weights.items() if name.startswith(prefix)}
 
 
+def _refuse_ernie_rna(file: str) -> None:
+    """Told by its tensors' names, which come first in a torch file. Nothing is unpickled."""
+    try:
+        with Path(file).open("rb") as stream:
+            opening = stream.read(NAMES_WITHIN)
+    except OSError as error:
+        raise _not_mrna2vec(file, f"it cannot be read ({error.strerror})") from None
+    if b"sentence_encoder." in opening and b"twod_proj." in opening:
+        raise InputError(
+            f"{file} is ERNIE-RNA's original checkpoint: a pickle of fairseq's, which only its authors' code can run. "
+            "Name its port to transformers instead, multimolecule/ernierna. That needs `pip install multimolecule`; "
+            "the package and its weights are under the AGPL."
+        )
+
+
 def _not_mrna2vec(file: str, cause: str) -> InputError:
-    return InputError(
-        f"teacher.name: {file} is not an mRNA2vec checkpoint: {cause}. Name that file, or another model's folder."
-    )
+    return InputError(f"{file} is not an mRNA2vec checkpoint: {cause}. Name that file, or another model's folder.")

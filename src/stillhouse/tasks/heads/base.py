@@ -1,4 +1,4 @@
-"""What the four heads share: reading rows, holding some out, derived settings, and running the model on examples."""
+"""What the heads share: reading rows, holding some out, derived settings, and running the model on examples."""
 
 import logging
 from abc import abstractmethod
@@ -32,7 +32,7 @@ from stillhouse.models.saved_head import saved_head, saved_keys
 from stillhouse.tasks.base import Task, vocabulary_size
 from stillhouse.tasks.heads import cells, predicting
 from stillhouse.tasks.heads.choice import NAMES, SAMPLE_ROWS, medium_of
-from stillhouse.tasks.heads.columns import Columns, Table
+from stillhouse.tasks.heads.columns import LABEL_FIELD, Columns, Table
 from stillhouse.tasks.heads.defaults import training_defaults
 from stillhouse.tasks.heads.holdout import FEW_ROWS, stratified
 from stillhouse.tasks.heads.preprocessors import PREPROCESSORS, Details
@@ -260,7 +260,7 @@ class HeadTask(Task):
             columns = ", ".join(examples.stores[0].facts["fields"][:20])
             raise InputError(
                 f"{name} has no labels: the rows have {columns}. Name their column with "
-                f"data.columns.{'tags' if self.head == 'tag' else 'label'}=NAME, or set teacher.name."
+                f"data.columns.{LABEL_FIELD.get(self.head, 'label')}=NAME, or set teacher.name."
             )
         first = examples[int(labelled.argmin())]
         remedy = "" if self.teacher else " With teacher.name, a run learns from such rows too."

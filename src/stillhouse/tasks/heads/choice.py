@@ -14,6 +14,7 @@ from stillhouse.data.records import Record
 from stillhouse.data.sources import open_source
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
+from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.saved_head import saved_head
 from stillhouse.tasks.heads.columns import Table
 from stillhouse.tasks.heads.sources import class_folders
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 
 SAMPLE_ROWS = 256
 NAMES = {"classify": "a classifier", "regress": "a regressor", "tag": "a tagger", "embed": "an embedding model"}
+NAMES["pairs"] = "a base-pair model"
 # With one of these in `data.columns`, the user has said that the rows are labelled.
-LABEL_FIELDS = {"label", "tags", "spans", "text_pair", "passage"}
+LABEL_FIELDS = {"label", "tags", "spans", "text_pair", "passage", "structure"}
 
 
 def medium_of(config: Any) -> str:
@@ -46,7 +48,7 @@ def choose_head(recipe: Recipe, student: ModelSource, teacher: ModelSource | Non
     if teacher_head != "language":
         head, reason = teacher_head, "the teacher is one"
     else:
-        head, reason = _head_of_rows(recipe, medium_of(student.config), own)
+        head, reason = _head_of_rows(recipe, student.config, own)
     if head != "language":
         log.info(f"model.head={head}: training {NAMES[head]}, as {reason}.")
     return head
@@ -57,8 +59,8 @@ def _translates(config: Any) -> bool:
     return bool(getattr(config, "is_encoder_decoder", False)) and medium_of(config) == "text"
 
 
-def _head_of_rows(recipe: Recipe, medium: str, own: str) -> tuple[str, str]:
-    data = recipe.data
+def _head_of_rows(recipe: Recipe, config: Any, own: str) -> tuple[str, str]:
+    data, medium = recipe.data, medium_of(config)
     named = data.train[0] if isinstance(data.train, list) else data.train
     spec = named or next((task.train for task in data.tasks.values() if task.train), "")
     has_choice = own == "language" and medium != "image"
@@ -83,6 +85,8 @@ def _head_of_rows(recipe: Recipe, medium: str, own: str) -> tuple[str, str]:
         return "language", ""
     if (head := table.head(embeds=own == "embed")) is None:
         return "classify" if own == "language" else own, "the model is one"
+    if head == "tag" and table.has_structures() and isinstance(config, RnaConfig) and own != "tag":
+        head = "pairs"
     columns = table.columns(head)
     read = [data.columns.get(name, name) for name in (*columns.inputs, *columns.labels)]
     return head, f"the rows have {' and '.join(map(repr, read))}"

@@ -24,7 +24,8 @@ BOOKKEEPING = re.compile(
     r"(.*[_ ])?(id|idx|index|uid|uuid)|unnamed: \d+|__.*__|"
     r"split|task|difficulty|description|labelled|probabilities|given_.*"
 )
-DOT_BRACKET = re.compile(r"[.()\[\]{}<>]+")
+DOT_BRACKET = re.compile(r"[.:()\[\]{}<>]+")
+LABEL_FIELD = {"tag": "tags", "pairs": "structure"}  # for `data.columns`; any other head's is "label"
 FEW_VALUES = 20  # so many whole numbers may be classes as well as amounts
 
 
@@ -115,9 +116,10 @@ class Table:
         )
 
     def _inputs(self, head: str) -> tuple[str, ...]:
+        takes_pairs = self.medium == "text" and head not in ("tag", "pairs")
         if head == "tag" and (words := self._named(WORDS)):
             return (words[0],)
-        if self.medium == "text" and head != "tag" and (pair := self._pair(PAIRS) or self._pair(RETRIEVAL)):
+        if takes_pairs and (pair := self._pair(PAIRS) or self._pair(RETRIEVAL)):
             return pair
         named = self._named(INPUTS[self.medium])
         if self.medium in named or len(named) == 1:
@@ -133,7 +135,7 @@ class Table:
                 f"{self.file}: no column holds the {self.medium}. The rows have: {', '.join(self.names[:20])}. "
                 f"Name it with data.columns.{self.medium}=NAME."
             )
-        also = f" For pairs, add {_setting('text_pair', named[1])}." if self.medium == "text" and head != "tag" else ""
+        also = f" For pairs, add {_setting('text_pair', named[1])}." if takes_pairs else ""
         raise InputError(
             f"{self.file}: the {self.medium} may be in the column {_either(named)}. Say which, as in "
             f"{_setting(self.medium, named[0])}.{also}"
@@ -146,12 +148,15 @@ class Table:
         if head == "embed" and len(inputs) == 1:
             return ()
         known = {"tag": (*TAGS, *SPANS), "regress": ("label", *NUMBERS), "embed": ("label", *NUMBERS)}
+        known["pairs"] = ("structure",)
         names = known.get(head, (*CLASSES, *NUMBERS))
         named = [name for name in names if name in others]
         if {"label", "label_text"} <= {*named} and all(map(cells.is_number, self.values("label"))):
             return ("label_text",)  # the names of those numbers
         if named and named[0] == names[0]:
             return (named[0],)
+        if head == "pairs":
+            return ()
         found = named or [name for name in others if head == "tag" or self._could_be_label(name, len(others) == 1)]
         flags = all({str(value).strip() for value in self.values(name)} <= {"0", "1"} for name in found)
         if len(found) > 1 and flags and head in ("auto", "classify"):
@@ -171,13 +176,15 @@ class Table:
         if self._named(WORDS) and self._named(TAGS) and not self._named(("label", "labels")):
             return True
         for name in self._named((*TAGS, *SPANS)):
-            values = self.values(name)
-            if name == "structure" and values and all(DOT_BRACKET.match(str(value)) for value in values):
-                return True
-            items = [item for value in values if isinstance(value, list) for item in value]
+            items = [item for value in self.values(name) if isinstance(value, list) for item in value]
             if items and (self._named(WORDS) or all(is_span(item) for item in items)):
                 return True
-        return False
+        return self.has_structures()
+
+    def has_structures(self) -> bool:
+        """Dot-bracket strings. A few cells may be damaged."""
+        values = self.values("structure")
+        return sum(bool(DOT_BRACKET.match(str(value))) for value in values) > 0.8 * len(values)
 
     def _named(self, names: Sequence[str]) -> list[str]:
         return [name for name in names if name in self.names]

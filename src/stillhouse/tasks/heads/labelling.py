@@ -17,7 +17,7 @@ from stillhouse.tasks.heads.sources import SUFFIXES
 from stillhouse.tasks.label_options import LabelOptions
 from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
 
-WRITTEN = ("label", "probabilities", "tokens", "tags")
+WRITTEN = ("label", "probabilities", "tokens", "tags", "structure")
 
 
 class ClassLabeller(Labeller):
@@ -78,3 +78,7 @@ class NumberLabeller(ClassLabeller):
 
 class TagLabeller(ClassLabeller):
     name = "tag"
+
+
+class PairLabeller(ClassLabeller):
+    name = "pairs"

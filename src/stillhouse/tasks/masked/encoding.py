@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
 
@@ -13,7 +13,9 @@ import numpy as np
 from stillhouse.config.schema import Recipe
 from stillhouse.data.columns import SEQUENCES
 from stillhouse.data.example import Example, group_of
+from stillhouse.data.readers import fasta, plain_text
 from stillhouse.data.records import Problem, Record, Tally, UnusableRow
+from stillhouse.data.sources import FileSource, Source, open_source
 from stillhouse.tasks.masked.alphabet import Alphabet, plain_rna
 
 REVISION = 2  # raise it when the same records would give other examples
@@ -43,6 +45,14 @@ class MaskedEncoder:
         cuts = [self.room, self.in_codons, settings.windows, settings.flank, data.overlong]
         return [REVISION, hashlib.blake2b(rules.encode()).hexdigest(), special, cuts]
 
+    def open(self, spec: str, key: str, split: str) -> Source:
+        """For an RNA model, a text file is FASTA under another name."""
+        source = open_source(spec, key, split)
+        if self.alphabet.rna and isinstance(source, FileSource):
+            files = {path: fasta.read if read is plain_text.read else read for path, read in source.files.items()}
+            return replace(source, files=files)
+        return source
+
     def reads(self, name: str) -> bool:
         return name in (*SEQUENCES, *REGIONS, "cds_start", "cds_end", "id", "description")
 
@@ -56,7 +66,7 @@ class MaskedEncoder:
 
     def notices(self) -> list[str]:
         count = self.tally.counts["unframed"]
-        notice = f"{count:,} rows give no coding region, so the teacher reads codons from their first base."
+        notice = f"{count:,} rows give no coding region, so mRNA2vec reads codons from their first base."
         return [notice] if count else []
 
     def _examples(self, record: Record) -> list[Example | Problem]:

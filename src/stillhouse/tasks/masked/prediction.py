@@ -1,8 +1,10 @@
 """`predict` for masked models: fills masks, scores sequences, or writes their embeddings."""
 
+import logging
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate, chain, islice, pairwise
 from pathlib import Path
 from typing import Any
@@ -22,6 +24,8 @@ from stillhouse.tasks.masked.encoding import MaskedEncoder, named, tiles
 from stillhouse.tasks.masked.masking import model_inputs
 from stillhouse.terminal import progress
 
+log = logging.getLogger(__name__)
+
 PASS_TOKENS = 4096
 SORTED_TOGETHER = 512  # records, so that a batch holds like lengths
 
@@ -36,17 +40,24 @@ class Job:
 
 
 class Predictor:
-    def __init__(self, model: Any, encoder: MaskedEncoder, open_source: Callable[[str, str, str], Source]) -> None:
-        self.model, self.encoder, self.alphabet, self.open_source = model, encoder, encoder.alphabet, open_source
-        self.hook = HeadHook(model)
-        self.hook.calibrate(self._inputs([self.alphabet.wrapped(self.alphabet.targets[:1])]))
+    def __init__(self, model: Any, encoder: MaskedEncoder) -> None:
+        self.model, self.encoder, self.alphabet = model, encoder, encoder.alphabet
+
+    @cached_property
+    def hook(self) -> HeadHook:
+        hook = HeadHook(self.model)
+        hook.calibrate(self._inputs([self.alphabet.wrapped(self.alphabet.targets[:1])]))
+        return hook
 
     def outputs(self, inputs: Sequence[str]) -> Iterator[str]:
         """For a sequence, its result. For a file, a line for each record: its name, a tab and its result."""
         sources = [self._source(text, number) for number, text in enumerate(inputs, 1)]
         given = list(zip(inputs, sources, range(1, len(inputs) + 1), strict=True))
         # Every record is read once before any work, so that a bad last one wastes none.
+        self.encoder.tally.clear()
         counts = [sum(1 for _ in self._jobs(*one)) for one in given]
+        if unframed := self.encoder.notices():
+            log.warning(unframed[0])
         if 0 in counts:
             raise InputError(f"{inputs[counts.index(0)]} has no rows. Name a file with sequences in it.")
         if file := self.encoder.settings.embeddings:
@@ -65,7 +76,7 @@ class Predictor:
 
     def _source(self, text: str, number: int) -> Source | None:
         is_path = os.path.exists(text) or (len(text.split()) == 1 and reader_for(Path(text)))  # noqa: PTH110
-        return self.open_source(text, f"Input {number}", "test") if is_path else None
+        return self.encoder.open(text, f"Input {number}", "test") if is_path else None
 
     def _jobs(self, text: str, source: Source | None, number: int) -> Iterator[Job]:
         """A bad record stops the command: leaving one out would shift the results against the user's own list."""
@@ -122,11 +133,14 @@ class Predictor:
         while waiting:
             size = max(1, PASS_TOKENS // len(waiting[0][1]))
             some, waiting = waiting[:size], waiting[size:]
-            _, output = self.hook(self._inputs([tokens for _, tokens, _ in some]) | {"output_hidden_states": True})
-            for (number, _, places), states in zip(some, output.hidden_states[-1].float().cpu(), strict=True):
+            final = self._states([tokens for _, tokens, _ in some]).float().cpu()
+            for (number, _, places), states in zip(some, final, strict=True):
                 sums[number] += states[places].sum(0)
         counts = [sum(len(places) for _, places in job.windows) for job in jobs]
         return (torch.stack(sums) / torch.tensor(counts)[:, None]).numpy()
+
+    def _states(self, rows: Sequence[np.ndarray]) -> Tensor:
+        return self.hook(self._inputs(rows) | {"output_hidden_states": True})[1].hidden_states[-1]
 
     def _write_embeddings(self, jobs: Iterator[Job], total: int, file: Path) -> None:
         if not file.parent.is_dir() or file.is_dir():

@@ -14,9 +14,8 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, Auto
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
-from stillhouse.data.readers import fasta, plain_text
 from stillhouse.data.records import Problem, Record
-from stillhouse.data.sources import FileSource, Source
+from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
@@ -27,10 +26,11 @@ from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.vocabulary import Match
 from stillhouse.tasks.base import Task, same_but_for_rounding
 from stillhouse.tasks.masked.alphabet import Alphabet
+from stillhouse.tasks.masked.codons import CodonEmbeddings
 from stillhouse.tasks.masked.encoding import REGIONS, MaskedEncoder
 from stillhouse.tasks.masked.masking import Masker, model_inputs, padded
 from stillhouse.tasks.masked.prediction import Predictor
-from stillhouse.tasks.masked.teachers import as_codons, match_alphabets
+from stillhouse.tasks.masked.teachers import as_codons, as_windows, match_alphabets
 
 log = logging.getLogger(__name__)
 
@@ -63,6 +63,7 @@ class Masked(Task):
         self.in_codons = teacher is not None and isinstance(teacher.config, mrna2vec.CodonConfig)
         self.teacher_tokenizer = teacher.processor(AutoTokenizer) if teacher and not self.in_codons else None
         self._settle_loss()
+        self.teacher_limit = self._teacher_limit()
         room = self._room()
         self._check_keys(room)
         self.encoder = MaskedEncoder(self.alphabet, self.recipe, room, self.in_codons)
@@ -78,7 +79,11 @@ class Masked(Task):
         decodes = getattr(config, "is_decoder", False) or getattr(config, "is_encoder_decoder", False)
         other = decodes or hasattr(config, "vision_config")
         known = remote or type(config) in MODEL_FOR_MASKED_LM_MAPPING
-        return (known and not other) or isinstance(config, mrna2vec.CodonConfig)
+        return known and not other
+
+    @classmethod
+    def takes_teacher(cls, teacher: ModelSource) -> bool:
+        return cls.accepts(teacher.config) or CodonEmbeddings.accepts(teacher.config)
 
     def _settle_loss(self) -> None:
         loss, config = self.recipe.loss, self.student.config
@@ -105,23 +110,29 @@ class Masked(Task):
                 raise InputError("train.best_by: mRNA2vec has no token head to give a forward_kl. Use loss or hidden.")
             self.derive({"loss.distill": 0.0, "loss.hidden": loss.hidden or 1.0})
 
+    def _teacher_limit(self) -> int:
+        """The most of the student's tokens that the teacher reads at once."""
+        if self.teacher is None:
+            return 2**31
+        if not self.in_codons:
+            return position_limit(self.teacher.config, self.teacher_tokenizer)
+        # Three separators cost it three tokens and the student three, not nine.
+        separators = 6 if self.recipe.masked.windows == "codons" else 0
+        return 3 * (mrna2vec.MAX_TOKENS - 2) + self.alphabet.overhead - separators
+
     def _room(self) -> int:
         """Resolves `data.max_length`, and returns how many tokens that leaves between the two ends."""
-        overhead = self.alphabet.overhead
-        limits = {self.student.base: position_limit(self.student.config, self.tokenizer)}
-        if self.teacher and self.in_codons:
-            # Three separators cost it three tokens and the student three, not nine.
-            separators = 6 if self.recipe.masked.windows == "codons" else 0
-            limits[self.teacher.base] = 3 * (mrna2vec.MAX_TOKENS - 2) + overhead - separators
-        elif self.teacher:
-            limits[self.teacher.base] = position_limit(self.teacher.config, self.teacher_tokenizer)
-        name, limit = min(limits.items(), key=lambda entry: entry[1])
-        length = self.recipe.data.max_length or min(limit, 2048)
-        if not self.training and limit < length <= limits[self.student.base]:
-            log.warning(f"{name} takes {limit} tokens, so that is the limit here, not {length}.")
-            length = limit  # outside training, it is the one that was saved with the student
+        overhead, settings = self.alphabet.overhead, self.recipe.masked
+        limit = position_limit(self.student.config, self.tokenizer)
+        default = min(limit, 2048)
+        # By default both models read the same. Only the windows around codons cannot be made smaller for that.
+        if settings.windows != "codons" or 4 * settings.flank + 3 + overhead <= self.teacher_limit:
+            default = min(default, self.teacher_limit)
+        length = self.recipe.data.max_length or default
         if length > limit:
-            raise InputError(f"data.max_length is {length}; {name} takes {limit}. Lower it.")
+            raise InputError(f"data.max_length is {length}; {self.student.base} takes {limit}. Lower it.")
+        if self.teacher and length > self.teacher_limit:
+            log.info(f"{self.teacher.base} reads sequences of over {self.teacher_limit} tokens in overlapping windows.")
         if length <= overhead:
             raise InputError(f"data.max_length leaves no room beside {overhead} special tokens. Raise it.")
         self.derive({"data.max_length": length})
@@ -141,7 +152,7 @@ class Masked(Task):
         elif 4 * settings.flank + 3 > room:
             raise InputError(
                 f"masked.flank: four windows of {settings.flank} bases do not fit in the {recipe.data.max_length} "
-                f"tokens that data.max_length and the models allow. Lower it to {(room - 3) // 4} or less."
+                f"tokens that data.max_length and the model allow. Lower it to {(room - 3) // 4} or less."
             )
 
     def match(self, teacher: ModelSource) -> Match:
@@ -162,12 +173,7 @@ class Masked(Task):
         return FinalStateHook(model) if isinstance(model.config, mrna2vec.CodonConfig) else super().hook(model)
 
     def open(self, spec: str, key: str, split: str) -> Source:
-        """For an RNA model, a text file is FASTA under another name."""
-        source = super().open(spec, key, split)
-        if self.alphabet.rna and isinstance(source, FileSource):
-            files = {path: fasta.read if read is plain_text.read else read for path, read in source.files.items()}
-            return replace(source, files=files)
-        return source
+        return self.encoder.open(spec, key, split)
 
     def fingerprint(self) -> Any:
         return [self.name, self.encoder.fingerprint()]
@@ -210,21 +216,28 @@ class Masked(Task):
         batch = Batch(inputs, positions, targets, positions // selected.shape[1], real)
         if isinstance(self.student.config, RnaConfig):  # only our model's prior asks which positions are selected
             batch.inputs["selected"] = selected
-        if self.teacher:
-            batch.teacher_inputs = {"selected": selected if isinstance(self.teacher.config, RnaConfig) else None}
+        if self.teacher and self.teacher_match:
+            theirs: dict[str, Any] = {"selected": selected}
             if self.in_codons:
-                codons, batch.pooled, batch.teacher_state_positions = as_codons(puzzles, self.alphabet)
-                batch.teacher_inputs |= codons
+                theirs, batch.pooled, batch.teacher_state_positions = as_codons(puzzles, self.alphabet)
+            elif selected.shape[1] > self.teacher_limit:
+                theirs, places = as_windows(puzzles, self.alphabet, self.teacher_limit)
+                theirs["input_ids"] = self.teacher_match.table.clamp(min=0)[theirs["input_ids"]]
+                batch.teacher_positions, batch.teacher_state_positions = places[positions], places[real]
+            batch.teacher_inputs = theirs if isinstance(self.teacher.config, RnaConfig) else theirs | {"selected": None}
         return batch
 
     def check(self, read: Callable[[Batch], Tensor], example: Example) -> None:
         """Some models (FNet, ConvBERT, Funnel) see their padding. Their examples run one at a time."""
-        if isinstance(self.student.config, RnaConfig) and not self.teacher:  # ours does not
+        if self.in_codons or (isinstance(self.student.config, RnaConfig) and not self.teacher):  # ours does not
             return
+        limit = min(self.recipe.data.max_length or 0, self.teacher_limit)
+        if example.size >= limit:  # cropped, to leave room for padding
+            example = replace(example, size=(limit + self.alphabet.overhead + 1) // 2)
         batch = self.collate([example], None)
         batch = replace(batch, positions=batch.state_positions)
         length = len(batch.positions)
-        extra = min(length, (self.recipe.data.max_length or 0) - length)
+        extra = min(length, limit - length)
 
         def longer(inputs: dict[str, Any], attended: int) -> dict[str, Any]:
             fill = {"input_ids": self.alphabet.pad, "attention_mask": attended, "selected": False}
@@ -232,7 +245,7 @@ class Masked(Task):
                 name: one if one is None else pad(one, (0, extra), value=fill[name]) for name, one in inputs.items()
             }
 
-        if self.pads and extra and not self.in_codons:
+        if self.pads and extra:
             theirs = batch.teacher_inputs and longer(batch.teacher_inputs, 0)
             masked, seen = (read(replace(batch, inputs=longer(batch.inputs, n), teacher_inputs=theirs)) for n in (0, 1))
             if not same_but_for_rounding(masked, read(batch), seen, self.recipe.engine.precision):
@@ -250,7 +263,7 @@ class Masked(Task):
         return {"baseline_loss": float(loss), "baseline_accuracy": float(asked[seen.argmax()] / asked.sum())}
 
     def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
-        return zip(inputs, Predictor(model, self.encoder, self.open).outputs(inputs), strict=True)
+        return zip(inputs, Predictor(model, self.encoder).outputs(inputs), strict=True)
 
 
 def position_limit(config: Any, tokenizer: Any) -> int:

@@ -1,5 +1,6 @@
-"""What a teacher reads: the student's own masked input, in the teacher's tokens or as codons."""
+"""What a teacher reads: the student's own masked input, in the teacher's tokens or as codons, in windows that fit."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -10,7 +11,9 @@ from stillhouse.errors import InputError
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.vocabulary import Match, match_vocabularies
 from stillhouse.tasks.masked.alphabet import Alphabet
-from stillhouse.tasks.masked.masking import Puzzle, model_inputs
+from stillhouse.tasks.masked.masking import Puzzle, model_inputs, padded
+
+OVERLAP = 0.25  # the least share of a window that is in the next one too
 
 
 def match_alphabets(ours: Alphabet, theirs: Alphabet, our_width: int, their_width: int) -> Match:
@@ -42,31 +45,62 @@ def match_alphabets(ours: Alphabet, theirs: Alphabet, our_width: int, their_widt
     return Match(columns[0], columns[1], table)
 
 
-def as_codons(puzzles: Sequence[Puzzle], alphabet: Alphabet) -> tuple[dict[str, Tensor], Tensor, Tensor]:
-    """mRNA2vec's inputs, and where each codon is: in the student's batch [codons, 3], and in the teacher's [codons].
+def in_windows(
+    rows: Sequence[np.ndarray], limit: int, opening: int, closing: int
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The rows as overlapping windows of at most `limit` tokens, each with the `opening` and `closing` ones of its row.
+
+    Also, for each row, where its tokens are in the windows once those are padded and laid end to end. A token that is
+    in several counts where it is most central, and so has the most context.
+    """
+    windows: list[np.ndarray] = []
+    places, width, room = [], min(limit, max(map(len, rows))), limit - opening - closing
+    for row in rows:
+        excess = max(0, len(row) - limit)
+        count = 1 + math.ceil(excess / max(1, room - int(OVERLAP * room)))
+        shifts = np.linspace(0, excess, count).round().astype(int)
+        positions = np.arange(len(row))
+        nearest = np.abs(positions[:, None] - (shifts + opening + (room - 1) / 2)).argmin(1)
+        places.append((len(windows) + nearest) * width + positions - shifts[nearest])
+        body = row[opening : len(row) - closing]
+        windows += [np.concatenate([row[:opening], body[n : n + room], row[len(row) - closing :]]) for n in shifts]
+    return windows, places
+
+
+def as_windows(puzzles: Sequence[Puzzle], alphabet: Alphabet, limit: int) -> tuple[dict[str, Tensor], Tensor]:
+    """A teacher's inputs, still in the student's tokens, and where it reads each position of the student's batch."""
+    ends = len(alphabet.opening), len(alphabet.closing)
+    shown, places = in_windows([puzzle.shown for puzzle in puzzles], limit, *ends)
+    selected, _ = in_windows([puzzle.selected for puzzle in puzzles], limit, *ends)
+    return model_inputs(shown, alphabet.pad) | {"selected": padded(selected, 0).bool()}, padded(places, 0).flatten()
+
+
+def codon_row(shown: np.ndarray, frames: Sequence[int], alphabet: Alphabet) -> tuple[np.ndarray, np.ndarray]:
+    """mRNA2vec's tokens, and the positions in `shown` of each codon [codons, 3].
 
     A codon with a masked base is `[MASK]`, one with an unknown base `[UNK]`. Bases outside codons are left out.
     """
     digits = np.full(len(alphabet.tokenizer), -1)
     digits[[alphabet.bases[base] for base in mrna2vec.BASES]] = range(4)
+    first, last = len(alphabet.opening), len(shown) - len(alphabet.closing)
+    separators = (first + np.flatnonzero(shown[first:last] == alphabet.separator)).tolist()
+    starts = [first, *(place + 1 for place in separators)]
+    row, triples = [mrna2vec.CLS], []
+    for start, end, frame in zip(starts, [*separators, last], frames, strict=True):
+        places = np.arange(start + frame, end - 2, 3)[:, None] + np.arange(3)
+        bases = digits[shown[places]]
+        hidden, unknown = (shown[places] == alphabet.mask).any(1), (bases < 0).any(1)
+        codons = np.select([hidden, unknown], [mrna2vec.MASK, mrna2vec.UNK], mrna2vec.FIRST_CODON + bases @ [16, 4, 1])
+        row += [*codons.tolist(), mrna2vec.SEP]
+        triples.append(places)
+    return np.array(row), np.concatenate(triples)
+
+
+def as_codons(puzzles: Sequence[Puzzle], alphabet: Alphabet) -> tuple[dict[str, Tensor], Tensor, Tensor]:
+    """mRNA2vec's inputs, and where each codon is: in the student's batch [codons, 3], and in the teacher's [codons]."""
     length = max(len(puzzle.shown) for puzzle in puzzles)
-    rows, triples = [], []
-    for number, puzzle in enumerate(puzzles):
-        shown, row = puzzle.shown, [mrna2vec.CLS]
-        first, last = len(alphabet.opening), len(shown) - len(alphabet.closing)
-        separators = (first + np.flatnonzero(shown[first:last] == alphabet.separator)).tolist()
-        starts = [first, *(place + 1 for place in separators)]
-        for start, end, frame in zip(starts, [*separators, last], puzzle.frames, strict=True):
-            places = np.arange(start + frame, end - 2, 3)[:, None] + np.arange(3)  # [codons, 3]
-            bases = digits[shown[places]]
-            hidden, unknown = (shown[places] == alphabet.mask).any(1), (bases < 0).any(1)
-            codons = np.select(
-                [hidden, unknown], [mrna2vec.MASK, mrna2vec.UNK], mrna2vec.FIRST_CODON + bases @ [16, 4, 1]
-            )
-            row += [*codons.tolist(), mrna2vec.SEP]
-            triples.append(places + number * length)
-        rows.append(np.array(row))
-    inputs = model_inputs(rows, mrna2vec.PAD)
-    ends = torch.tensor([mrna2vec.CLS, mrna2vec.SEP, mrna2vec.PAD])
-    theirs = (~torch.isin(inputs["input_ids"], ends)).flatten().nonzero()[:, 0]
-    return inputs, torch.from_numpy(np.concatenate(triples)), theirs
+    rows, triples = zip(*(codon_row(puzzle.shown, puzzle.frames, alphabet) for puzzle in puzzles), strict=True)
+    windows, places = in_windows(rows, mrna2vec.MAX_TOKENS, 1, 1)
+    ours = np.concatenate([one + number * length for number, one in enumerate(triples)])
+    theirs = np.concatenate(places)[~np.isin(np.concatenate(rows), [mrna2vec.CLS, mrna2vec.SEP])]
+    return model_inputs(windows, mrna2vec.PAD), torch.from_numpy(ours), torch.from_numpy(theirs)
