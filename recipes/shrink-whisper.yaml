@@ -13,4 +13,5 @@ data:
   train: labels/librispeech.jsonl
   validation_share: 0
   language: en
+speech: {timestamps: 0} # for short clips only
 train: {batch_size: 4}

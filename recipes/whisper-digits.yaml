@@ -13,6 +13,7 @@ data:
   language: en
 speech:
   lowercase: true
+  timestamps: 0 # for short clips only
   spec_augment: 0.15 # the training speakers' digits are otherwise too easy to learn from
 train:
   batch_size: 8

@@ -11,6 +11,7 @@ data:
   language: en
 speech:
   lowercase: true
+  timestamps: 0 # for short clips only
 loss:
   divergence: taid
   hidden: 0.1 # the projection starts random, so a large weight would at first only disturb the encoder

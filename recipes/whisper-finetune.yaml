@@ -9,6 +9,7 @@ data:
   language: en
 speech:
   lowercase: true
+  timestamps: 0 # for short clips only
 train:
   batch_size: 4
   epochs: 0.5

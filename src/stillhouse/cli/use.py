@@ -115,18 +115,29 @@ def predict(
     temperature: Annotated[float, typer.Option(help="Above 0, a text model samples.")] = 0.0,
     top_p: Annotated[float, typer.Option(help="Sample from the likeliest tokens that make up this mass.")] = 1.0,
     seed: Annotated[int, typer.Option(help="Decides the samples.")] = 0,
+    beams: Annotated[int, typer.Option(help="Above 1, a speech model uses beam search.")] = 1,
+    subtitles: Annotated[str | None, typer.Option(metavar="srt|vtt", help="Give a recording's timed cues.")] = None,
     interactive: Annotated[bool, typer.Option("--interactive", "-i", help="Answer each line that is typed.")] = False,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object per input.")] = False,
-    output: Annotated[str | None, typer.Option(metavar="FILE", help="Write a .csv or .jsonl file instead.")] = None,
+    output: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Write a .csv, .jsonl, .srt or .vtt file, or subtitles into a folder."),
+    ] = None,
 ) -> None:
     """Print a model's output for each input. --json and --output give a classifier's probabilities too."""
-    from stillhouse.commands.answer_file import answer_row, write_answers
+    from stillhouse.commands.answer_file import (
+        answer_row,
+        subtitle_files,
+        subtitles_for,
+        write_answers,
+        write_subtitles,
+    )
     from stillhouse.commands.use import predictions
     from stillhouse.tasks.text.predicting import Decoding
 
     overrides = [word for word in inputs or [] if KEY.match(word)]
     inputs = [word for word in inputs or [] if not KEY.match(word)]
-    decoding = Decoding(system, temperature, top_p, seed)
+    decoding = Decoding(system, temperature, top_p, seed, beams, subtitles_for(output, subtitles))
     if interactive and (inputs or output):
         raise InputError("--interactive answers what is typed. Remove it, or the inputs and --output.")
     if not (inputs or interactive):
@@ -135,6 +146,10 @@ def predict(
         answers = _typed(model, overrides, vars(decoding) | {"max_new_tokens": max_new_tokens})
     else:
         answers = predictions(model, inputs, overrides, max_new_tokens, decoding)
+    if output and decoding.subtitles and (files := subtitle_files(inputs, output, decoding.subtitles)):
+        for path in write_subtitles(answers, files):
+            print(f"The subtitles are in {path}", flush=True)
+        return
     if output:
         print(f"{write_answers(answers, output):,} answers are in {output}")
         return

@@ -1,9 +1,10 @@
-"""`predict --output`: each input with its answer, as JSON Lines or as a table that a spreadsheet opens."""
+"""`predict --output`: each input with its answer, as JSON Lines or as a table for a spreadsheet; or subtitles."""
 
 import csv
 import json
 import re
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,6 +14,7 @@ from stillhouse.run.files import replacing
 from stillhouse.tasks.heads.cells import is_number
 from stillhouse.tasks.heads.predicting import Answer
 
+SUBTITLES = (".srt", ".vtt")
 FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -32,10 +34,7 @@ def write_answers(answers: Iterable[tuple[str, str]], output: str) -> int:
     write = {".jsonl": _write_lines, ".csv": _write_table}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"--output: end the name '{output}' with .csv or .jsonl.")
-    if path.exists():
-        raise InputError(f"--output: {path} exists already. Remove it, or choose another name.")
-    if not path.parent.is_dir():
-        raise InputError(f"--output: there is no folder {path.parent}. Make it, or choose another.")
+    _check_is_new(path)
     encoding = "utf-8-sig" if write is _write_table else "utf-8"  # Excel knows UTF-8 by that mark
     with (
         disk_explained(),
@@ -43,6 +42,48 @@ def write_answers(answers: Iterable[tuple[str, str]], output: str) -> int:
         aside.open("w", encoding=encoding, errors="replace", newline="") as file,
     ):
         return write((answer_row(*answer) for answer in answers), file)
+
+
+def subtitles_for(output: str | None, asked: str | None) -> str | None:
+    """Their format, by `--subtitles` or by the name of the output."""
+    suffix = Path(output or "").suffix.lower()
+    if suffix in SUBTITLES and asked not in (None, suffix[1:]):
+        raise InputError(f"--subtitles is {asked}, and --output ends with {suffix}. Remove --subtitles.")
+    return suffix[1:] if suffix in SUBTITLES else asked
+
+
+def subtitle_files(inputs: Sequence[str], output: str, kind: str) -> list[Path]:
+    """The file for each input: `output` itself, or one in that folder. None if all go into a table."""
+    path = Path(output).expanduser()
+    if path.is_dir():
+        files = [path / f"{Path(name).stem}.{kind}" for name in inputs]
+    elif path.suffix.lower() in SUBTITLES:
+        files = [path] * len(inputs)
+    elif path.suffix:
+        return []
+    else:
+        raise InputError(f"--output: there is no folder {path}. Make it, or end the name with .{kind}.")
+    if shared := [file for file, count in Counter(files).items() if count > 1]:
+        remedy = "Rename one." if path.is_dir() else f"Name a folder, with --subtitles {kind}."
+        raise InputError(f"--output: the subtitles of several recordings would go to {shared[0]}. {remedy}")
+    for file in files:
+        _check_is_new(file)
+    return files
+
+
+def write_subtitles(answers: Iterable[tuple[str, str]], files: Sequence[Path]) -> Iterator[Path]:
+    """Yields each file once it is written."""
+    for (_, content), path in zip(answers, files, strict=True):
+        with disk_explained(), replacing(path) as aside:
+            aside.write_text(content, encoding="utf-8")
+        yield path
+
+
+def _check_is_new(path: Path) -> None:
+    if path.exists():
+        raise InputError(f"--output: {path} exists already. Remove it, or choose another name.")
+    if not path.parent.is_dir():
+        raise InputError(f"--output: there is no folder {path.parent}. Make it, or choose another.")
 
 
 def _write_lines(rows: Iterable[dict[str, Any]], file: IO[str]) -> int:

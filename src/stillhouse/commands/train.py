@@ -81,6 +81,7 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
     engine_for(recipe, world, training=True)  # a missing DeepSpeed is found before the data is read
     world.lead(lambda: check_trackers(recipe))
     run = resolve_run(recipe.updated(world.lead(lambda: folder.as_begun(recipe))), training=True)
+    run.task.derive(world.lead(lambda: folder.derived_as_begun(recipe, run.recipe)))
     _check_best_by(run)
     world.lead(lambda: held.enter_context(folder.claimed()))
     splits = held.enter_context(indexed(run, folder.trained_on()))

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -27,6 +27,9 @@ from stillhouse.training.build import resolve_run
 from stillhouse.training.metadata import COLUMNS, saved_settings
 from stillhouse.training.snapshots import model_location
 
+if TYPE_CHECKING:
+    from stillhouse.tasks.speech.task import Speech
+
 # The keys that bear on a command that reads a model, or rows for it.
 LOADING = ("model.revision", "model.attention", "model.trust_remote_code")
 ROWS = ("data.*", "model.head", "head.*", "speech.*", "vision.*", "masked.*")
@@ -36,7 +39,14 @@ SERVED = (
     *("model.url", "server.*", "data.columns.*", "data.task", "data.tasks.*.prompt", "data.max_unusable"),
     *("vision.max_pixels", "vision.max_frames", "vision.fps", "vision.folders", "vision.horizon"),
 )
-TRAINING = ("data.validation_share", "data.mix_share", "data.curriculum", "speech.spec_augment")
+TRAINING = (
+    "data.validation_share",
+    "data.mix_share",
+    "data.curriculum",
+    "speech.spec_augment",
+    "speech.timestamps",
+    "speech.previous_text",
+)
 
 
 class LoadedModel:
@@ -50,7 +60,7 @@ class LoadedModel:
         self._task, self.model, self.tokenizer = task, model, task.tokenizer
 
     def __call__(self, inputs: Any, *, max_new_tokens: int = 256, **decoding: Any) -> Any:
-        """`decoding` may have `system`, `temperature`, `top_p` and `seed`."""
+        """`decoding` may have `system`, `temperature`, `top_p` and `seed` or, for speech, `beams` and `subtitles`."""
         with command("predict"), _as_words(inputs, Verbatim) as words:
             outputs = [output for _, output in self.answers(words, max_new_tokens, Decoding(**decoding))]
         is_table = isinstance(inputs, Path) and names_rows(str(inputs))
@@ -66,6 +76,9 @@ class LoadedModel:
         _check_decoding(self._task, max_new_tokens, decoding)
         if isinstance(self._task, Text):
             yield from predict_replies(self._task, self.model, inputs, max_new_tokens, decoding)
+        elif self._task.name == "speech":
+            speech = cast("Speech", self._task)
+            yield from speech.predict(self.model, inputs, max_new_tokens, decoding.beams, decoding.subtitles)
         else:
             yield from self._task.predict(self.model, inputs, max_new_tokens)
 
@@ -86,9 +99,14 @@ def predict(
     temperature: float = 0.0,
     top_p: float = 1.0,
     seed: int = 0,
+    beams: int = 1,
+    subtitles: str | None = None,
 ) -> list[str]:
-    """The model's output for each input: a text, a chat, a row, or each row of a file, a DataFrame or a Dataset."""
-    decoding = Decoding(system, temperature, top_p, seed)
+    """The model's output for each input: a text, a chat, a row, or each row of a file, a DataFrame or a Dataset.
+
+    For a speech model, `subtitles` is "srt" or "vtt", and each output is then the content of such a file.
+    """
+    decoding = Decoding(system, temperature, top_p, seed, beams, subtitles)
     with _as_words(inputs, str) as words:
         return [output for _, output in predictions(model, words, overrides, max_new_tokens, decoding)]
 
@@ -116,6 +134,9 @@ def _check_decoding(task: Task, max_new_tokens: int, decoding: Decoding) -> None
     if (decoding.system or decoding.temperature) and not isinstance(task, Text):
         flag = "--system" if decoding.system else "--temperature"
         raise InputError(f"{flag} does not apply to a {task.name} model. Remove it.")
+    if (decoding.beams > 1 or decoding.subtitles) and task.name != "speech":
+        what = "Subtitles are" if decoding.subtitles else "--beams is"
+        raise InputError(f"{what} for speech models, and this is a {task.name} model. Remove the flag.")
 
 
 def _is_one(inputs: Any) -> bool:

@@ -16,6 +16,12 @@ class Speech(Section):
     """Train rows whose text is empty as clips without speech. A missing or null text is unusable either way."""
     join_cues: bool = False
     """Join cues or segments that follow each other in one recording into clips of up to the model's window."""
+    align: bool | None = None
+    """Cut a recording that is longer than the window at pauses, and divide its transcript. Default: true."""
+    timestamps: float | None = Field(default=None, ge=0, le=1)
+    """The share of rows trained with timestamps, in a window filled with the next clips. Default: 0.25."""
+    previous_text: float = Field(default=0.5, ge=0, le=1)
+    """The share of the rows with timestamps that are also given the text of the clips before them."""
     spec_augment: float = Field(default=0.0, ge=0, le=0.5)
     """SpecAugment: the share of each clip's frames, and of its mel bins, that is masked in training (usually 0.05)."""
     normalizer: Literal["multilingual", "english", "none"] = "multilingual"

@@ -64,6 +64,10 @@ class Tally:
         self.counts.clear()
 
 
+class NeedsMainProcess(Exception):
+    """From an encoder in a worker: the chunk needs a model, so the process that started the workers must encode it."""
+
+
 class UnusableRow(Exception):
     """Raised while one row is converted, with the reason. The row is listed and the others go on."""
 

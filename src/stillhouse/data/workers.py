@@ -13,7 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, contextmanager
 from itertools import chain, islice
 
-from stillhouse.data.records import Problem, Record
+from stillhouse.data.records import NeedsMainProcess, Problem, Record
 from stillhouse.data.writing import Part
 from stillhouse.errors import StillhouseError
 
@@ -68,22 +68,27 @@ def encoded(chunks: Iterable[Chunk], encode: Encode) -> Generator[Part]:
     """Workers are forked, as a tokenizer would take seconds to load in each. Only Linux can do that safely."""
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     workers = min(cores(), MAX_WORKERS) if can_fork else 1
-    waiting: deque[Future[list[Part]]] = deque()
+    waiting: deque[tuple[Future[list[Part]], Chunk]] = deque()
+
+    def oldest() -> Iterable[Part]:
+        future, chunk = waiting.popleft()
+        return encode(chunk) if isinstance(future.exception(), NeedsMainProcess) else future.result()
+
     with _death_explained(), ExitStack() as stack:
         pool = None
         for number, chunk in enumerate(chunks):
             is_ours = workers == 1 or number < SERIAL_CHUNKS or not isinstance(chunk, list)
             while len(waiting) > (0 if is_ours else 2 * workers):
-                yield from waiting.popleft().result()
+                yield from oldest()
             if is_ours:
                 yield from encode(chunk)
                 continue
             if pool is None:
                 pool = _start(workers, encode)
                 stack.callback(pool.shutdown, cancel_futures=True)
-            waiting.append(pool.submit(_work, chunk))
+            waiting.append((pool.submit(_work, chunk), chunk))
         while waiting:
-            yield from waiting.popleft().result()
+            yield from oldest()
 
 
 def _start(workers: int, encode: Encode) -> ProcessPoolExecutor:

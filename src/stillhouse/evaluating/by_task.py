@@ -20,6 +20,7 @@ from stillhouse.tasks.heads.embed import RELEVANT, Embed, _search
 from stillhouse.tasks.heads.pairs import Pairs, pair_scores
 from stillhouse.tasks.heads.tag import Tag
 from stillhouse.tasks.heads.words import ENTITY_TAG, entities
+from stillhouse.tasks.speech.scoring import whole_recordings
 from stillhouse.tasks.speech.task import Speech
 from stillhouse.tasks.text.grading import Answer, Counts
 from stillhouse.tasks.text.task import Text
@@ -54,7 +55,7 @@ def _about_images(task: VisionLanguage, example: Example, said: Any) -> Answer:
 def _of_transcripts(task: Speech, examples: Sequence[Example], heard: Sequence[str]) -> Predictions:
     """In a script without spaces, the errors are those of characters. The baseline writes nothing."""
     rows = []
-    for example, text in zip(examples, heard, strict=True):
+    for example, text in zip(*whole_recordings(examples, heard), strict=True):
         details = example.details
         errors, length = task.scorer.errors(details["text"], text, details["language"], details["goal"])
         counts: Counts = {"wer": (errors, length or min(1, errors))}

@@ -47,6 +47,8 @@ SCORED = (
     *("train.best_by", "text.*", "vision.max_new_tokens", "speech.normalizer"),
 )
 LATE = ("lora.", "loss.balance")  # resolved from the loaded model
+# Keys that a task derives and the first release lacked, each with the value that trains as that release did.
+ADDED = {"speech.timestamps": 0.0, "speech.align": False}
 LENGTH = ("train.epochs", "train.max_steps")
 
 
@@ -106,6 +108,18 @@ class RunFolder:
             keys.append("lora.targets")
         return {key: old[key] for key in keys if old.get(key) and not new[key]}
 
+    def derived_as_begun(self, recipe: Recipe, derived: Recipe) -> dict[str, Any]:
+        """For the ADDED keys that the recipe leaves open and its task has derived: their values when the run began."""
+        if not ((steps_in(self.checkpoints) or self.model.exists()) and (self.path / "recipe.yaml").exists()):
+            return {}
+        given, new = _flat(recipe), _flat(derived)
+        old = self._begun(new)
+        return {key: old[key] for key in ADDED if given[key] is None and new[key] is not None}
+
+    def _begun(self, new: dict[str, Any]) -> dict[str, Any]:
+        old = _flat(load_recipe(self.path / "recipe.yaml"))
+        return old | {key: value for key, value in ADDED.items() if old[key] is None and new[key] is not None}
+
     def check_same_run(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str] | None) -> None:
         """`digests` are of the encoded data, by recipe key. Data counts by its content, so its files may move.
 
@@ -120,7 +134,8 @@ class RunFolder:
             raise InputError(f"{self.path / 'run.json'} is damaged ({error}). Restore it, or change output.") from None
         if version > VERSION:
             raise InputError(f"output: {self.path} was written by a later stillhouse. Upgrade to resume it.")
-        old, new = _flat(load_recipe(self.path / "recipe.yaml")), _flat(recipe)
+        new = _flat(recipe)
+        old = self._begun(new)
         changed = [key for key in new | old if old.get(key) != new.get(key) and not key.startswith(FREE)]
         changed = [key for key in changed if not _is_scored(key)]
         changed = [key for key in changed if weights is not None or not key.startswith(LATE)]

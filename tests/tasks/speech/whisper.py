@@ -25,7 +25,17 @@ WORDS = ["a", "bb", "cd e", "f", "gh", "i jk", "lmn"]
 CODECS = {".wav": "pcm_s16le", ".flac": "flac", ".mp3": "libmp3lame", ".opus": "libopus", ".m4a": "aac"}
 
 
-def save(folder, seed=0, multilingual=True, languages=("en", "de", "fr"), seconds=1, bins=8, merges=(), **changes):
+def save(
+    folder,
+    seed=0,
+    multilingual=True,
+    languages=("en", "de", "fr"),
+    seconds=1,
+    bins=8,
+    merges=(),
+    timed=False,
+    **changes,
+):
     """One token per byte, and then Whisper's control tokens. More languages move the later ones, as in large-v3."""
     controls = ["startoftranscript", *languages, "translate", "transcribe", "startofprev", "notimestamps"]
     controls = [f"<|{name}|>" for name in controls]
@@ -33,6 +43,7 @@ def save(folder, seed=0, multilingual=True, languages=("en", "de", "fr"), second
     words = WhisperTokenizer(
         vocab={token: n for n, token in enumerate(plain)}, merges=list(merges), extra_special_tokens=controls
     )
+    words.add_tokens([f"<|{n / 50:.2f}|>" for n in range(50 * seconds + 1) if timed])
     ids = words.get_vocab()
     ends = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], ids["<|endoftext|>"])
     ends["decoder_start_token_id"] = ids["<|startoftranscript|>"]
@@ -43,6 +54,7 @@ def save(folder, seed=0, multilingual=True, languages=("en", "de", "fr"), second
     torch.manual_seed(seed)
     model = WhisperForConditionalGeneration(WhisperConfig(**shape | ends | changes))
     tables = {"is_multilingual": multilingual, "no_timestamps_token_id": ids["<|notimestamps|>"]}
+    tables |= {"prev_sot_token_id": ids["<|startofprev|>"]} if timed else {}
     if multilingual:
         tables["lang_to_id"] = {f"<|{code}|>": ids[f"<|{code}|>"] for code in languages}
         tables["task_to_id"] = {task: ids[f"<|{task}|>"] for task in ("transcribe", "translate")}

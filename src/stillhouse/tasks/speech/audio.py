@@ -32,6 +32,13 @@ def read_audio(
     return np.concatenate(parts)[:limit]
 
 
+def first_samples(parts: Iterator[np.ndarray], samples: float) -> Iterator[np.ndarray]:
+    for part in parts:
+        yield part if len(part) <= samples else part[: int(samples)]
+        if (samples := samples - len(part)) <= 0:
+            return
+
+
 def is_mono(media: Media) -> bool:
     try:
         next(stream_audio(media, MIN_RATE, channel=1), None)

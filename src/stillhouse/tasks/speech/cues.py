@@ -16,7 +16,8 @@ from stillhouse.tasks.speech.segments import is_time_field, segment_of
 
 MAX_GAP = 2.0  # seconds between cues that are joined; a longer gap may hold speech that no cue has
 UNSPACED = ("CJK", "HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "FULLWIDTH", "THAI", "LAO", "KHMER", "MYANMAR", "TIBETAN")
-OWN = ("id", "text", "offset", "duration")  # the fields in which cues that are joined may differ
+JOINED = "joined cues"  # a field: the start, end and text of each cue in a clip, in seconds from its start
+OWN = ("id", "text", "offset", "duration", JOINED)  # the fields in which cues that are joined may differ
 
 Rows = Iterator[Record | Problem]
 
@@ -86,7 +87,7 @@ class CuedSource:
         ):
             return None
         try:
-            start, length, later, more = (float(row.fields[name]) for row in (first, second) for name in OWN[2:])
+            start, length, later, more = (float(row.fields[name]) for row in (first, second) for name in OWN[2:4])
         except (KeyError, TypeError, ValueError):
             return None
         if not (
@@ -96,7 +97,29 @@ class CuedSource:
         before, after = (str(text).strip() for text in texts)
         is_unspaced = all(unicodedata.name(letter, "").startswith(UNSPACED) for letter in (before[-1], after[0]))
         text = before + " " * (not is_unspaced) + after
-        return replace(first, fields=first.fields | {"text": text, "duration": round(later + more - start, 6)})
+        end = round(later + more - start, 6)
+        cues = [*first.fields.get(JOINED, [(0.0, length, before)]), (max(length, later - start), end, after)]
+        return replace(first, fields=first.fields | {"text": text, "duration": end, JOINED: cues})
+
+
+class Scored(Record):
+    """A row of a set that is scored. A long recording then counts whole, so none of its parts may be left out."""
+
+
+@dataclass(frozen=True)
+class ScoredSource:
+    rows: Source
+
+    @property
+    def name(self) -> str:
+        return self.rows.name
+
+    def fingerprint(self) -> str:
+        return self.rows.fingerprint()
+
+    def records(self) -> Rows:
+        for row in self.rows.records():
+            yield Scored(row.file, row.line, row.fields, row.continues) if isinstance(row, Record) else row
 
 
 def _cues(cell: Any, name: str, manifest: str) -> list[dict[str, Any] | str]:

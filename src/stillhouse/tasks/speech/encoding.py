@@ -1,4 +1,4 @@
-"""A row with a recording and its text, as an example. Each recording is decoded once here, to list the bad ones."""
+"""A row with a recording and its text, as examples. Each recording is decoded once here, to list the bad ones."""
 
 import hashlib
 import io
@@ -8,6 +8,8 @@ import re
 import unicodedata
 import wave
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -18,21 +20,51 @@ from stillhouse.data.columns import AUDIO, CUES, LANGUAGE, TRANSCRIPTS, is_fille
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.records import Problem, Record, Tally, UnusableRow
 from stillhouse.data.switches import stray_media
-from stillhouse.tasks.speech.audio import is_mono, read_audio
+from stillhouse.tasks.speech.aligning import Aligner, Part
+from stillhouse.tasks.speech.audio import first_samples, is_mono, read_audio, stream_audio
+from stillhouse.tasks.speech.cues import JOINED, Scored
 from stillhouse.tasks.speech.prompts import TASKS, Prompts, has_spaces
 from stillhouse.tasks.speech.segments import CHANNEL, channel_of, is_exact, is_time_field, segment_of
+from stillhouse.tasks.speech.subtitles import Cue
+from stillhouse.tasks.speech.transcribing import SILENCE
 
 REVISION = 3
-FIELDS = frozenset((*AUDIO, *CUES, *TRANSCRIPTS, *LANGUAGE, "translation", "target_lang", "taskname"))
+FIELDS = frozenset((*AUDIO, *CUES, *TRANSCRIPTS, *LANGUAGE, "translation", "target_lang", "taskname", JOINED))
 GOALS = {"transcription": "transcribe", "asr": "transcribe", "translation": "translate", "ast": "translate"}
 SUBFOLDERS = ("clips",)  # Common Voice's
 MAX_TRANSCRIPT_SIZE = 100_000  # far over any model's tokens; it spares the tokenizer a row of many megabytes
+LONGEST_RECORDING = 20  # times that, for a transcript that is divided: about 36 hours of speech
 CODEC_PADDING = 0.15  # seconds that AAC or MP3 may add to a clip that filled the window
 
 CONTROL_TOKEN = re.compile(r"<\s*\|[^<>]*>|<[^<>]*\|\s*>")  # or a near miss, which would be learnt as letters
 
 ASSUMED_ENGLISH = "Some rows name no language, so they count as English. Set data.language, or give rows a `language`."
 CAPITALS = "Most transcripts are in capitals, which the model would learn to write. Set speech.lowercase=true."
+
+
+class TooLong(UnusableRow):
+    """For one window."""
+
+
+@dataclass(frozen=True)
+class Clip:
+    """What a row says, before its audio is decoded."""
+
+    audio: media.Media
+    offset: float
+    seconds: float | None  # None: to the end
+    channel: int | None
+    text: str
+    language: str
+    goal: str
+    cues: Sequence[Cue] = ()  # of which the text is made, if their times are known
+
+
+def stretches(example: Example) -> list[dict[str, Any]]:
+    """The pieces of recordings that the example's audio is, end to end. All but a long form have one."""
+    details = example.details
+    own = {name: details[name] for name in ("audio", "offset", "samples", "channel") if name in details}
+    return details.get("stretches") or [own | {"file": example.file}]
 
 
 class SpeechEncoder:
@@ -44,6 +76,7 @@ class SpeechEncoder:
         self.data, self.speech, self.tokenizer, self.prompts = recipe.data, recipe.speech, tokenizer, prompts
         self.rate, self.window, self.frames = extractor.sampling_rate, extractor.n_samples, frames
         self.tally = Tally()
+        self.aligner: Aligner | None = None  # without one, a long recording is unusable
         self._last: tuple[Any, dict[str, str]] = None, {}
 
     def fingerprint(self) -> Any:
@@ -61,6 +94,8 @@ class SpeechEncoder:
             speech.task,
             speech.lowercase,
             *(["keep_empty"] if speech.keep_empty else []),
+            *([self.aligner.fingerprint(), bool(speech.timestamps)] if self.aligner else []),
+            *(["with their times"] if speech.join_cues else []),
         ]
 
     def reads(self, name: str) -> bool:
@@ -69,40 +104,50 @@ class SpeechEncoder:
     def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         self._last = None, {}
         self.tally.clear()
-        for record in records:
-            try:
-                example, cut = self._example(record, task)
-            except UnusableRow as reason:
-                yield Problem(record.file, record.line, str(reason))
-                continue
-            self.tally.counts["capitals" if example.details["text"].isupper() else "others"] += 1
-            if cut:
-                yield Problem(record.file, record.line, f"the last {cut:.3f} s of the audio pass the window", cut=True)
-            yield example
+        try:
+            for record in records:
+                try:
+                    items = self._examples(record, task)
+                except UnusableRow as reason:
+                    items = [Problem(record.file, record.line, str(reason))]
+                for example in (item for item in items if isinstance(item, Example)):
+                    self.tally.counts["capitals" if example.details["text"].isupper() else "others"] += 1
+                yield from items
+        finally:
+            if self.aligner:
+                self.aligner.unload()
 
     def notices(self) -> list[str]:
         in_capitals = self.tally.counts["capitals"] > self.tally.counts["others"] and not self.speech.lowercase
         return sorted(self.tally.notices | ({CAPITALS} if in_capitals else set()))
 
     def samples(self, example: Example) -> np.ndarray:
-        details = example.details
-        audio = media.fetch(details["audio"], example.file)
-        return read_audio(audio, self.rate, details["offset"], details["samples"] / self.rate, details.get("channel"))
+        pieces = []
+        for one in stretches(example):
+            audio = media.fetch(one["audio"], one["file"])
+            pieces.append(read_audio(audio, self.rate, one["offset"], one["samples"] / self.rate, one.get("channel")))
+        if "stretches" in example.details:  # segments that were joined are found by one seek, and may lack a sample
+            lacking = [one["samples"] - len(piece) for one, piece in zip(stretches(example), pieces, strict=True)]
+            if max(lacking) <= CODEC_PADDING * self.rate:
+                pieces = [np.pad(piece, (0, count)) for piece, count in zip(pieces, lacking, strict=True)]
+        return np.concatenate(pieces)
 
-    def _example(self, record: Record, task: str) -> tuple[Example, float]:
-        """Also gives the seconds of audio that were left out."""
+    def _examples(self, record: Record, task: str) -> list[Example | Problem]:
         fields = record.fields
         goal = self._goal(fields, task)
         cell = _field(fields, AUDIO, "audio")
         text = self._transcript(fields, goal)
         if type(text) not in (str, int, float, bool):
             raise UnusableRow(f"the transcript is a {type(text).__name__}, not text")
-        if len(text := text if isinstance(text, str) else json.dumps(text)) > MAX_TRANSCRIPT_SIZE:
+        text = text if isinstance(text, str) else json.dumps(text)
+        if len(text) > MAX_TRANSCRIPT_SIZE * (LONGEST_RECORDING if self.aligner else 1):
             raise UnusableRow(f"the transcript has {len(text):,} characters; split the clip")
-        text = " ".join(text.split())
-        text = text.lower() if self.speech.lowercase and text.isupper() else text
+        if found := CONTROL_TOKEN.search(text):
+            raise UnusableRow(f"the transcript holds the control token {found[0]}; give only the words")
+        case = str.lower if self.speech.lowercase and text.isupper() else str
+        cues = [Cue(start, end, case(" ".join(own.split()))) for start, end, own in fields.get(JOINED, ())]
+        text = case(" ".join(text.split()))
         language = self._language(fields, text, goal, task)
-        tokens = self._tokens(text, language, goal)
 
         audio = (
             _as_wav(cell) if isinstance(cell, dict) and cell.get("array") else media.find(cell, record.file, SUBFOLDERS)
@@ -113,16 +158,34 @@ class SpeechEncoder:
         try:
             if seconds and not is_exact(fields) and self._lasts(audio, seconds):
                 offset, seconds = 0.0, None  # the clip is cut already, and `start` says where it came from
-            length = self._length(audio, offset, seconds, channel, has_speech=bool(text))
+            clip = Clip(audio, offset, seconds, channel, text, language, goal, cues)
+            try:
+                length = self._length(clip)
+            except TooLong:
+                if not self.aligner:
+                    raise
+                return self._divided(record, clip, self.aligner)
         except UnusableRow as reason:
             raise UnusableRow(f"{reason}: {cell}" if isinstance(cell, str) else str(reason)) from reason
-        if self._last[0] != (audio, record.file):  # segments of one long recording follow each other
-            self._last = (audio, record.file), media.reference(audio, record.file)
-        stored = self._last[1]
-        details = {"audio": stored, "offset": offset, "samples": min(length, self.window)}
-        details |= {"text": text, "language": language, "goal": goal}
-        details |= {} if channel is None else {"channel": channel}
-        example = Example(
+        example = self._within_limit(self._example(record, clip, length))
+        if length <= self.window:
+            return [example]
+        cut = f"the last {(length - self.window) / self.rate:.3f} s of the audio pass the window"
+        return [Problem(record.file, record.line, cut, cut=True), example]
+
+    def _example(self, record: Record, clip: Clip, length: int) -> Example:
+        if self._last[0] != (clip.audio, record.file):  # segments of one long recording follow each other
+            self._last = (clip.audio, record.file), media.reference(clip.audio, record.file)
+        stored, length = self._last[1], min(length, self.window)
+        details = {"audio": stored, "offset": clip.offset, "samples": length}
+        details |= {"text": clip.text, "language": clip.language, "goal": clip.goal}
+        details |= {} if clip.channel is None else {"channel": clip.channel}
+        words = [self._words(text, clip) for text in [cue.text for cue in clip.cues] or [clip.text]]
+        if clip.cues:  # the start and end of each in samples, and how many tokens it has
+            times = ([min(round(time * self.rate), length) for time in (cue.start, cue.end)] for cue in clip.cues)
+            details["cues"] = [[*own, len(tokens)] for own, tokens in zip(times, words, strict=True)]
+        tokens = [*self.prompts(clip.language, clip.goal), *chain.from_iterable(words), self.prompts.end]
+        return Example(
             np.array(tokens, np.int32),
             np.arange(len(tokens)) > 0,
             record.file,
@@ -131,7 +194,46 @@ class SpeechEncoder:
             details,
             size=self.frames + len(tokens),
         )
-        return example, max(0, length - self.window) / self.rate
+
+    def _divided(self, record: Record, clip: Clip, aligner: Aligner) -> list[Example | Problem]:
+        """An example for each window of a long recording. A doubtful one is scored, but not trained on."""
+        is_scored = isinstance(record, Scored)
+        stream = stream_audio(clip.audio, self.rate, clip.offset, clip.channel)
+        stream = first_samples(stream, round(clip.seconds * self.rate) if clip.seconds else math.inf)
+        timed = bool(self.speech.timestamps) and not is_scored
+        parts = aligner(stream, self.window, clip.text, clip.language, clip.goal, timed)
+        self._check_end(clip, sum(part.length for part in parts))
+        examples, left_out = [], []
+        for part in parts:
+            try:
+                examples += self._part(record, clip, part, is_scored)
+            except UnusableRow as reason:
+                start, end = (clip.offset + sample / self.rate for sample in (part.start, part.start + part.length))
+                left_out.append(f"{start:.0f} to {end:.0f} s, as {reason}")
+        listed = "; ".join(left_out)
+        if not examples:
+            raise UnusableRow(f"no part of the recording can be used ({listed or 'it is silent'})")
+        reason = f"{len(left_out)} of the recording's {len(parts)} parts are left out: {listed}"
+        return [*[Problem(record.file, record.line, reason, cut=True)] * bool(left_out), *examples]
+
+    def _part(self, record: Record, whole: Clip, part: Part, is_scored: bool) -> list[Example]:
+        """None for a pause, unless it is scored or `speech.keep_empty` is set."""
+        if part.doubt and not is_scored:
+            raise UnusableRow(part.doubt)
+        text = (" " * has_spaces(whole.language, whole.goal)).join(cue.text for cue in part.cues)
+        offset, seconds = whole.offset + part.start / self.rate, part.length / self.rate
+        # A seek may find a few samples less than the stream gave.
+        samples = read_audio(whole.audio, self.rate, offset, seconds, whole.channel)
+        is_silent = not len(samples) or np.abs(samples).max() < SILENCE
+        if not text and (is_silent or not (is_scored or self.speech.keep_empty)):
+            return []
+        clip = replace(whole, offset=offset, seconds=seconds, text=text, cues=part.cues)
+        example = self._example(record, clip, len(samples))
+        example.details["whole"] = whole.offset  # the parts of one row have the same
+        if not is_scored:
+            return [self._within_limit(example)]
+        limit = self.data.max_length  # it bounds the loss alone: the error rates are of all the text
+        return [replace(example, tokens=example.tokens[:limit], supervised=example.supervised[:limit])]
 
     def _transcript(self, fields: dict[str, Any], goal: str) -> Any:
         names = ("translation",) if goal == "translate" and "translation" in fields else TRANSCRIPTS
@@ -173,35 +275,38 @@ class SpeechEncoder:
             self.tally.notices.add(ASSUMED_ENGLISH)
         return self.prompts.language("en")
 
-    def _tokens(self, text: str, language: str, goal: str) -> list[int]:
+    def _words(self, text: str, clip: Clip) -> list[int]:
+        if len(text) > MAX_TRANSCRIPT_SIZE:
+            raise UnusableRow(f"the transcript has {len(text):,} characters; split the clip")
         # Whisper was trained with a space before the first word. Without it, that word is other tokens.
-        if found := CONTROL_TOKEN.search(text):
-            raise UnusableRow(f"the transcript holds the control token {found[0]}; give only the words")
-        text = f" {text}" if text and has_spaces(language, goal) else text
-        words = self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
-        tokens = [*self.prompts(language, goal), *words, self.prompts.end]
-        if len(tokens) > (limit := self.data.max_length or 0):
-            raise UnusableRow(f"the transcript makes {len(tokens)} tokens, over the limit of {limit}; split the clip")
-        return tokens
+        text = f" {text}" if text and has_spaces(clip.language, clip.goal) else text
+        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _within_limit(self, example: Example) -> Example:
+        if (count := len(example.tokens)) > (limit := self.data.max_length or 0):
+            raise UnusableRow(f"the transcript makes {count} tokens, over the limit of {limit}; split the clip")
+        return example
 
     def _lasts(self, audio: media.Media, seconds: float) -> bool:
         length = len(read_audio(audio, self.rate, 0.0, min(seconds, self.window / self.rate) + 2 * CODEC_PADDING))
         return abs(length / self.rate - seconds) <= CODEC_PADDING
 
-    def _length(
-        self, audio: media.Media, offset: float, seconds: float | None, channel: int | None, has_speech: bool
-    ) -> int:
+    def _length(self, clip: Clip) -> int:
         window = self.window / self.rate
-        samples = read_audio(audio, self.rate, offset, min(seconds or math.inf, window + 2 * CODEC_PADDING), channel)
+        seconds = min(clip.seconds or math.inf, window + 2 * CODEC_PADDING)
+        samples = read_audio(clip.audio, self.rate, clip.offset, seconds, clip.channel)
         if len(samples) > self.window + CODEC_PADDING * self.rate:
-            what = f"the segment at {offset:g} s" if seconds else "the audio"
-            remedy = "split it and its transcript" + ("" if seconds else ", or give the row `subtitles`")
-            raise UnusableRow(f"{what} is longer than the model's {window:g} s; {remedy}")
-        if seconds and len(samples) < (seconds - CODEC_PADDING) * self.rate:
-            raise UnusableRow(f"the audio ends before offset + duration, {offset + seconds:g} s")
-        if not len(samples) or (has_speech and not samples.any()):
+            what = f"the segment at {clip.offset:g} s" if clip.seconds else "the audio"
+            remedy = "set speech.align=true" + ("" if clip.seconds else ", or give the row `subtitles`")
+            raise TooLong(f"{what} is longer than the model's {window:g} s; {remedy}")
+        self._check_end(clip, len(samples))
+        if not len(samples) or (clip.text and not samples.any()):
             raise UnusableRow("the audio is silent" if len(samples) else "the audio is empty")
         return len(samples)
+
+    def _check_end(self, clip: Clip, length: int) -> None:
+        if clip.seconds and length < (clip.seconds - CODEC_PADDING) * self.rate:
+            raise UnusableRow(f"the audio ends before offset + duration, {clip.offset + clip.seconds:g} s")
 
 
 def _field(fields: dict[str, Any], names: Sequence[str], ours: str) -> Any:

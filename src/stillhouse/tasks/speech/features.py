@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+STRIDE = 2  # mel frames to one encoder position
 SPAN = 10  # frames (0.1 s) or mel bins under one mask, as in transformers
 
 

@@ -15,12 +15,12 @@ from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.models.loading import ModelSource
 from stillhouse.tasks.frozen_encoder import FrozenEncoder, Tensors
-from stillhouse.tasks.speech.encoding import REVISION
-from stillhouse.tasks.speech.features import log_mel
+from stillhouse.tasks.speech.encoding import REVISION, stretches
+from stillhouse.tasks.speech.features import STRIDE, log_mel
+from stillhouse.tasks.speech.retokenizing import Retokenizer
 from stillhouse.tasks.text.packing import padded
 from stillhouse.tasks.text.rejoining import Rejoiner
 
-STRIDE = 2  # mel frames to one encoder position
 MEL = ("feature_size", "sampling_rate", "hop_length", "n_fft", "n_samples", "padding_value")
 
 
@@ -33,7 +33,7 @@ class FrozenAudioEncoder(FrozenEncoder):
         extractors: dict[str, Any],
         clips: Callable[[Sequence[Example]], list[np.ndarray]],
         pad: int,
-        rejoiner: Rejoiner | None,
+        rejoiner: Rejoiner | Retokenizer | None,
     ) -> None:
         """`extractors` has the student's under "model", and the teacher's."""
         super().__init__()
@@ -47,9 +47,11 @@ class FrozenAudioEncoder(FrozenEncoder):
         return shape + [getattr(self.extractors[source.key], name) for name in MEL]
 
     def pieces(self, example: Example) -> list[Any]:
-        details = example.details
-        channel = [details["channel"]] if "channel" in details else []
-        return [[details["audio"]["digest"], details["offset"], details["samples"], *channel]]
+        piece = []
+        for one in stretches(example):
+            channel = [one["channel"]] if "channel" in one else []
+            piece += [one["audio"]["digest"], one["offset"], one["samples"], *channel]
+        return [piece]
 
     def decode(self, example: Example, numbers: Sequence[int]) -> list[Tensors]:
         return [{"mel": log_mel(self.extractors["model"], self.clips([example]))[0]}]

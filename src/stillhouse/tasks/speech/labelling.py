@@ -13,12 +13,13 @@ from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS
 from stillhouse.data.records import Record, UnusableRow
 from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
 from stillhouse.tasks.speech import corpora, encoding
-from stillhouse.tasks.speech.audio import is_mono, stream_audio, windows
+from stillhouse.tasks.speech.audio import first_samples, is_mono, stream_audio, windows
 from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
 from stillhouse.tasks.speech.encoding import CODEC_PADDING, SUBFOLDERS
 from stillhouse.tasks.speech.features import log_mel
 from stillhouse.tasks.speech.segments import channel_of, is_exact, is_time_field, segment_of
-from stillhouse.tasks.speech.task import SILENCE, Speech
+from stillhouse.tasks.speech.task import Speech
+from stillhouse.tasks.speech.transcribing import SILENCE
 from stillhouse.tasks.text.questions import filled
 
 SEGMENT = ("offset", "start", "end", "duration")
@@ -88,7 +89,7 @@ class SpeechLabeller(Labeller):
             if seconds and question.asked["may_be_cut"] and encoder._lasts(audio, seconds):
                 offset, seconds = 0.0, None  # the clip is cut already, and `start` says where it came from
             stream = stream_audio(audio, rate, offset, question.asked.get("channel"))
-            parts = _first(stream, round(seconds * rate) if seconds else math.inf)
+            parts = first_samples(stream, round(seconds * rate) if seconds else math.inf)
             for clip in windows(parts, encoder.window, rate):
                 place = {"offset": round(offset + done / rate, 5), "duration": round(len(clip) / rate, 5)}
                 done += len(clip)
@@ -120,10 +121,3 @@ class SpeechLabeller(Labeller):
         most = min(self.options.max_new_tokens, (speech.recipe.data.max_length or 0) - len(starts[0]))
         for (_, _, label, _), reply in zip(clips, transcribe(model, heard, starts, speech.prompts, most), strict=True):
             label.text, label.confidence, label.ended = speech.text(reply.content), reply.confidence, reply.ended
-
-
-def _first(parts: Iterator[np.ndarray], samples: float) -> Iterator[np.ndarray]:
-    for part in parts:
-        yield part if len(part) <= samples else part[: int(samples)]
-        if (samples := samples - len(part)) <= 0:
-            return

@@ -1,4 +1,4 @@
-"""The tokens that tell Whisper what to do: start, language, task, no-timestamps."""
+"""The tokens that tell Whisper what to do: start, language, task, and no-timestamps unless it is to write them."""
 
 import re
 from typing import Any
@@ -10,6 +10,7 @@ from stillhouse.errors import InputError
 
 TASKS = ("transcribe", "translate")
 START, NO_TIMESTAMPS, END = "<|startoftranscript|>", "<|notimestamps|>", "<|endoftext|>"
+TICK = 0.02  # seconds from one timestamp to the next
 OTHER_CODES = {"nb": "no", "jv": "jw", "fil": "tl", "iw": "he", "cmn": "zh"}  # the standards', where Whisper's differ
 UNSPACED = ("zh", "yue", "ja", "th", "lo", "my", "km", "bo")
 ENGLISH_ONLY_VOCABULARY = 51864
@@ -33,6 +34,12 @@ class Prompts:
         self.start, self.end = self.ids[START], self.ids[END]
         self.controls = {n for token, n in self.ids.items() if re.fullmatch(r"<\|.+\|>", token)}
         self.languages = {code: self.ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in self.ids}
+        self.previous = self.ids.get("<|startofprev|>")
+        first, count = self.ids[NO_TIMESTAMPS] + 1, 0
+        while self.ids.get(f"<|{count * TICK:.2f}|>") == first + count:
+            count += 1
+        # Empty unless there is one for every moment of the window.
+        self.timestamps = range(first, first + count * (count > config.max_source_positions))
 
     def language(self, name: str) -> str:
         """Whisper's code for `fr`, `French`, `fr-CA`, `fr_fr` or `<|fr|>`."""
@@ -46,9 +53,10 @@ class Prompts:
             raise UnusableRow(f"the model has no language '{name}'; set data.language to the nearest that it has")
         return code
 
-    def __call__(self, language: str, task: str) -> list[int]:
+    def __call__(self, language: str, task: str, timed: bool = False) -> list[int]:
+        untimed = [] if timed else [self.ids[NO_TIMESTAMPS]]
         if self.multilingual:
-            return [self.start, self.languages[language], self.ids[f"<|{task}|>"], self.ids[NO_TIMESTAMPS]]
+            return [self.start, self.languages[language], self.ids[f"<|{task}|>"], *untimed]
         if task != "transcribe":
             raise UnusableRow("an English-only model cannot translate; use a multilingual one")
-        return [self.start, self.ids[NO_TIMESTAMPS]]
+        return [self.start, *untimed]

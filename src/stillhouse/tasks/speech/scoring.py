@@ -3,7 +3,7 @@
 import re
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jiwer
@@ -13,6 +13,7 @@ from stillhouse.data.example import Example
 from stillhouse.tasks.speech.prompts import has_spaces
 
 WORST = 5
+SHOWN = 1000  # characters of each; `eval --predictions` has the whole of a long recording
 
 
 def multilingual(text: str) -> str:
@@ -25,6 +26,22 @@ def multilingual(text: str) -> str:
     kinds = ((letter, unicodedata.category(letter)) for letter in text)
     text = "".join(" " if kind[0] in "PS" and letter != "'" else letter for letter, kind in kinds if kind != "Cf")
     return " ".join(re.sub(r"(?<!\S)'+|'+(?!\S)", "", text).split())
+
+
+def whole_recordings(examples: Sequence[Example], hypotheses: Sequence[str]) -> tuple[list[Example], list[str]]:
+    """The parts of each long recording as one, so that its errors do not depend on how its transcript was divided."""
+    recordings: dict[Any, list[tuple[Example, str]]] = {}
+    for number, (example, hypothesis) in enumerate(zip(examples, hypotheses, strict=True)):
+        key = (example.file, example.line, example.details["whole"]) if "whole" in example.details else number
+        recordings.setdefault(key, []).append((example, hypothesis))
+    wholes, heard = [], []
+    for parts in recordings.values():
+        first = parts[0][0]
+        space = " " * has_spaces(first.details["language"], first.details["goal"])
+        text = space.join(filter(None, (example.details["text"] for example, _ in parts)))
+        wholes.append(replace(first, details=first.details | {"text": text}))
+        heard.append(space.join(filter(None, (hypothesis for _, hypothesis in parts))))
+    return wholes, heard
 
 
 @dataclass
@@ -50,7 +67,7 @@ class Scorer:
 
     def __call__(self, examples: Sequence[Example], hypotheses: Sequence[str]) -> dict[str, Any]:
         """Rates are over the whole set, all errors by all reference words, never means of the clips' rates."""
-        rows = list(map(self._row, examples, hypotheses))
+        rows = list(map(self._row, *whole_recordings(examples, hypotheses)))
         metrics: dict[str, Any] = _rates(rows) | {"normalizer": self.normalizer}
         tasks, languages = [row.example.task for row in rows], [row.example.details["language"] for row in rows]
         if any(tasks):
@@ -94,4 +111,8 @@ def _rates_by(labels: Sequence[str], rows: Sequence[_Row]) -> dict[str, dict[str
 def _shown(row: _Row) -> dict[str, Any]:
     details = row.example.details
     place = {"audio": details["audio"].get("path"), "line": row.example.line}
-    return place | {"errors": row.errors, "reference": details["text"], "hypothesis": row.hypothesis}
+    return place | {"errors": row.errors, "reference": _start(details["text"]), "hypothesis": _start(row.hypothesis)}
+
+
+def _start(text: str) -> str:
+    return text if len(text) <= SHOWN else text[:SHOWN] + "…"

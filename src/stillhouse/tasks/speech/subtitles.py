@@ -1,8 +1,9 @@
-"""Subtitles as clips: each cue is a segment of the recording that lies beside the file, under the same name."""
+"""Reads and writes subtitles. A cue that is read is a clip of the recording of the same name beside the file."""
 
 import html
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,26 @@ from stillhouse.errors import InputError, first_line
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 NEXT_CUE = "\n\n0\n"
 RECORDINGS = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".aac", ".mp4", ".mkv", ".webm", ".mov", ".avi")
+
+
+@dataclass(frozen=True)
+class Cue:
+    start: float  # seconds
+    end: float
+    text: str
+
+    def shifted(self, seconds: float) -> "Cue":
+        return Cue(self.start + seconds, self.end + seconds, self.text)
+
+
+def written(cues: Iterable[Cue], kind: str) -> str:
+    """The content of an `srt` or a `vtt` file. An arrow in a cue's text would be read as the times of another."""
+    file = pysubs2.SSAFile()
+    for cue in cues:
+        text = " ".join(cue.text.split())
+        text = html.escape(text, quote=False) if kind == "vtt" else re.sub("-+>", "->", text)
+        file.append(pysubs2.SSAEvent(round(1000 * cue.start), round(1000 * cue.end), text))
+    return file.to_string(kind, keep_ssa_tags=True)
 
 
 @reader("subtitles")

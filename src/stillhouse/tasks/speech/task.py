@@ -5,20 +5,17 @@ import logging
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers import (
-    AutoFeatureExtractor,
-    AutoModelForSpeechSeq2Seq,
-    AutoTokenizer,
-    GenerationConfig,
-    WhisperProcessor,
-)
+from transformers import AutoModelForSpeechSeq2Seq, GenerationConfig, WhisperProcessor
 
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
@@ -28,27 +25,32 @@ from stillhouse.data.media import MediaSource
 from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits
+from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
-from stillhouse.models.files import optional_file
-from stillhouse.models.hub import revision_of
-from stillhouse.models.loading import ModelSource, explained
+from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks.base import Task
+from stillhouse.tasks.base import Task, vocabulary_size
+from stillhouse.tasks.speech import subtitles
+from stillhouse.tasks.speech.aligning import Aligner
 from stillhouse.tasks.speech.attention import attend_by_head
-from stillhouse.tasks.speech.audio import stream_audio, windows
+from stillhouse.tasks.speech.audio import stream_audio
 from stillhouse.tasks.speech.corpora import open_corpus
-from stillhouse.tasks.speech.cues import CuedSource
-from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
+from stillhouse.tasks.speech.cues import CuedSource, ScoredSource
+from stillhouse.tasks.speech.decoding import listen, transcribe
 from stillhouse.tasks.speech.encoding import SUBFOLDERS, SpeechEncoder
 from stillhouse.tasks.speech.features import log_mel, spec_augment
-from stillhouse.tasks.speech.frozen_encoder import STRIDE, FrozenAudioEncoder
-from stillhouse.tasks.speech.prompts import Prompts, has_spaces
+from stillhouse.tasks.speech.frozen_encoder import FrozenAudioEncoder
+from stillhouse.tasks.speech.long_form import LongForm, LongFormExamples
+from stillhouse.tasks.speech.processors import Processors
+from stillhouse.tasks.speech.retokenizing import Retokenizer
 from stillhouse.tasks.speech.scoring import Scorer
+from stillhouse.tasks.speech.transcribing import Transcriber
 from stillhouse.tasks.text.rejoining import rejoiner_for
 
 log = logging.getLogger(__name__)
 
-SILENCE = 1e-4  # a few steps of 16-bit audio; Whisper invents words for silence
+TIMESTAMPS = 0.25  # the default share of rows. With their full windows, they are about half of the tokens
+NO_TIMESTAMPS = "has no timestamp tokens such as <|0.00|>. Save the tokenizer of an openai/whisper model beside it"
 # The generation settings that are Whisper's own. Random weights and adapters get them too.
 TABLES = ("is_multilingual", "lang_to_id", "task_to_id", "no_timestamps_token_id", "prev_sot_token_id", "max_length")
 BANS = ("suppress_tokens", "begin_suppress_tokens")
@@ -78,16 +80,20 @@ class Speech(Task):
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
         super().__init__(recipe, student, teacher)
-        self.tokenizer, self.extractor, self.prompts = _processors(student)
-        self.teacher_tokenizer, self.teacher_extractor = None, self.extractor
-        if teacher:
-            self.teacher_tokenizer, self.teacher_extractor, theirs = _processors(teacher)
-            self._check_teacher(theirs)
-        self.generation = _generation(student)
+        self.processors = ours = Processors.of(student)
+        self.teacher_processors = theirs = Processors.of(teacher) if teacher else ours
+        self.tokenizer, self.extractor, self.prompts = ours.tokenizer, ours.extractor, ours.prompts
+        self.teacher_tokenizer, self.teacher_extractor = theirs.tokenizer if teacher else None, theirs.extractor
+        self.generation = ours.generation
+        self._check_teacher()
         self._check_recipe()
         self.limit_length(student.config.max_target_positions, "max_target_positions")
+        self.retokenizer = None
+        if theirs.prompts.multilingual != ours.prompts.multilingual:
+            self.retokenizer = Retokenizer(ours, theirs, (teacher or student).config.max_target_positions)
         frames = student.config.max_source_positions
         self.encoder = SpeechEncoder(self.recipe, self.tokenizer, self.prompts, self.extractor, frames, self.language)
+        self.derive({"speech.timestamps": self._timestamps(), "speech.align": recipe.speech.align is not False})
         self.tally, self.reads = self.encoder.tally, self.encoder.reads
         self.spellings = getattr(self.tokenizer, "english_spelling_normalizer", None)
         if recipe.speech.normalizer == "english" and self.spellings is None:
@@ -97,7 +103,7 @@ class Speech(Task):
             )
         self.scorer = Scorer(recipe.speech.normalizer, self.spellings or {})
         extractors = {"model": self.extractor, "teacher": self.teacher_extractor}
-        rejoiner = rejoiner_for(self.teacher_tokenizer, self.teacher_match, recipe.loss)
+        rejoiner = self.retokenizer or rejoiner_for(self.teacher_tokenizer, self.teacher_match, recipe.loss)
         self.frozen_encoder = FrozenAudioEncoder(extractors, self._clips, self.prompts.end, rejoiner)
         if recipe.speech.spec_augment:
             self.frozen_encoder.not_cacheable = "SpecAugment draws new masks each epoch"
@@ -109,11 +115,44 @@ class Speech(Task):
     def accepts(cls, config: Any) -> bool:
         return config.model_type == "whisper"
 
-    def _check_teacher(self, theirs: Prompts) -> None:
-        if theirs.multilingual != self.prompts.multilingual:
+    def derive(self, values: Mapping[str, Any]) -> None:
+        super().derive(values)
+        if any(key.startswith("speech.") for key in values):  # a resumed run may set them back, after `__init__`
+            source, processors = self.teacher or self.student, self.teacher_processors
+            aligner = Aligner(source, processors, partial(self._load_to_align, source))
+            self.encoder.speech, self.encoder.aligner = (
+                self.recipe.speech,
+                aligner if self.recipe.speech.align else None,
+            )
+
+    def _load_to_align(self, source: ModelSource) -> Any:
+        """In fp32 whatever the run's precision, which may change when it resumes. Its examples may not."""
+        device = self.recipe.engine.device
+        device = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
+        return self.load_frozen(replace(source, config=deepcopy(source.config)), torch.float32).to(device)
+
+    def _timestamps(self) -> float:
+        """The share of rows that are trained with them."""
+        share = self.recipe.speech.timestamps
+        models = {"model.name": self.processors, "teacher.name": self.teacher_processors}
+        if lacking := [key for key, processors in models.items() if not processors.prompts.timestamps]:
+            if share:
+                raise InputError(f"speech.timestamps: the model of {lacking[0]} {NO_TIMESTAMPS}, or set it to 0.")
+            if share is None and self.training:
+                log.info(f"The model of {lacking[0]} has no timestamp tokens, so none are trained.")
+            return 0.0
+        return (TIMESTAMPS if self.training else 0.0) if share is None else share
+
+    def match(self, teacher: ModelSource) -> Match:
+        if self.retokenizer:
+            return self.retokenizer.match([vocabulary_size(source) for source in (self.student, teacher)])
+        return super().match(teacher)
+
+    def _check_teacher(self) -> None:
+        if self.prompts.multilingual and not self.teacher_processors.prompts.multilingual:
             raise InputError(
-                "teacher.name: one model is English-only and the other multilingual, so their tokens differ. "
-                "Choose two `.en` models, or two without it."
+                "teacher.name: an English-only model cannot teach a multilingual one. Choose a teacher without `.en`, "
+                "or train on its transcripts from `stillhouse label`."
             )
         shapes = [
             (one.sampling_rate, one.n_samples, one.hop_length) for one in (self.extractor, self.teacher_extractor)
@@ -170,25 +209,34 @@ class Speech(Task):
 
     def review(self, splits: Splits) -> None:
         """Whisper never writes symbols such as : " / ( or a leading space. What it is taught must not be banned."""
+        rows = Examples(splits.train.stores, splits.train.numbers)  # none in its long form
 
         def read() -> list[list[Any]]:
             found: list[set[Any]] = [set(), set(), set()]
-            for number in range(len(splits.train)):
-                details, tokens = (example := splits.train[number]).details, example.tokens.tolist()
+            for number in range(len(rows)):
+                details, tokens = (example := rows[number]).details, example.tokens.tolist()
                 words = tokens[len(self.prompts(details["language"], details["goal"])) : -1]
                 for known, new in zip(found, (words, words[:1], [details["language"]]), strict=True):
                     known.update(new)
             return list(map(sorted, found))
 
-        words, firsts, languages = splits.train.remember("words, first words, languages", read)
+        words, firsts, languages = rows.remember("words, first words, languages", read)
         self._target_tokens["suppress_tokens"].update(words)
         self._target_tokens["begin_suppress_tokens"].update(firsts)
         self._spoken.update(languages)
 
+    def hold_out(self, splits: Splits, share: float) -> None:
+        """Only once that is done is it known which rows may share a window."""
+        super().hold_out(splits, share)
+        if self.recipe.speech.timestamps:
+            rate, window = self.extractor.sampling_rate, self.extractor.n_samples
+            splits.train = LongFormExamples.of_form(LongForm(splits.train, self.recipe, self.prompts, rate, window))
+
     def open(self, spec: str, key: str, split: str) -> Source:
         window = self.extractor.n_samples / self.extractor.sampling_rate
         rows = CuedSource(open_corpus(spec, key, split), window, self.recipe.speech.join_cues)
-        return MediaSource(rows, [*AUDIO, *CUES, *self.recipe.data.columns.values()], SUBFOLDERS)
+        source = MediaSource(rows, [*AUDIO, *CUES, *self.recipe.data.columns.values()], SUBFOLDERS)
+        return source if split == "train" else ScoredSource(source)
 
     def fingerprint(self) -> Any:
         return [self.name, self.encoder.fingerprint()]
@@ -239,33 +287,27 @@ class Speech(Task):
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return self.scorer(examples, answers)
 
-    def predict(self, model: Any, inputs: Sequence[str], max_new_tokens: int) -> Iterator[tuple[str, str]]:
-        """Each file's transcript. `max_new_tokens` holds for each window of a long one."""
+    def predict(
+        self, model: Any, inputs: Sequence[str], max_new_tokens: int, beams: int = 1, kind: str | None = None
+    ) -> Iterator[tuple[str, str]]:
+        """Each file's transcript, or its subtitles of that `kind`. `max_new_tokens` holds for each window."""
         paths = [Path(os.path.expanduser(name)) for name in inputs]  # noqa: PTH111
         if missing := [path for path in paths if not os.path.isfile(path)]:  # noqa: PTH113
             raise InputError(f"{missing[0]} is not a file. A speech model takes the paths of recordings.")
+        if kind and not self.prompts.timestamps:
+            raise InputError(f"--subtitles: {self.student.adapter or self.student.base} {NO_TIMESTAMPS}.")
+        language, goal = self.language if self.prompts.multilingual else "en", self.recipe.speech.task
         for name, path in zip(inputs, paths, strict=True):
+            hear = Transcriber(model, self.processors, language, goal, bool(kind), max_new_tokens, beams)
             try:
-                yield name, self._transcribe(model, path, max_new_tokens)
+                windows = hear(stream_audio(path, hear.rate), self.extractor.n_samples)
+                cues = [cue.shifted(window.start / hear.rate) for window in windows for cue in window.cues]
             except UnusableRow as reason:
                 raise InputError(f"{path}: {reason}. Check that it plays, or convert it to WAV.") from None
-
-    def _transcribe(self, model: Any, path: Path, max_new_tokens: int) -> str:
-        """Long files are cut at pauses, not by Whisper's timestamps, which training without them erodes."""
-        rate, task, texts = self.extractor.sampling_rate, self.recipe.speech.task, []
-        language = self.language if self.prompts.multilingual else "en"
-        for clip in windows(stream_audio(path, rate), self.extractor.n_samples, rate):
-            if np.abs(clip).max() < SILENCE:
-                continue
-            heard = listen(model, log_mel(self.extractor, [clip]))
-            language = language or detect_languages(model, heard, self.prompts)[0]
-            start = self.prompts(language, task)
-            most = min(max_new_tokens, model.config.max_target_positions - len(start))
-            tokens = transcribe(model, heard, [start], self.prompts, most)[0].content
-            if len(tokens) == most:
+            if hear.cut_off:
+                most = min(max_new_tokens, model.config.max_target_positions)
                 log.warning("%s: a window's text was cut at %d tokens. See --max-new-tokens.", path, most)
-            texts.append(self.text(tokens))
-        return (" " if has_spaces(language, task) else "").join(filter(None, texts))
+            yield name, subtitles.written(cues, kind) if kind else hear.space.join(cue.text for cue in cues)
 
     def save(self, folder: Path, notices: set[str]) -> None:
         WhisperProcessor(self.extractor, self.tokenizer).save_pretrained(folder)
@@ -289,32 +331,4 @@ class Speech(Task):
         return clips
 
     def text(self, tokens: list[int]) -> str:
-        return self.tokenizer.backend_tokenizer.decode(tokens).strip()
-
-
-def _processors(source: ModelSource) -> tuple[Any, Any, Prompts]:
-    tokenizer, config, where = source.processor(AutoTokenizer), source.config, f"{source.key}.name: {source.base}"
-    names = ("preprocessor_config.json", "processor_config.json")
-    own = source.adapter and any(optional_file(source.adapter, name) for name in names)
-    with explained(f"{source.key}.name", f"the feature extractor of {source.base}"):
-        name = source.adapter if own else source.base
-        extractor = AutoFeatureExtractor.from_pretrained(
-            name, revision=revision_of(name), trust_remote_code=source.trust_remote_code
-        )
-    extractor.dither = 0.0  # noise from torch's global generator, which is not seeded while batches are collated
-    takes = config.num_mel_bins, config.max_source_positions * STRIDE
-    if (gives := (extractor.feature_size, extractor.nb_max_frames)) != takes:
-        raise InputError(
-            f"{where} takes {takes} mel bins and frames, but its feature extractor makes {gives}. Save the right "
-            "preprocessor_config.json beside it."
-        )
-    return tokenizer, extractor, Prompts(tokenizer, config, _generation(source), where)
-
-
-def _generation(source: ModelSource) -> Any:
-    """Read apart from the weights: it says whether the model is multilingual, and random weights need it too."""
-    with explained(f"{source.key}.name", f"the generation settings of {source.base}"):
-        names = [
-            name for name in (source.adapter, source.base) if name and optional_file(name, "generation_config.json")
-        ]
-        return GenerationConfig.from_pretrained(names[0], revision=revision_of(names[0])) if names else None
+        return self.processors.text(tokens)

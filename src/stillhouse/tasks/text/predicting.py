@@ -21,6 +21,8 @@ class Decoding:
     temperature: float = 0.0  # 0 is greedy
     top_p: float = 1.0
     seed: int = 0
+    beams: int = 1  # this and the next are for speech
+    subtitles: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < float("inf"):
@@ -29,6 +31,10 @@ class Decoding:
             raise InputError(f"--top-p is {self.top_p}. Give a share above 0, and at most 1.")
         if self.top_p < 1 and not self.temperature:
             raise InputError("--top-p is for sampling. Add --temperature, such as 0.7.")
+        if not isinstance(self.beams, int) or self.beams < 1:
+            raise InputError(f"--beams is {self.beams}. Give 1 for greedy decoding, or more for beam search.")
+        if self.subtitles not in (None, "srt", "vtt"):
+            raise InputError(f"--subtitles is '{self.subtitles}'. Give srt or vtt.")
 
 
 def predict_replies(
