@@ -140,8 +140,12 @@ def unseen(data: Path, runs: Path) -> None:
 def folded(data: Path, runs: Path, name: str, splits: dict[str, list[dict]]) -> None:
     import RNA
 
-    keys = {f"data.{split}": written(runs / f"{name}-{split}.jsonl", splits[split]) for split in ("train", "validation")}
-    model = stillhouse.train(RECIPES / "rna-pairs.yaml", keys | {"output": runs / name, "model.name": runs / "rna-rfam"})
+    keys = {
+        f"data.{split}": written(runs / f"{name}-{split}.jsonl", splits[split]) for split in ("train", "validation")
+    }
+    model = stillhouse.train(
+        RECIPES / "rna-pairs.yaml", keys | {"output": runs / name, "model.name": runs / "rna-rfam"}
+    )
     sequences = [row["sequence"] for row in splits["test"]]
     guesses = {
         "one hairpin": map(one_hairpin, sequences),

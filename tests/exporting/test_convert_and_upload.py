@@ -100,8 +100,11 @@ def test_an_export_is_uploaded_whole_to_a_private_repository(hub, student, tmp_p
 
 @pytest.mark.parametrize(
     ("name", "refused", "remedy", "is_kept"),
-    [("a/b/c", "none", "owner/name", False), ("me/small", "whoami-v2", "hf auth login", False)]
-    + [("me/small", "create", "hf upload me/small", True)],
+    [
+        ("a/b/c", "none", "owner/name", False),
+        ("me/small", "whoami-v2", "hf auth login", False),
+        ("me/small", "create", "hf upload me/small", True),
+    ],
 )
 def test_a_failed_upload_loses_no_export(hub, student, tmp_path, name, refused, remedy, is_kept):
     hub["refused"] = refused

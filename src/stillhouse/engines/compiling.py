@@ -34,7 +34,7 @@ def compiled(function: Callable[..., Any], what: str) -> Callable[..., Any]:
 
 def compile_blocks(blocks: Sequence[nn.Module]) -> None:
     """Blocks of one class share their kernels. Only training uses them: generation would compile them again."""
-    forwards = {kind: compiled(kind.forward, kind.__name__) for kind in set(map(type, blocks))}
+    forwards = {kind: compiled(kind.forward, kind.__name__) for kind in {type(block) for block in blocks}}
 
     def choosing(block: nn.Module) -> Callable[..., Any]:
         def forward(*arguments: Any, **options: Any) -> Any:

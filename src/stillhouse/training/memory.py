@@ -53,8 +53,8 @@ def training_bytes(trainer: Trainer) -> Callable[[int], float]:
     batch = trainer.loader.alone(longest)
     batch = trainer.features.attach(batch) if trainer.features else batch.to(trainer.world.device)
     trainer.objective.train()
-    saved, classes = engine.infer(_saved_for_backward, trainer, batch)
-    saved *= BACKWARD_WITH_CHECKPOINTS if recipe.train.gradient_checkpointing else BACKWARD
+    forward, classes = engine.infer(_saved_for_backward, trainer, batch)
+    saved = forward * (BACKWARD_WITH_CHECKPOINTS if recipe.train.gradient_checkpointing else BACKWARD)
     trained = sum(getattr(weight, "ds_numel", weight.numel()) for weight in engine.trained.values())
     state = STATE_BYTES * trained / (1 if recipe.engine.kind == "ddp" else trainer.world.size)
 

@@ -12,7 +12,9 @@ def box(category, x1=0, y1=0, x2=10, y2=10):
 
 def area(kind, left, right, year=2018):
     polygon = {"poly2d": [{"vertices": [[left, 700], [right, 700], [right - 1, 500]], "types": "LLL", "closed": True}]}
-    return polygon | ({"category": "drivable area", "attributes": {"areaType": kind}} if year == 2018 else {"category": kind})
+    return polygon | (
+        {"category": "drivable area", "attributes": {"areaType": kind}} if year == 2018 else {"category": kind}
+    )
 
 
 def frame(*labels, weather="clear", timeofday="daytime"):

@@ -1,4 +1,4 @@
-"""Distributions over nested RNA structures, from scores for pairs of bases (McCaskill 1990; CONTRAfold, Do et al. 2006).
+"""Distributions over nested RNA structures, from scores for base pairs (McCaskill 1990; CONTRAfold, Do et al. 2006).
 
 `scores` is [kinds, length, length], read at i < j. A structure's weight is the product over its pairs. A pair's weight
 is exp(score) for the kind of loop that it closes. If that loop holds a single further pair and n unpaired bases, the
@@ -21,8 +21,8 @@ Pair = tuple[int, int]  # the lower position first
 def possible_pairs(sequence: str) -> np.ndarray:
     """[length, length] bool, at i < j: canonical pairs with room for a loop between them."""
     letters, table = np.frombuffer(sequence.encode(), np.uint8), np.zeros((128, 128), bool)
-    for first, second in CANONICAL:
-        table[ord(first), ord(second)] = True
+    for pair in CANONICAL:
+        table[ord(pair[0]), ord(pair[1])] = True
     return np.triu(table[letters][:, letters], MIN_LOOP + 1)
 
 

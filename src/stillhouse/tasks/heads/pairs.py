@@ -62,8 +62,8 @@ class Pairs(HeadTask):
                 "teacher.name: a base-pair model takes no teacher. Let that write structures with `stillhouse label`, "
                 "and add them to data.train."
             )
-        weighted = [recipe.loss, *recipe.data.tasks.values()]
-        if recipe.loss.focal or any(one.class_weights for one in weighted):
+        class_weights = [recipe.loss.class_weights, *(task.class_weights for task in recipe.data.tasks.values())]
+        if recipe.loss.focal or any(class_weights):
             raise InputError("loss.focal and class weights do not apply to a base-pair model. Remove them.")
         super().__init__(recipe, student, teacher)
         self.keeps_head = self.saved.head == self.head and not student.random

@@ -45,9 +45,15 @@ def transcribe(
     not_first = [n for n in settings.begin_suppress_tokens or () if n < size]
     rules = _timestamp_rules(settings, prompts, len(starts[0])) if timed else None
     if beams > 1:
-        options = {"num_beams": beams, "max_new_tokens": most, "eos_token_id": prompts.end, "pad_token_id": prompts.end}
-        options |= {"suppress_tokens": never, "begin_suppress_tokens": not_first or None}
-        return _beam_search(model, heard, starts, GenerationConfig(**GREEDY | options), rules)
+        search = GenerationConfig(
+            **GREEDY | {"num_beams": beams},
+            max_new_tokens=most,
+            eos_token_id=prompts.end,
+            pad_token_id=prompts.end,
+            suppress_tokens=never,
+            begin_suppress_tokens=not_first or None,
+        )
+        return _beam_search(model, heard, starts, search, rules)
 
     def encoded(numbers: list[int], _: Tensor) -> dict[str, Any]:
         return {"encoder_states": heard[0][numbers]}

@@ -213,8 +213,10 @@ class SpeechEncoder:
         listed = "; ".join(left_out)
         if not examples:
             raise UnusableRow(f"no part of the recording can be used ({listed or 'it is silent'})")
-        reason = f"{len(left_out)} of the recording's {len(parts)} parts are left out: {listed}"
-        return [*[Problem(record.file, record.line, reason, cut=True)] * bool(left_out), *examples]
+        if not left_out:
+            return [*examples]
+        cut = f"{len(left_out)} of the recording's {len(parts)} parts are left out: {listed}"
+        return [Problem(record.file, record.line, cut, cut=True), *examples]
 
     def _part(self, record: Record, whole: Clip, part: Part, is_scored: bool) -> list[Example]:
         """None for a pause, unless it is scored or `speech.keep_empty` is set."""

@@ -41,7 +41,7 @@ class LongForm:
         draw = np.random.default_rng([self.recipe.train.seed, int(self.rows.numbers[position])])
         if draw.random() >= (speech.timestamps or 0) or not row.details["text"]:
             return row
-        count = draw.integers(1, 4) if draw.random() < ENDS_EARLY else MOST_CLIPS
+        count = int(draw.integers(1, 4)) if draw.random() < ENDS_EARLY else MOST_CLIPS
         start = self.prompts(row.details["language"], row.details["goal"], timed=True)
         room = (self.recipe.data.max_length or 0) - len(start) - 1
         audio, targets, texts = self._filled([row, *islice(self._neighbours(position, 1), count - 1)], room)
@@ -49,7 +49,7 @@ class LongForm:
             return row
         previous = []
         if draw.random() < speech.previous_text:
-            earlier = list(islice(self._neighbours(position, -1), draw.integers(1, MOST_CLIPS + 1)))
+            earlier = list(islice(self._neighbours(position, -1), int(draw.integers(1, MOST_CLIPS + 1))))
             previous = self._previous(earlier[::-1], room - len(targets))
         tokens = np.array([*previous, *start, *targets, self.prompts.end], np.int32)
         text = (" " * has_spaces(row.details["language"], row.details["goal"])).join(filter(None, texts))

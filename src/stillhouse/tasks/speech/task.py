@@ -120,15 +120,13 @@ class Speech(Task):
         if any(key.startswith("speech.") for key in values):  # a resumed run may set them back, after `__init__`
             source, processors = self.teacher or self.student, self.teacher_processors
             aligner = Aligner(source, processors, partial(self._load_to_align, source))
-            self.encoder.speech, self.encoder.aligner = (
-                self.recipe.speech,
-                aligner if self.recipe.speech.align else None,
-            )
+            self.encoder.speech = self.recipe.speech
+            self.encoder.aligner = aligner if self.recipe.speech.align else None
 
     def _load_to_align(self, source: ModelSource) -> Any:
         """In fp32 whatever the run's precision, which may change when it resumes. Its examples may not."""
-        device = self.recipe.engine.device
-        device = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if device == "auto" else device
+        named = self.recipe.engine.device
+        device = (torch.accelerator.current_accelerator(check_available=True) or "cpu") if named == "auto" else named
         return self.load_frozen(replace(source, config=deepcopy(source.config)), torch.float32).to(device)
 
     def _timestamps(self) -> float:

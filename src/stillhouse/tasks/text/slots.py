@@ -90,7 +90,8 @@ class Slots:
         for spans in passes:
             ids = [token for span in spans for token in self._prompts[span.slot][span.start : span.end]]
             places = [place for span in spans for place in range(span.start, span.end)]
-            self._forward(*(on_device(one, self.model.device)[None] for one in (ids, places)), spans)
+            device = self.model.device
+            self._forward(on_device(ids, device)[None], on_device(places, device)[None], spans)
 
     def step(self, tokens: Tensor) -> Tensor:
         """Appends a token to each slot, and returns the logits after it [slots, vocab]."""

@@ -187,7 +187,9 @@ class VisionLanguage(Task):
         task, slides = self.recipe.data.task or "", bool(self.recipe.vision.stride)
         ask = partial(answer, model, self.frozen_encoder, stops=self.stops(model), most=max_new_tokens)
         remembered = RecentFeatures(self.frozen_encoder, model)
-        for name, record in queries(inputs, self.recipe.data, partial(self.open, key="INPUT", split="validation"), slides):
+        for name, record in queries(
+            inputs, self.recipe.data, partial(self.open, key="INPUT", split="validation"), slides
+        ):
             if slides and names_one_video(record.fields):
                 with remembered.serving():
                     yield from ((name, one) for one in slide(record, task, self.encoder, ask))
