@@ -39,7 +39,7 @@ SAYS |= {"rainy": "rain", "snowy": "snow", "partly_cloudy": "cloudy", "city_stre
 
 
 class Remembering(VisionLanguage):
-    """The latest modality of a kind is the one that is used."""
+    """The latest task of a kind is the one that is used."""
 
     def load(self, source, dtype):
         model = super().load(source, dtype)
@@ -52,7 +52,7 @@ class Remembering(VisionLanguage):
                 file.parent.mkdir(parents=True, exist_ok=True)
                 save_file({"states": compute(frame[None]).last_hidden_state.bfloat16()}, file.with_suffix(".part"))
                 file.with_suffix(".part").rename(file)
-            return load_file(file)["states"]
+            return load_file(file)["states"].to(frame.dtype)
 
         tower.forward = lambda pixel_values, **_: BaseModelOutputWithPooling(
             last_hidden_state=torch.cat([remembered(frame) for frame in pixel_values])

@@ -123,6 +123,9 @@ def predict(
         str | None,
         typer.Option(metavar="FILE", help="Write a .csv, .jsonl, .srt or .vtt file, or subtitles into a folder."),
     ] = None,
+    plot: Annotated[
+        str | None, typer.Option(metavar="FILE", help="With vision.stride: draw the probability over time.")
+    ] = None,
 ) -> None:
     """Print a model's output for each input. --json and --output give a classifier's probabilities too."""
     from stillhouse.commands.answer_file import (
@@ -146,6 +149,10 @@ def predict(
         answers = _typed(model, overrides, vars(decoding) | {"max_new_tokens": max_new_tokens})
     else:
         answers = predictions(model, inputs, overrides, max_new_tokens, decoding)
+    if plot:
+        from stillhouse.reporting.timeline import plotted
+
+        answers = plotted(answers, plot)
     if output and decoding.subtitles and (files := subtitle_files(inputs, output, decoding.subtitles)):
         for path in write_subtitles(answers, files):
             print(f"The subtitles are in {path}", flush=True)
