@@ -42,7 +42,10 @@ def kinds(folder):
         "text": (text | {"teacher.name": larger, "loss.on_policy": 0.25, "loss.on_policy_tokens": 3}, "1+1?"),
         "experts, LoRA": (text | {"model.name": tiny.save(folder / "experts", experts), "lora.rank": 2}, "1+1?"),
         "speech": (speech | {"model.freeze": "encoder"}, whisper.write(folder / "clip.wav")),
-        "vision": (vision | rows("images", asked) | {"lora.rank": 2}, {"image": images[0], "question": "A car?"}),
+        "vision": (
+            vision | rows("images", asked) | {"lora.rank": 2},
+            {"image": str(folder / "0.png"), "question": "A car?"},
+        ),
         "RNA": (rna, "ACGUACGUAC"),
     }
     heads = {"classify": tiny_heads.classes, "tag": tiny_heads.tags, "regress": tiny_heads.numbers}
