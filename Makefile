@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint docs bench
+.PHONY: install demo test lint docs peers bench gpu
 
 install: .venv/installed
 
@@ -25,7 +25,12 @@ lint: install
 docs: install
 	$(BIN)/mkdocs build
 
-bench: install
+peers: install
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[benchmark]'
 	if command -v nvidia-smi; then $(BIN)/pip install --quiet liger-kernel; fi
+
+bench: peers
 	$(BIN)/python -m benchmarks.speed $(if $(DATA),--data $(DATA))
+
+gpu: peers
+	$(BIN)/python -m benchmarks.gpu

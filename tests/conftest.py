@@ -57,3 +57,8 @@ def recipe(student, tmp_path):
 @pytest.fixture
 def validation(tmp_path):
     return tiny.write_rows(tmp_path / "validation.jsonl", tiny.sums(5, start=20))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no GPU")

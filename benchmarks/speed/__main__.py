@@ -91,9 +91,24 @@ def show(suite: str, results: dict[str, dict[str, Any]], machine: dict[str, Any]
         cells += [f"{one['losses'][0]:.4f}", f"{one['losses'][-1]:.4f}"]
         cells += [f"{sum(one['seconds']):.1f}", f"{one['whole']:.1f}"] * media
         print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    if suite in ("distil", "finetune"):
+        show_beside_fastest(results)
     odd = [name for name, one in results.items() if abs(one["losses"][0] / peer["losses"][0] - 1) > 0.03]
     if odd and suite != "scale":
         print(f"\nNot comparable, as the first loss is over 3% from the peer's: {'; '.join(odd)}")
+
+
+def show_beside_fastest(results: dict[str, dict[str, Any]]) -> None:
+    print()
+    for name, one in results.items():
+        peers = [
+            key for key in results if key.startswith("TRL") and results[key].get("precision") == one.get("precision")
+        ]
+        if name.startswith("stillhouse") and peers:
+            fastest = min(peers, key=lambda key: sum(results[key]["seconds"][1:]))
+            speed = sum(results[fastest]["seconds"][1:]) / sum(one["seconds"][1:])
+            memory = one["peak"] / results[fastest]["peak"]
+            print(f"- {name}: {speed:.2f} times the speed of the fastest ({fastest}), in {memory:.2f} of its memory")
 
 
 def main() -> None:

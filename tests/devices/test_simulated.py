@@ -44,7 +44,9 @@ def on_the_cpu(tmp_path_factory):
 
 @pytest.mark.parametrize("profile", DEVICES)
 def test_every_command_runs_for_every_kind_of_model(simulate, on_the_cpu, tmp_path, profile):
-    simulate(profile, "tour", DEVICES[profile], tmp_path, "engine.compile=false")
+    """`distill` only repeats the others, and takes as long as they do. So it needs STILLHOUSE_THOROUGH=1."""
+    commands = [name for name in COMMANDS if name != "distill" or os.environ.get("STILLHOUSE_THOROUGH")]
+    simulate(profile, "tour", DEVICES[profile], tmp_path, "engine.compile=false", "--only", *commands)
     found = json.loads((tmp_path / f"{DEVICES[profile]}.json").read_text())
     failures = [f"{kind}, {name}: {found[kind][name]}" for kind in found for name in COMMANDS]
     assert not (failures := [one for one in failures if not one.endswith((": ok", ": None"))]), "\n".join(failures)

@@ -3,8 +3,8 @@
 python -m tests.devices.tour DEVICE FOLDER [key=value ...]    # writes FOLDER/DEVICE.json
 """
 
+import argparse
 import json
-import sys
 import traceback
 from pathlib import Path
 
@@ -106,6 +106,11 @@ def tour(device, folder, keys, only=COMMANDS):
 
 
 if __name__ == "__main__":
-    device, folder = sys.argv[1], Path(sys.argv[2])
-    outcomes = tour(device, folder, flat_overrides(sys.argv[3:]))
-    (folder / f"{device}.json").write_text(json.dumps(outcomes, indent=1))
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("device")
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("keys", nargs="*")
+    parser.add_argument("--only", nargs="+", choices=COMMANDS, default=COMMANDS)
+    given = parser.parse_args()
+    outcomes = tour(given.device, given.folder, flat_overrides(given.keys), given.only)
+    (given.folder / f"{given.device}.json").write_text(json.dumps(outcomes, indent=1))

@@ -158,9 +158,7 @@ def test_gradient_checkpointing_changes_nothing(recipe, tmp_path, teacher, lora)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(
-    "device", ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))]
-)
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_half_precision_follows_fp32(recipe, tmp_path, teacher, precision, device):
     recipe |= {"teacher.name": teacher, "optim.lr": 1e-3}
     tiny.run(recipe, tmp_path / "plain")

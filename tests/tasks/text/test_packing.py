@@ -15,7 +15,7 @@ from stillhouse.tasks.text.packing import packed, padded
 from stillhouse.tasks.text.task import Text
 from tests import tiny
 
-gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+gpu = pytest.mark.gpu
 
 
 def document(length, seed):

@@ -1,0 +1,31 @@
+import json
+import re
+from pathlib import Path
+
+from stillhouse.tasks.text import generation
+from tests import stand_ins
+
+NOTEBOOK = Path(__file__).parents[2] / "notebooks/t4.ipynb"
+
+
+def test_the_notebooks_cells_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    add = generation.Reply.add
+
+    def end_early(reply, token, log_probability, stops):
+        """A random model would end no reply, and `label` would keep none."""
+        add(reply, stops[0] if len(reply.tokens) == 6 else token, log_probability, stops)
+
+    monkeypatch.setattr(generation.Reply, "add", end_early)
+    cells = [
+        "".join(cell["source"]) for cell in json.loads(NOTEBOOK.read_bytes())["cells"] if cell["cell_type"] == "code"
+    ]
+    for name in re.findall(r"HuggingFaceTB/[\w-]+", "".join(cells)):
+        stand_ins.make_model(name, "text")
+    assert cells[0].startswith("%pip install")
+    names = {}
+    for cell in cells[1:]:
+        exec(cell, names)
+    result = names["result"]
+    assert result.after["validation"]["forward_kl"] < result.before["validation"]["forward_kl"]
+    assert isinstance(names["reply"], str)
