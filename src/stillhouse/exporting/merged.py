@@ -163,10 +163,11 @@ def _built_in(task: Task) -> list[Example]:
 
 
 def _logits(model: Any, task: Task, examples: list[Example]) -> Tensor:
-    """[rows, vocab] at supervised positions. A long example's logits are never all made."""
+    """Those at supervised positions. A long example's logits are never all made."""
     if isinstance(task, HeadTask):
         batches = [task.collate([example], None) for example in examples]
-        return torch.cat([task.output(model.eval(), one.inputs).flatten(0, -2)[one.positions] for one in batches])
+        outputs = [task.output(model.eval(), one.inputs).flatten(0, -2)[one.positions] for one in batches]
+        return torch.cat([output.flatten() for output in outputs])
     hook, rows = HeadHook(model.eval()), list[Tensor]()
     for example in examples:
         batch = task.collate([example], None)

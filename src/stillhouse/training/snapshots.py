@@ -64,11 +64,15 @@ def _is_of(model: Path, checkpoint: Checkpoint) -> bool:
 
 
 def _write(recipe: Recipe, folder: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
-    """What follows from the data, such as a chat template, is taken from the run's model. Without one, it is read."""
+    """What follows from the data, such as a chat template, is taken from the run's model.
+
+    The data is read only if there is none yet, or if it shapes the model, as its labels do a head.
+    """
     has_model = folder.model.is_dir()
     with ExitStack() as held, torch.random.fork_rng(devices=[]):
         run = resolve_run(recipe.updated(ALONE), training=True)
-        splits = None if has_model else held.enter_context(indexed(run, folder.trained_on()))
+        needs_data = not has_model or run.task.head != "language"
+        splits = held.enter_context(indexed(run, folder.trained_on())) if needs_data else None
         model = _student_at(checkpoint, run, folder)
         metadata = model_metadata(run.task, splits.train.labelled("task") if splits else ())
         if has_model:

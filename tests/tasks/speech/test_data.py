@@ -57,7 +57,7 @@ def test_an_english_only_model_gets_no_language_or_task(english, tmp_path):
 
 
 def test_limits_of_30_seconds_and_448_tokens(tmp_path):
-    speech = make_task(whisper.save(tmp_path / "model", seconds=30, max_target_positions=448))
+    speech = make_task(whisper.save(tmp_path / "model", seconds=30, max_target_positions=448), speech__align=False)
     for name, seconds in {"30.wav": 30, "31.wav": 31, "padded.wav": 30.05}.items():
         write(tmp_path / name, tone(seconds=seconds))
     rows = [{"audio": name, "text": "a"} for name in ("30.wav", "31.wav", "padded.wav")]
@@ -77,7 +77,8 @@ def wav_header(rate, size):
 
 
 @pytest.mark.parametrize(("rate", "reason"), [(16000, "longer than"), (1, "under the limit")])
-def test_hours_of_audio_are_refused_in_bounded_memory(speech, tmp_path, rate, reason):
+def test_hours_of_audio_are_refused_in_bounded_memory(small, tmp_path, rate, reason):
+    speech = make_task(small, speech__align=False)
     with (tmp_path / "hours.wav").open("wb") as file:
         file.write(wav_header(rate, 2**28))
         file.truncate(44 + 2**28)
@@ -123,7 +124,7 @@ def test_bad_rows_are_listed_before_the_first_step(recipe, tmp_path):
         ({"audio": "page.mp3"}, "cannot be decoded"),
         ({"audio": "silent.wav"}, "silent"),
         ({"audio": "nan.wav"}, "not finite"),
-        ({"audio": "long.wav"}, "longer than"),
+        ({"audio": "long.wav"}, "no part of the recording can be used"),
         ({"audio": {"array": [0.1, "x"]}}, "must be numbers"),
         ({"offset": 0.1, "duration": 0.9}, "ends before"),
         ({"offset": "1,5"}, "must be seconds"),

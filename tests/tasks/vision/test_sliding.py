@@ -64,7 +64,7 @@ def test_each_window_has_the_probability_that_it_gets_alone(family, request, fol
     assert [(one["start"], one["end"]) for one in found] == [(0, 1), (0.5, 1.5), (1, 2), (1.5, 2.5), (1.8, 2.8)]
     assert family == "qwen3" or len(seen) == 7  # of the 10 frames shown, 3 were in the window before
 
-    vision = make_task(model)
+    vision = make_task(model, vision__max_new_tokens=1)
     row = {"video": "clip.mp4", "question": QUESTIONS["prediction"], "answer": "no"}
     windows = encode(vision, folder, *(row | {"frame_numbers": [n, n + 5]} for n in (0, 5, 10, 15, 18)))
     alone = [one.yes for one in vision.generate(vision.load_frozen(vision.student, "float32"), windows)]

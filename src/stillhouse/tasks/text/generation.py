@@ -214,7 +214,8 @@ def slots_fit(model: Any) -> Fit | None:
 
 def _probe(model: Any) -> Fit | None:
     """The two rows end alike, so what sets their logits apart is what attention has brought."""
-    rows, slots = [[5, 6, 7, 8, 9], [7, 5, 8, 6, 9]], Slots(model)
+    words = model.config.get_text_config().vocab_size
+    rows, slots = (np.array([[5, 6, 7, 8, 9], [7, 5, 8, 6, 9]]) % words).tolist(), Slots(model)
     ids = torch.tensor(rows, device=model.device)
     slots.add([row[:-1] for row in rows])
     ours, own = slots.step(ids[:, -1]).float(), model(input_ids=ids, use_cache=False).logits[:, -1].float()
