@@ -18,11 +18,11 @@ def sentences(path: Path) -> list[Sentence]:
     return [[line.split("\t") for line in block.split("\n")] for block in blocks]
 
 
-def test_f1(name: str, folder: Path, epochs: int, batch_size: int, lr: float) -> float:
+def test_f1(name: str, folder: Path, epochs: int, batch_size: int, lr: float, seed: int) -> float:
     """Of the epoch that is best on the validation set."""
     train, validation, test = (sentences(folder / f"{split}.conll") for split in ("train", "validation", "test"))
     tags = sorted({tag for sentence in train for _, tag in sentence})
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForTokenClassification.from_pretrained(name, num_labels=len(tags))
 

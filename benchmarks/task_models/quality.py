@@ -72,13 +72,21 @@ def wnut17(data: Path, runs: Path) -> None:
     int8(run, files["test"])
 
 
-def wnut17_plain(data: Path, runs: Path) -> None:
+def wnut17_plain(data: Path, runs: Path, seed: int = 0) -> None:
     """With the epochs, batch size and rate of `wnut17`."""
     recipe = load_recipe(runs / "wnut17" / "recipe.yaml")
-    f1 = plain_tagger.test_f1(
-        SMALL, data / "wnut17", int(recipe.train.epochs), recipe.train.batch_size, recipe.optim.lr
-    )
-    print(f"= a plain loop on test.conll: f1 {f1:.4f}", flush=True)
+    settings = int(recipe.train.epochs), recipe.train.batch_size, recipe.optim.lr
+    f1 = plain_tagger.test_f1(SMALL, data / "wnut17", *settings, seed)
+    print(f"= a plain loop on test.conll, seed {seed}: f1 {f1:.4f}", flush=True)
+
+
+def wnut17_seeds(data: Path, runs: Path) -> None:
+    """Both again, with two more seeds."""
+    for seed in (1, 2):
+        keys = {"data.validation": data / "wnut17/validation.conll", "train.seed": seed, "track.samples": 0}
+        run = train(runs / f"wnut17-{seed}", SMALL, data / "wnut17/train.conll", keys).output
+        score(run, data / "wnut17/test.conll", "f1")
+        wnut17_plain(data, runs, seed)
 
 
 def _halved(student: Path, rows: Path, test: Path, metric: str) -> None:
@@ -144,7 +152,7 @@ def fsdd(data: Path, runs: Path) -> None:
 
 
 ALL = (
-    *(five_shot, five_shot_distilled, banking77, wnut17, wnut17_plain, stsb, stsb_distilled),
+    *(five_shot, five_shot_distilled, banking77, wnut17, wnut17_plain, wnut17_seeds, stsb, stsb_distilled),
     *(xquad, xquad_distilled, utr_mrl, utr_mrl_pretrained, clothing, fsdd),
 )
 

@@ -27,5 +27,5 @@ def test_the_notebooks_cells_run(tmp_path, monkeypatch):
     for cell in cells[1:]:
         exec(cell, names)
     result = names["result"]
-    assert result.after["validation"]["forward_kl"] < result.before["validation"]["forward_kl"]
+    assert result.after["held_out"]["forward_kl"] < result.before["held_out"]["forward_kl"]
     assert isinstance(names["reply"], str)

@@ -36,12 +36,12 @@ def learnt(timed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("learnt")
     for n in range(4):
         write(folder / f"tones/{n}.wav", np.pad(tone(200 * 1.7**n, 0.3 + 0.1 * n), (LEAD, 0)))
-    rows = [{"audio": f"tones/{n}.wav", "text": WORDS[n], "difficulty": f"{n}.{k}"} for k in range(8) for n in range(4)]
+    rows = [{"audio": f"tones/{n}.wav", "text": WORDS[n], "difficulty": f"{n}.{k}"} for k in range(2) for n in range(4)]
     recipe = {"model.name": timed, "model.init": "random", "model.config": {"d_model": 32, "init_std": 0.05}}
     recipe |= {"data.train": tiny.write_rows(folder / "rows.jsonl", rows), "data.validation_share": 0}
     recipe |= {"data.language": "en", "speech.timestamps": 0.5, "speech.previous_text": 0, "engine.device": "cpu"}
-    recipe["train.seed"] = 42  # each tone then has several rows with timestamps
-    return tiny.run(recipe | {"train.max_steps": 120, "train.batch_size": 16, "optim.lr": 1e-2}, folder / "run").model
+    recipe["train.seed"] = 6  # each tone then has a row with timestamps, and one without
+    return tiny.run(recipe | {"train.max_steps": 200, "train.batch_size": 8, "optim.lr": 1e-2}, folder / "run").model
 
 
 @pytest.fixture
