@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from copy import deepcopy
 from dataclasses import dataclass
 
 import torch
@@ -15,9 +16,9 @@ from stillhouse.engines.single import DTYPES
 from stillhouse.engines.world import choose_device
 from stillhouse.errors import InputError
 from stillhouse.models.files import weight_files
-from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_head
 from stillhouse.pruning.request import parameters_for
+from stillhouse.tasks import Task
 from stillhouse.training.build import resolve_run
 
 log = logging.getLogger(__name__)
@@ -88,7 +89,9 @@ class Plan:
         steps.append(f"Take {job.student} as the student" if job.student else f"Shrink the teacher to {job.size}")
         rate = "" if "optim.lr" in job.keys else "Pick the learning rate by short trials, and t"
         steps.append(f"{rate or 'T'}rain the student on {len(sets.given) + len(sets.inputs) + job.new_inputs:,} rows")
-        if sets.given and self.has_references and (self.labels or not (job.url or job.teacher_chooses)):
+        may_be_tuned = self.must_tune or self.may_tune
+        teaches_logits = not (job.url or job.teacher_chooses) and (may_be_tuned or not job.is_instructed)
+        if sets.given and self.has_references and (self.labels or teaches_logits):
             steps.append(f"Train it also without the teacher, on the {len(sets.given):,} rows that have answers")
         return [*steps, "Export it, and judge it on the test rows"]
 
@@ -97,8 +100,8 @@ class Plan:
         job, sets = self.job, self.sets
         tokens = {name: sum(row.size for row in rows) for name, rows in sets.named().items()}
         tokens["inputs"] += job.new_inputs * (tokens["test"] // len(sets.test))
-        teacher = parameters_of(job.teacher_task.student) if job.teacher_task else 0
-        student = parameters_for(job.size, teacher) if job.size else parameters_of(job.task.student) or teacher
+        teacher = parameters_of(job.teacher_task) if job.teacher_task else 0
+        student = parameters_for(job.size, teacher) if job.size else parameters_of(job.task)
         answering = 2 * (GENERATION_COST if job.teacher_writes else 1)
         learnt = tokens["given"] + tokens["inputs"]
         training = (
@@ -132,10 +135,14 @@ class Plan:
         return saved.head != job.head or not named <= {*saved.labels}
 
 
-def parameters_of(source: ModelSource) -> int:
-    """From the files' headers. 0 for a model that has no weights yet."""
-    total = 0
-    for file in [] if source.random else weight_files(source.base):
+def parameters_of(task: Task) -> int:
+    """Of its model, from the files' headers. If those are not downloaded yet, from the configuration."""
+    source, total = task.student, 0
+    if source.random or not (files := weight_files(source.base)):
+        with torch.device("meta"):
+            model = task.auto_class.from_config(deepcopy(source.config), trust_remote_code=source.trust_remote_code)
+        return model.num_parameters()
+    for file in files:
         with safe_open(file, "pt") as weights:
             total += sum(math.prod(weights.get_slice(name).get_shape()) for name in weights.keys())  # noqa: SIM118
     return total

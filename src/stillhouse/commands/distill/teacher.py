@@ -131,7 +131,7 @@ class Teacher:
         recipe |= {"model.name": job.teacher, "model.head": job.head, "data.train": self.files["given"]}
         recipe |= {"data.validation": self.files["validation"]} if self.plan.validates_on_answers else {}
         recipe |= {"train.epochs": EPOCHS} if job.head == "language" else {}
-        if "model.quantize" in recipe or parameters_of(job.teacher_task.student) > LARGEST_WITHOUT_LORA:
+        if "model.quantize" in recipe or parameters_of(job.teacher_task) > LARGEST_WITHOUT_LORA:
             recipe["lora.rank"] = 16
         return recipe | {"output": str(self.folder / "teacher"), "track.samples": 0}
 

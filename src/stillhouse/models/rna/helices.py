@@ -49,6 +49,8 @@ class HelixPrior(nn.Module):
         rows = torch.einsum("bikx,hkxy->bhiky", rows, self.table.to(dtype)).flatten(3)
         places = torch.arange(input_ids.shape[1], device=input_ids.device)
         distances = (places[:, None] - places).abs()
-        by_distance = TOO_CLOSE * (distances <= MIN_LOOP) - self.slope[:, None, None] * distances.clamp(min=1).log()
+        by_distance = (
+            TOO_CLOSE * (distances <= MIN_LOOP) - self.slope[:, None, None] * distances.float().clamp(min=1).log()
+        )
         # The first token stands for "no partner", at any distance.
         return rows @ columns.transpose(-1, -2) + (by_distance * (places > 0)).to(rows.dtype)
