@@ -19,6 +19,7 @@ def test_the_demo_is_the_command_that_it_shows(tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(run, "TEACHER", teacher)
     monkeypatch.setattr(run, "summaries", lambda: sentences)
     monkeypatch.setattr(run, "QUESTIONS", ["we saw a cat"])
+    caplog.set_level("INFO", "stillhouse")
     shown = CliRunner().invoke(app, ["demo", "--output", str(tmp_path / "demo")], catch_exceptions=False).output
     assert "teacher  module." in shown and "student  module." in shown and "Trivial baseline" in shown
 

@@ -3,7 +3,7 @@ import re
 from pathlib import Path
 
 from stillhouse.tasks.text import generation
-from tests import stand_ins
+from tests import tiny
 
 NOTEBOOK = Path(__file__).parents[2] / "notebooks/t4.ipynb"
 
@@ -20,8 +20,8 @@ def test_the_notebooks_cells_run(tmp_path, monkeypatch):
     cells = [
         "".join(cell["source"]) for cell in json.loads(NOTEBOOK.read_bytes())["cells"] if cell["cell_type"] == "code"
     ]
-    for name in re.findall(r"HuggingFaceTB/[\w-]+", "".join(cells)):
-        stand_ins.make_model(name, "text")
+    for seed, name in enumerate(sorted(set(re.findall(r"HuggingFaceTB/[\w-]+", "".join(cells))))):
+        tiny.save(Path(name), tiny.causal_lm(seed=seed, max_position_embeddings=2048))
     assert cells[0].startswith("%pip install")
     names = {}
     for cell in cells[1:]:

@@ -54,7 +54,7 @@ def test_every_row_is_kept_or_listed_and_new_filters_need_no_new_answers(fine_tu
     first = stillhouse.evaluate(fine_tuned, tiny.write_rows(tmp_path / "first.jsonl", read(output)[:1]))
     assert notes[0]["confidence"] == pytest.approx(math.exp(-first["loss"]), abs=1e-4)
 
-    monkeypatch.setattr(TextLabeller, "answer", None)
+    monkeypatch.setattr(TextLabeller, "answer_all", None)
     assert stillhouse.label(fine_tuned, prompts, output=output, max_new_tokens=22, max_repetition=1)["kept"] == 3
     with pytest.raises(StillhouseError, match=r"Every row was rejected \(confidence 2"):
         stillhouse.label(fine_tuned, prompts, output=output, max_new_tokens=22, min_confidence=1)
@@ -90,16 +90,17 @@ def test_layouts_references_and_other_fields(fine_tuned, tmp_path):
 
 
 def test_a_stopped_run_goes_on_to_the_same_file(fine_tuned, prompts, tmp_path, monkeypatch):
-    keys, output, asked, answer = {"train.batch_size": 1}, tmp_path / "labels.jsonl", [], TextLabeller.answer
+    keys, output, asked, answer = {"train.batch_size": 1}, tmp_path / "labels.jsonl", [], TextLabeller.answer_all
     stillhouse.label(fine_tuned, prompts, keys, output=tmp_path / "whole.jsonl")
 
     def watched(self, model, questions, size):
-        asked.append(questions[0].record.line)
-        if len(asked) == 3:
-            raise KeyboardInterrupt
-        return answer(self, model, questions, size)
+        for answers in answer(self, model, questions, size):
+            asked.extend(questions[number].record.line for number in answers)
+            if len(asked) == 3:
+                raise KeyboardInterrupt
+            yield answers
 
-    monkeypatch.setattr(TextLabeller, "answer", watched)
+    monkeypatch.setattr(TextLabeller, "answer_all", watched)
     with pytest.raises(KeyboardInterrupt):
         stillhouse.label(fine_tuned, prompts, keys, output=output)
     assert not output.exists()

@@ -14,7 +14,7 @@ import stillhouse
 from stillhouse import InputError
 from stillhouse.cli import app
 from stillhouse.config.loading import load_recipe
-from stillhouse.tasks.speech import subtitles
+from stillhouse.tasks.speech import long_form, subtitles
 from stillhouse.tasks.speech.aligning import divide
 from stillhouse.tasks.speech.audio import read_audio
 from stillhouse.training.build import indexed, resolve_run
@@ -32,16 +32,19 @@ def timed(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def learnt(timed, tmp_path_factory):
-    """Knows four tones by heart, with timestamps and without. No two rows are of one kind, so none share a window."""
+    """Knows four tones by heart, with timestamps and without. Each is alone in its window."""
     folder = tmp_path_factory.mktemp("learnt")
     for n in range(4):
         write(folder / f"tones/{n}.wav", np.pad(tone(200 * 1.7**n, 0.3 + 0.1 * n), (LEAD, 0)))
-    rows = [{"audio": f"tones/{n}.wav", "text": WORDS[n], "difficulty": f"{n}.{k}"} for k in range(2) for n in range(4)]
+    rows = [{"audio": f"tones/{n}.wav", "text": WORDS[n]} for n in range(4)] * 2
     recipe = {"model.name": timed, "model.init": "random", "model.config": {"d_model": 32, "init_std": 0.05}}
     recipe |= {"data.train": tiny.write_rows(folder / "rows.jsonl", rows), "data.validation_share": 0}
     recipe |= {"data.language": "en", "speech.timestamps": 0.5, "speech.previous_text": 0, "engine.device": "cpu"}
     recipe["train.seed"] = 6  # each tone then has a row with timestamps, and one without
-    return tiny.run(recipe | {"train.max_steps": 200, "train.batch_size": 8, "optim.lr": 1e-2}, folder / "run").model
+    recipe |= {"train.max_steps": 200, "train.batch_size": 8, "optim.lr": 1e-2}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(long_form.LongForm, "_neighbours", lambda *given: iter(()))
+        return tiny.run(recipe, folder / "run").model
 
 
 @pytest.fixture
