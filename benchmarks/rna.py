@@ -33,7 +33,6 @@ from stillhouse.tasks.heads.scores import interval
 from stillhouse.training.build import resolve_run
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-FASTER = {"engine.precision": "bf16", "model.attention": "eager"}  # on a CPU, for a width of 128
 HELD_OUT_FAMILY = "5s"
 
 
@@ -113,7 +112,7 @@ def archiveii(data: Path, runs: Path) -> None:
     """The second validation set shows when to stop for other families. It does not choose the model."""
     short = [row for row in first_of_each(split_by_clan(data)[1], 2) if len(row["sequence"]) <= 130]
     sets = {"validation": data / "archiveii/validation.csv", "clans": written(runs / "clans.jsonl", short)}
-    keys = FASTER | {"data.train": data / "archiveii/train.csv", "data.validation": sets["validation"]}
+    keys = {"data.train": data / "archiveii/train.csv", "data.validation": sets["validation"]}
     own = {"output": runs / "rna-archiveii", "data.validation": sets}
     models = {"whole": stillhouse.train(RECIPES / "rna-archiveii.yaml", keys | own).model, "pruned": runs / "pruned"}
     if not models["pruned"].exists():
