@@ -7,7 +7,7 @@ DATA holds archiveii/ and rfam/. Finished runs in RUNS are scored again, not tra
     settings   short runs, scored on clans that are held out from Rfam's training file
     archiveii  rna-archiveii.yaml, and shrink-rna.yaml on it
     rfam       rna-rfam.yaml
-    unseen     both pretrained models on Rfam's validation file
+    unseen     that model on Rfam's validation file
     pairs      rna-pairs.yaml on ArchiveII's random split
     family     the same without one family, scored on that family
 
@@ -122,6 +122,7 @@ def archiveii(data: Path, runs: Path) -> None:
     test = [row | {"family": row["id"]} for row in csv_rows(data / "archiveii/test.csv") if len(row["sequence"]) <= 130]
     for name, model in models.items():
         masked_losses(name, model, test)
+    masked_losses("whole, on unseen families", models["whole"], rfam_rows(data / "rfam/validation.fasta"))
 
 
 def rfam(data: Path, runs: Path) -> None:
@@ -133,7 +134,6 @@ def unseen(data: Path, runs: Path) -> None:
     shuffled = [row | {"sequence": "".join(random.permutation(list(row["sequence"])))} for row in rows]
     masked_losses("rna-rfam", runs / "rna-rfam", rows)
     masked_losses("rna-rfam, bases shuffled", runs / "rna-rfam", shuffled)
-    masked_losses("rna-archiveii", runs / "rna-archiveii", rows)
 
 
 def folded(data: Path, runs: Path, name: str, splits: dict[str, list[dict]]) -> None:
