@@ -12,9 +12,9 @@ from stillhouse.config.schema import Data, Train
 from stillhouse.data.example import Example
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.store import Examples, Store
-from stillhouse.data.writing import write_store
 from stillhouse.training.loader import BatchLoader
 from tests import tiny
+from tests.data.stores import write_store
 
 LEVELS = ["easy", "medium", "hard"]
 STAGES = [{"until_epoch": end, "difficulties": LEVELS[:count]} for count, end in enumerate((1, 3, 5), 1)]

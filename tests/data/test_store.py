@@ -10,7 +10,7 @@ from stillhouse.data.example import Example, group_of
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.splits import Splits, default_share
 from stillhouse.data.store import INDEX, Examples, Store
-from stillhouse.data.writing import write_store
+from tests.data.stores import write_store
 
 
 def written(folder, tasks):

@@ -150,10 +150,3 @@ class StoreWriter:
                 for _, group, _, length, details, _, _, task, difficulty in entries:
                     self._digest.update(examples.read(5 * length + details))
                     self._digest.update(digested_labels(labels[task], labels[difficulty], group))
-
-
-def write_store(folder: Path, items: Iterable[Example | Problem], facts: dict[str, Any]) -> None:
-    """For items that are at hand."""
-    writer = StoreWriter(folder)
-    writer.add(Part.of(items))
-    writer.finish(facts)
