@@ -111,3 +111,15 @@ def test_a_failed_upload_loses_no_export(hub, student, tmp_path, name, refused, 
     with pytest.raises(InputError, match=remedy):
         stillhouse.export(student, format="merged", output=tmp_path / "out", upload=name)
     assert (tmp_path / "out/model.safetensors").exists() == is_kept
+
+
+def test_a_converted_model_keeps_its_modules_and_its_tokenizers_files(student, tmp_path):
+    old = pickled(student, tmp_path / "old")
+    for name in ("bpe.codes", "source.spm", "LICENSES/MIT.txt", "2_Dense/config.json", "tf_model.h5", ".git/HEAD"):
+        (old / name).parent.mkdir(exist_ok=True)
+        (old / name).write_text(name)
+    torch.save({"linear.weight": torch.eye(2)}, old / "2_Dense/pytorch_model.bin")
+    new = convert(old, tmp_path / "new")
+    assert all((new / name).read_text() == name for name in ("bpe.codes", "source.spm", "LICENSES/MIT.txt"))
+    assert load_file(new / "2_Dense/model.safetensors")["linear.weight"].equal(torch.eye(2))
+    assert not [*new.rglob("*.bin"), *new.glob("*.h5"), *new.glob(".git")]

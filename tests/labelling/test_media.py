@@ -139,3 +139,18 @@ def test_training_shows_what_the_teacher_was_shown(seeing, tmp_path, monkeypatch
     for ours, theirs in zip(found, [one for one in expected if isinstance(one, Example)], strict=True):
         assert ours.tokens.tolist() == theirs.tokens.tolist()
         assert [one.tobytes() for one in pictures_of(ours)] == [one.tobytes() for one in pictures_of(theirs)]
+
+
+@pytest.mark.parametrize("layout", ["subtitles", "kaldi"])
+def test_a_corpus_is_cut_where_it_says(hearing, tmp_path, layout):
+    whisper.write(tmp_path / "set" / "talk.wav", whisper.tone(200, 0.8))
+    cues = "1\n00:00:00,000 --> 00:00:00,300\na\n\n2\n00:00:00,400 --> 00:00:00,800\nbb\n"
+    kaldi = {"wav.scp": "r talk.wav\n", "segments": "u1 r 0 0.3\nu2 r 0.4 0.8\n"}
+    for name, text in (kaldi if layout == "kaldi" else {"talk.srt": cues}).items():
+        (tmp_path / "set" / name).write_text(text)
+    stillhouse.label(hearing, tmp_path / "set", output=tmp_path / "labels.jsonl")
+    assert [(row["offset"], row["duration"]) for row in read(tmp_path / "labels.jsonl")] == [(0, 0.3), (0.4, 0.4)]
+    if layout == "subtitles":
+        whisper.write(tmp_path / "set" / "bare.wav", whisper.tone(340, 0.4))
+        stillhouse.label(hearing, tmp_path / "set", output=tmp_path / "all.jsonl")
+        assert [row["audio"] for row in read(tmp_path / "all.jsonl")] == ["set/bare.wav", "set/talk.wav"]

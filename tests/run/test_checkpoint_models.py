@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 import stillhouse
 from stillhouse import InputError
 from stillhouse.run.checkpoint import steps_in
-from tests import tiny
+from tests import tiny, tiny_rna
 from tests.tasks.heads import tiny_heads
 
 SHORT = {"text.max_new_tokens": 2}
@@ -56,6 +56,9 @@ def test_a_checkpoint_that_cannot_be_used_says_why(recipe, student, validation, 
     run = tiny.run(recipe, tmp_path / "run", model__name=str(base), lora__rank=2, train__save_every=1).output
     with pytest.raises(InputError, match=r"step-7 is no checkpoint.*step-2, step-3"):
         stillhouse.evaluate(run / "checkpoints/step-7", validation)
+    for other in (run / "checkpoints", shutil.copytree(run / "checkpoints/step-2", tmp_path / "step-2")):
+        with pytest.raises(InputError, match=r"is not a model\. Name one checkpoint where its run left it"):
+            stillhouse.evaluate(other, validation)
     with (run / "checkpoints/step-2/tensors-00000.safetensors").open("ab") as file:
         file.write(b"0")
     with pytest.raises(InputError, match="step-2 is damaged"):
@@ -113,3 +116,55 @@ def test_other_scores_do_not_make_another_run(recipe, validation, tmp_path, capl
     assert result.best_step == max(rows, key=lambda row: row["accuracy"])["step"]
     tiny.run(recipe, run)
     assert caplog.text.count("other scores") == 1 and json.loads((run / "run.json").read_text())["scoring"] == 1
+
+
+def test_a_checkpoint_needs_neither_the_teacher_nor_the_data(recipe, teacher, validation, tmp_path):
+    recipe |= {"teacher.name": str(shutil.copytree(teacher, tmp_path / "teacher")), "loss.hidden": 1}
+    recipe["data.train"] = tiny.write_rows(tmp_path / "rows.jsonl", tiny.sums(8))
+    run = tiny.run(recipe, tmp_path / "run", train__max_steps=2).output
+    shutil.rmtree(tmp_path / "teacher")
+    (tmp_path / "rows.jsonl").unlink()
+    last = run / "checkpoints/step-2"
+    assert stillhouse.evaluate(last, validation, SHORT) == stillhouse.evaluate(run, validation, SHORT)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "message"),
+    [
+        ({}, {"model.freeze": "layers.0"}, r"only one of the two runs trains model\.model\.layers\.0"),
+        ({}, {"lora.rank": 2}, "only one of the two runs trains"),
+        ({"lora.rank": 2}, {"lora.rank": 4}, r"had the shape \[.*2.*\], and now has"),
+        ({"lora.rank": 2}, {"lora.rank": 2, "lora.alpha": 64}, r"lora\.alpha was"),
+    ],
+)
+def test_a_branch_must_train_its_parents_weights(recipe, tmp_path, before, after, message):
+    parent = tiny.run(recipe | before, tmp_path / "parent", train__max_steps=1).output
+    with pytest.raises(InputError, match="holds a different run") as refusal:
+        tiny.run(recipe | after, parent)
+    assert "branch_from" not in str(refusal.value)
+    step = parent / "checkpoints/step-1"
+    for command in (stillhouse.check, stillhouse.train):
+        with pytest.raises(InputError, match=f"{message}.*model.name={step}"):
+            command(recipe | after | {"train.branch_from": str(step), "output": str(tmp_path / "branch")})
+
+
+def test_a_branch_must_have_its_parents_classes(tmp_path):
+    rows = tiny_heads.classes(12)
+    keys = {"model.name": tiny_heads.save_encoder(tmp_path / "bert"), "data.validation_share": 0}
+    keys["data.train"] = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    keys["train.branch_from"] = str(tiny.run(keys, tmp_path / "run", train__max_steps=1).output / "checkpoints/step-1")
+    assert tiny.run(keys, tmp_path / "same", train__max_steps=2).steps == 2
+    renamed = [row | {"label": row["label"].replace(rows[0]["label"], "zzz")} for row in rows]
+    keys["data.train"] = tiny.write_rows(tmp_path / "renamed.jsonl", renamed)
+    with pytest.raises(InputError, match=r"head\.labels was .* and is now .*zzz"):
+        tiny.run(keys, tmp_path / "other", train__max_steps=2)
+
+
+def test_validation_may_not_change_the_rows_that_a_resumed_run_trains_on(tmp_path):
+    keys = tiny_rna.recipe(tmp_path)
+    tiny.run(keys, tmp_path / "run", train__max_steps=1)
+    keys["data.validation"] = tiny_rna.write_fasta(tmp_path / "shared.fasta", tiny_rna.sequences(6))
+    with pytest.raises(InputError, match=r"other rows of data\.train are left out now"):
+        tiny.run(keys, tmp_path / "run", train__max_steps=2)
+    keys["data.validation"] = tiny_rna.write_fasta(tmp_path / "new.fasta", tiny_rna.sequences(6, seed=1))
+    assert tiny.run(keys, tmp_path / "run", train__max_steps=2).steps == 2

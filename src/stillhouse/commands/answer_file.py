@@ -10,7 +10,7 @@ from typing import IO, Any
 
 from stillhouse.config.loading import flatten
 from stillhouse.errors import InputError, disk_explained
-from stillhouse.run.files import replacing
+from stillhouse.run.files import replacing, writing
 from stillhouse.tasks.heads.cells import is_number
 from stillhouse.tasks.heads.predicting import Answer
 
@@ -55,6 +55,9 @@ def subtitles_for(output: str | None, asked: str | None) -> str | None:
 def subtitle_files(inputs: Sequence[str], output: str, kind: str) -> list[Path]:
     """The file for each input: `output` itself, or one in that folder. None if all go into a table."""
     path = Path(output).expanduser()
+    if output.endswith("/"):
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
     if path.is_dir():
         files = [path / f"{Path(name).stem}.{kind}" for name in inputs]
     elif path.suffix.lower() in SUBTITLES:

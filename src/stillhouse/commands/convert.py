@@ -17,32 +17,36 @@ from stillhouse.run.files import new_folder, replacing
 
 PICKLES = ("pytorch_model*.bin", "adapter_model.bin")
 INDEX = "pytorch_model.bin.index.json"
-DESCRIPTIONS = ("*.json", "*.txt", "*.model", "*.jinja", "*.md", "*.tiktoken", "*.py", "LICENSE*")
+OTHER_RUNTIMES = ("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.tflite", "*.gguf", "*.mlmodel")
 
 
 def convert(model: str | Path, output: str | Path, revision: str | None = None) -> Path:
-    """The files are read by torch's restricted unpickler, which builds tensors and plain values, and runs no code."""
+    """The files are read by torch's restricted unpickler, which builds tensors and plain values, and runs no code.
+
+    All others are copied, but for hidden ones and the weights for other runtimes.
+    """
     name = located(str(model), "MODEL")
     with command("export"), new_folder(output) as target:
         with explained("MODEL", name):
-            wanted = [*PICKLES, *DESCRIPTIONS]
-            source = Path(
-                name if Path(name).is_dir() else snapshot_download(name, revision=revision, allow_patterns=wanted)
-            )
-        if not (pickles := sorted(file for pattern in PICKLES for file in source.glob(pattern))):
+            source = Path(name)
+            if not source.is_dir():
+                source = Path(snapshot_download(name, revision=revision, ignore_patterns=[*OTHER_RUNTIMES]))
+        if not any(file for pattern in PICKLES for file in source.glob(pattern)):
             raise InputError(f"MODEL: {name} has no {' or '.join(PICKLES)}, so there is nothing to convert.")
-        described = [file for pattern in DESCRIPTIONS for file in source.rglob(pattern) if file.name != INDEX]
+        files = [file.relative_to(source) for file in sorted(source.rglob("*")) if file.is_file()]
         with replacing(target) as aside:
-            for file in described:  # in subfolders too, where sentence-transformers keeps its pooling
-                (copy := aside / file.relative_to(source)).parent.mkdir(parents=True, exist_ok=True)
-                shutil.copyfile(file, copy)
-            aside.mkdir(exist_ok=True)
-            for file in pickles:
-                save_file(_tensors(file), aside / _renamed(file.name), {"format": "pt"})
-            if (source / INDEX).exists():
-                index = json.loads((source / INDEX).read_bytes())
-                index["weight_map"] = {tensor: _renamed(file) for tensor, file in index["weight_map"].items()}
-                (aside / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+            for file in files:  # in subfolders too, where sentence-transformers keeps its modules
+                if any(part.startswith(".") for part in file.parts) or any(map(file.match, OTHER_RUNTIMES)):
+                    continue
+                (folder := aside / file.parent).mkdir(parents=True, exist_ok=True)
+                if any(map(file.match, PICKLES)):
+                    save_file(_tensors(source / file), folder / _renamed(file.name), {"format": "pt"})
+                elif file.name == INDEX:
+                    index = json.loads((source / file).read_bytes())
+                    index["weight_map"] = {tensor: _renamed(shard) for tensor, shard in index["weight_map"].items()}
+                    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), encoding="utf-8")
+                else:
+                    shutil.copyfile(source / file, aside / file)
     return target
 
 

@@ -10,7 +10,7 @@ from stillhouse.commands.ranks import launch, needs_launch
 from stillhouse.commands.surroundings import command
 from stillhouse.config.deepspeed import merge_deepspeed
 from stillhouse.config.engine import launcher_number
-from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_recipe, load_training_recipe
+from stillhouse.config.loading import Overrides, RecipeLike, flatten, load_training_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.data.sampler import Sampler
 from stillhouse.data.splits import Splits, check_usable, default_share, with_absolute_data
@@ -18,9 +18,10 @@ from stillhouse.engines import World, engine_for, join_world
 from stillhouse.errors import InputError
 from stillhouse.models.loading import weights_digest
 from stillhouse.reporting.trackers import check_trackers
-from stillhouse.run.checkpoint import read_checkpoint, run_holding, steps_in
+from stillhouse.run.checkpoint import steps_in
 from stillhouse.run.folder import RunFolder
 from stillhouse.run.metrics import free_memory
+from stillhouse.training.branching import check_branch, check_branch_fits
 from stillhouse.training.build import RunSpec, assemble, indexed, resolve_run
 from stillhouse.training.checkpointer import Checkpointer
 from stillhouse.training.loop import run_loop
@@ -95,9 +96,10 @@ def read_data(recipe: Recipe, world: World, folder: RunFolder, held: ExitStack) 
     run.task.hold_out(splits, recipe.data.validation_share or 0)
     if recipe.data.validation_share:
         run.task.review(splits)
+    world.lead(lambda: folder.check_same_rows(splits.train.checksum()))
     sampler = Sampler(splits.train, recipe.data, recipe.train)
     world.lead(lambda: folder.check_model_is_kept(saved_step(folder.model), sampler.steps))
-    world.lead(lambda: _check_branch(recipe, folder, sampler.steps))
+    world.lead(lambda: check_branch(recipe, folder, sampler.steps))
     return run, splits, sampler
 
 
@@ -112,8 +114,8 @@ def load_models(
     weights = {f"{source.key}.name": weights_digest(source) for source in sources}
     _check_ranks_agree(world, weights)
     world.lead(lambda: folder.check_same_run(recipe, digests, weights))
-    world.lead(lambda: _check_branch(recipe, folder, sampler.steps, weights))
-    world.lead(lambda: folder.describe(recipe, digests, weights))
+    world.lead(lambda: check_branch_fits(recipe, folder, trainer.engine, weights["model.name"]))
+    world.lead(lambda: folder.describe(recipe, digests, weights, splits.train.checksum()))
     _warn_of_memory(trainer)
     if recipe.train.batch_size < world.size:
         log.warning(
@@ -164,21 +166,6 @@ def _with_absolute_paths(recipe: Recipe) -> Recipe:
     if recipe.train.branch_from:
         paths["train.branch_from"] = str(Path(recipe.train.branch_from).expanduser().resolve())
     return with_absolute_data(recipe.updated(models | paths))
-
-
-def _check_branch(recipe: Recipe, folder: RunFolder, steps: int, weights: dict[str, str] | None = None) -> None:
-    """Until this run has a checkpoint of its own. `weights` are the models' digests, once they are loaded."""
-    if not recipe.train.branch_from or steps_in(folder.checkpoints):
-        return
-    path, key = Path(recipe.train.branch_from), "train.branch_from"
-    if (parent := run_holding(path)) is None:
-        raise InputError(f"{key}: {path} is not a run's checkpoint. Name one as RUN/checkpoints/step-N.")
-    if weights is None:
-        if (step := read_checkpoint(path, key).step) >= steps:
-            raise InputError(f"{key} is at step {step}, and this run ends at {steps}. Raise train.epochs or max_steps.")
-    elif RunFolder(parent).starting_weights().get("model.name") not in (None, weights["model.name"]):
-        began = load_recipe(parent / "recipe.yaml").model.name
-        raise InputError(f"{key}: that run began from other weights. Set model.name={began}.")
 
 
 def _check_best_by(run: RunSpec) -> None:

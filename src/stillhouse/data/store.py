@@ -147,6 +147,10 @@ class Examples:
     def where(self, keep: np.ndarray) -> "Examples":
         return Examples(self.stores, self.numbers[keep])
 
+    def checksum(self) -> int:
+        """Of which of the stores' examples these are."""
+        return zlib.crc32(np.ascontiguousarray(self.numbers, "<i8").data)
+
     def column(self, name: str) -> np.ndarray:
         """One number of INDEX for each example."""
         values = np.empty(len(self), INDEX[name])

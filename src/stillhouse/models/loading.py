@@ -194,6 +194,10 @@ def located(name: str, key: str) -> str:
             if not (path / "model").is_dir():
                 raise InputError(f"{key}: the run {name} has not saved a model yet. Let it train on.")
             path = path / "model"
+        elif (path / "tensors-00000.safetensors").exists() or any(path.glob("step-*/state.json")):
+            raise InputError(
+                f"{key}: {name} is not a model. Name one checkpoint where its run left it, as RUN/checkpoints/step-N."
+            )
         return str(path.resolve())
     if not name or path.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"{key}: '{name}' is not a folder. Name a model's folder, or a hub id such as owner/model.")

@@ -47,6 +47,14 @@ class Checkpoint:
     def digest(self) -> str:
         return f"{zlib.crc32(json.dumps(self.checksums, sort_keys=True).encode()):08x}"
 
+    def weight_shapes(self) -> dict[str, list[int]]:
+        shapes = {}
+        for file in self.checksums:
+            with safe_open(self.folder / file, "pt") as tensors:
+                names = (name for name, place in self.places.items() if place == file and name.startswith("weight/"))
+                shapes |= {name.removeprefix("weight/"): tensors.get_slice(name).get_shape() for name in names}
+        return shapes
+
     def read(self, name: str) -> Tensor:
         if name not in self.places:
             raise InputError(f"{self.folder} has no tensor {name}: the model has changed. Choose another output.")

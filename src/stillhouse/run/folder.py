@@ -44,11 +44,12 @@ FREE = (
 # Keys that decide only what validation scores. They may change too, but the best model is then chosen anew.
 SCORED = (
     *("data.validation", "data.validation.*", "data.tasks.*.validation", "data.tasks.*.score", "data.task"),
-    *("train.best_by", "text.*", "vision.max_new_tokens", "speech.normalizer"),
+    *("train.best_by", "text.*", "vision.max_new_tokens", "speech.normalizer", "head.threshold"),
 )
 LATE = ("lora.", "loss.balance")  # resolved from the loaded model
 # Keys that a task derives and the first release lacked, each with the value that trains as that release did.
 ADDED = {"speech.timestamps": 0.0, "speech.align": False}
+SHAPING = ("model.", "lora", "head.", "loss.hidden")  # they decide which weights train, so a branch must keep them
 LENGTH = ("train.epochs", "train.max_steps")
 
 
@@ -150,14 +151,22 @@ class RunFolder:
             other = [key for key, digest in (weights or {}).items() if then.get(key, digest) != digest]
             differences += [f"{key} has other weights than when the run began" for key in other]
         if differences:
-            raise InputError(
-                f"output: {self.path} holds a different run:\n  " + "\n  ".join(differences) + "\n" + self._ways_on()
-            )
+            raise self._different(differences)
 
-    def _ways_on(self) -> str:
+    def check_same_rows(self, checksum: int) -> None:
+        """Of the rows that are left to train on. Some tasks take a validation set's rows out of training."""
+        if steps_in(self.checkpoints) and self._header().get("training_rows", checksum) != checksum:
+            raise self._different(["other rows of data.train are left out now, as the validation data has changed"])
+
+    def _different(self, differences: list[str]) -> InputError:
+        can_branch = not any(one.startswith(SHAPING) for one in differences)
+        listed = "\n  ".join(differences)
+        return InputError(f"output: {self.path} holds a different run:\n  {listed}\n{self._ways_on(can_branch)}")
+
+    def _ways_on(self, can_branch: bool) -> str:
         run, new = shlex.quote(str(self.path)), shlex.quote(f"{self.path}-2")
         ways = [f"To start a new run, add output={new}, or delete {run}."]
-        if checkpoints := steps_in(self.checkpoints):
+        if can_branch and (checkpoints := steps_in(self.checkpoints)):
             branch = shlex.quote(f"train.branch_from={checkpoints[-1]}")
             ways.append(f"To go on from its last step with these settings, add {branch} output={new}.")
         if self.model.exists():
@@ -182,13 +191,13 @@ class RunFolder:
                 f"step {max(checkpoint_step, steps)}. Train for at least {model_step} steps, or choose another output."
             )
 
-    def describe(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str]) -> None:
+    def describe(self, recipe: Recipe, digests: dict[str, str], weights: dict[str, str], rows: int) -> None:
         scoring = self.scoring()
         if not steps_in(self.checkpoints):
             self._write(self.starting.name, [])
         elif _judged_by(load_recipe(self.path / "recipe.yaml"), self._header()["data"]) != _judged_by(recipe, digests):
             scoring += 1
-        header = {"version": VERSION, "data": digests, "weights": weights, "scoring": scoring}
+        header = {"version": VERSION, "data": digests, "weights": weights, "scoring": scoring, "training_rows": rows}
         self._write("run.json", [json.dumps(header, indent=1)])
         self._write("recipe.yaml", [dump_recipe(recipe)])
 

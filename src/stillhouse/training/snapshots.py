@@ -30,9 +30,10 @@ log = logging.getLogger(__name__)
 SOURCE = "checkpoint.json"  # the checksums of the checkpoint that a model was made from
 OWN_FILES = ("*.safetensors", "*.safetensors.index.json", "README.md", "config.json", "adapter_config.json")
 STUDENT = "weight/model."
-# Writing a model needs no teacher and no device.
+# Writing a model needs no device.
 ALONE = {"engine.name": "ddp", "engine.device": "cpu", "engine.precision": "fp32", "engine.offload": False}
 ALONE |= dict.fromkeys(["engine.zero_stage", "engine.deepspeed_config", "engine.ranks", "model.attention"])
+UNTAUGHT: dict[str, Any] = {"teacher": None, "teachers": [], "loss": {}}
 
 
 def model_location(name: str, key: str) -> str:
@@ -66,12 +67,14 @@ def _is_of(model: Path, checkpoint: Checkpoint) -> bool:
 def _write(recipe: Recipe, folder: RunFolder, checkpoint: Checkpoint, target: Path) -> None:
     """What follows from the data, such as a chat template, is taken from the run's model.
 
-    The data is read only if there is none yet, or if it shapes the model, as its labels do a head.
+    The data and the teacher are read only if there is none yet, or if they shape the model, as labels do a head.
     """
     has_model = folder.model.is_dir()
     with ExitStack() as held, torch.random.fork_rng(devices=[]):
+        needs_data = not has_model or recipe.model.head not in (None, "auto", "language")
+        if not needs_data:
+            recipe = Recipe.model_validate(recipe.model_dump(exclude_unset=True) | UNTAUGHT)
         run = resolve_run(recipe.updated(ALONE), training=True)
-        needs_data = not has_model or run.task.head != "language"
         splits = held.enter_context(indexed(run, folder.trained_on())) if needs_data else None
         model = _student_at(checkpoint, run, folder)
         metadata = model_metadata(run.task, splits.train.labelled("task") if splits else ())

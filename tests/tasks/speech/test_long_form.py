@@ -17,6 +17,7 @@ from stillhouse.config.loading import load_recipe
 from stillhouse.tasks.speech import long_form, subtitles
 from stillhouse.tasks.speech.aligning import divide
 from stillhouse.tasks.speech.audio import read_audio
+from stillhouse.tasks.speech.transcribing import Transcriber
 from stillhouse.training.build import indexed, resolve_run
 from tests import tiny
 from tests.tasks.speech import whisper
@@ -136,6 +137,13 @@ def test_a_long_recording_with_one_transcript_is_trained_on_and_scored_whole(lea
         tiny.run(recipe, tmp_path / "run", speech__align=False)
 
 
+def test_a_model_that_writes_nothing_for_a_long_recording_gets_every_word_wrong(learnt, long, tmp_path, monkeypatch):
+    monkeypatch.setattr(Transcriber, "_tokens", lambda self, clips: [[] for _ in clips])
+    rows = tiny.write_rows(tmp_path / "long.jsonl", [{"audio": str(long), "text": "x y z w v"}])
+    scores = stillhouse.evaluate(learnt, rows)
+    assert scores["wer"] >= 1 and not scores.get("skipped")
+
+
 def test_a_part_whose_text_is_not_what_is_heard_is_listed_and_not_trained_on(learnt, long, tmp_path):
     rows = tiny.write_rows(tmp_path / "long.jsonl", [{"audio": str(long), "text": "a bb cd e xyz"}])
     recipe = {"model.name": str(learnt), "data.train": rows, "data.validation_share": 0, "data.language": "en"}
@@ -152,6 +160,8 @@ def test_predict_writes_subtitles_at_the_recordings_own_times(learnt, long, tmp_
     assert [cue.plaintext for cue in cues] == WORDS[:4]
     assert [(cue.start, cue.end) for cue in cues] == [(875 * n, 975 * n + 420) for n in range(4)]
     assert "exists already" in str(CliRunner().invoke(app, words).exception)
+    assert CliRunner().invoke(app, [*words[:-1], f"{tmp_path}/new/", "--subtitles", kind]).exit_code == 0
+    assert (tmp_path / f"new/long.{kind}").read_text() == (tmp_path / f"long.{kind}").read_text()
 
 
 def test_subtitles_keep_text_as_text():

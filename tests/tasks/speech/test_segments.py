@@ -172,3 +172,14 @@ def test_a_number_that_ends_a_cue_is_kept(speech, folder, suffix):
     text = "1\n00:00:00.000 --> 00:00:00.400\nPart\n7\n\n2\n00:00:00.400 --> 00:00:00.800\nPart\n8\n"
     (path := folder / f"low{suffix}").write_text("WEBVTT\n\n" * (suffix == ".vtt") + text)
     assert [one.details["text"] for one in read(speech, path)] == ["Part 7", "Part 8"]
+
+
+def test_captions_that_time_each_word_and_scroll_give_each_word_once(speech, folder):
+    (path := folder / "low-then-high.en.vtt").write_text(
+        "WEBVTT\nKind: captions\n\n"
+        "00:00:00.000 --> 00:00:00.390 align:start position:0%\n \n"
+        "ab<00:00:00.100><c> cd</c><00:00:00.200><c> e</c>\n\n"
+        "00:00:00.390 --> 00:00:00.400 align:start position:0%\nab cd e\n \n\n"
+        "00:00:00.400 --> 00:00:00.800 align:start position:0%\nab cd e\nfg<00:00:00.600><c> h</c>\n"
+    )
+    assert clips(read(speech, path)) == [("ab cd e", 0, 0.39), ("fg h", 0.4, 0.4)]

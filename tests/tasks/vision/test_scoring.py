@@ -115,3 +115,13 @@ def test_rouge_l_and_average_precision_against_other_formulas():
         truths, scores = np.append(random.random(11) < 0.4, True), random.integers(0, 5, 12) / 4
         precisions = [truths[scores >= score].mean() for score in scores[truths]]  # at each positive, ties included
         assert average_precision(truths.tolist(), scores.tolist()) == pytest.approx(np.mean(precisions))
+
+
+@pytest.mark.parametrize("mark", [".", " -", " |"])
+def test_a_decision_is_a_field_though_only_some_rows_have_a_description(mark):
+    def rows(verb):
+        return [f"Accident: Yes{mark} Description: car {n} {verb}" if n % 2 else "Accident: No." for n in range(200)]
+
+    metrics = scored(rows("skids"), rows("stops"))
+    assert (metrics["score"], metrics["accuracy"], metrics["f1"]) == ("fields", 1, 1)
+    assert metrics["fields"]["description"]["rouge_l"] == pytest.approx(2 / 3)

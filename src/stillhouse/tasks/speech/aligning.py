@@ -20,7 +20,7 @@ from stillhouse.tasks.speech.scoring import multilingual
 from stillhouse.tasks.speech.subtitles import Cue
 from stillhouse.tasks.speech.transcribing import Transcriber
 
-REVISION = 1
+REVISION = 2
 BATCH_SIZE = 8
 SHORTEST_ANCHOR = 2  # words that agree in a row; a single common word also agrees by chance
 MOST_UNHEARD = 12  # letters of the transcript at a cut, beyond those heard there, that may belong to either side
@@ -65,8 +65,6 @@ class Aligner:
         most = self.source.config.max_target_positions
         hear = Transcriber(self._model, self.processors, language, goal, timed, most, batch_size=BATCH_SIZE)
         windows = list(hear(stream, size))
-        if not any(window.cues for window in windows) and text:
-            raise UnusableRow("the model hears no speech in the audio")
         heard = [window.cues or [Cue(0.0, window.length / hear.rate, "")] for window in windows]
         texts, unsure = divide(text, [cue.text for cues in heard for cue in cues], hear.space)
         parts, first, divided = [], 0, iter(texts)

@@ -26,6 +26,7 @@ Table = dict[str, tuple[int, str]]  # each line's number and text, by its first 
 class KaldiSource:
     name: str
     folders: list[Path]
+    needs_text: bool = True
 
     def fingerprint(self) -> str:
         paths = [folder / name for folder in self.folders for name in TABLES]
@@ -34,26 +35,27 @@ class KaldiSource:
 
     def records(self) -> Iterator[Record | Problem]:
         for folder in self.folders:
+            if self.needs_text and not (folder / "text").exists():
+                raise InputError(f"{folder} has a wav.scp, and no file `text` with the transcripts. Put it there.")
             yield from _utterances(folder)
 
 
 def _utterances(folder: Path) -> Iterator[Record | Problem]:
-    if not (folder / "text").exists():
-        raise InputError(f"{folder} has a wav.scp, and no file `text` with the transcripts. Put it there.")
     tables = {name: _table(folder / name) for name in TABLES if (folder / name).exists()}
-    for name, (line, text) in tables["text"].items():
+    listing = "segments" if "segments" in tables else "wav.scp"
+    leading = "text" if "text" in tables else listing
+    for name, (line, text) in tables[leading].items():
         try:
-            fields = {"id": name, "text": text} | _clip(name, tables, folder)
+            fields = {"id": name} | ({"text": text} if leading == "text" else {}) | _clip(name, tables, folder)
         except UnusableRow as reason:
-            yield Problem(str(folder / "text"), line, str(reason))
+            yield Problem(str(folder / leading), line, str(reason))
             continue
         for table, field in (("utt2spk", "speaker"), ("utt2lang", "language")):
             if name in tables.get(table, ()):
                 fields[field] = tables[table][name][1]
-        yield Record(str(folder / "text"), line, fields)
-    listing = "segments" if "segments" in tables else "wav.scp"
+        yield Record(str(folder / leading), line, fields)
     for name, (line, _) in tables[listing].items():
-        if name not in tables["text"]:
+        if name not in tables[leading]:
             yield Problem(str(folder / listing), line, f"the utterance '{name}' has no line in `text`")
 
 

@@ -1,6 +1,7 @@
 """Recordings to transcripts. One that is longer than the model's window is cut at pauses, into a row for each part."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -11,13 +12,16 @@ import numpy as np
 from stillhouse.data import media
 from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS
 from stillhouse.data.records import Record, UnusableRow
+from stillhouse.data.sources import Source
 from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
 from stillhouse.tasks.speech import corpora, encoding
 from stillhouse.tasks.speech.audio import first_samples, is_mono, stream_audio, windows
 from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
 from stillhouse.tasks.speech.encoding import CODEC_PADDING, SUBFOLDERS
 from stillhouse.tasks.speech.features import log_mel
+from stillhouse.tasks.speech.kaldi import KaldiSource
 from stillhouse.tasks.speech.segments import channel_of, is_exact, is_time_field, segment_of
+from stillhouse.tasks.speech.subtitles import recording_of
 from stillhouse.tasks.speech.task import Speech
 from stillhouse.tasks.speech.transcribing import SILENCE
 from stillhouse.tasks.text.questions import filled
@@ -34,9 +38,19 @@ class SpeechLabeller(Labeller):
     task: Speech
 
     def is_corpus(self, folder: Path) -> bool:
-        return ((folder / "wav.scp").exists() and (folder / "text").exists()) or bool(
-            corpora._transcripts(folder, "DATA", "train")
-        )
+        """Subtitles count only if every recording has them, so that none goes unlabelled."""
+        if corpora.kaldi_folders(folder, "DATA", "train") or corpora._transcripts(folder, "DATA", "train"):
+            return True
+        subtitled = {file.with_name(recording_of(file)) for file in corpora._subtitles(folder, "DATA", "train")}
+        return bool(subtitled) and subtitled >= {
+            one for one in folder.rglob("*") if one.suffix.lower() in self.suffixes
+        }
+
+    def open(self, spec: str, key: str) -> Source:
+        folders = corpora.kaldi_folders(Path(os.path.expanduser(spec)).absolute(), key, "train")  # noqa: PTH111
+        if spec.strip() and not all((folder / "text").exists() for folder in folders):
+            return KaldiSource(spec, folders, needs_text=False)
+        return super().open(spec, key)
 
     def fields_of(self, line: str) -> Fields:
         return {"audio": line}

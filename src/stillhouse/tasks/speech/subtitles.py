@@ -15,6 +15,7 @@ from stillhouse.errors import InputError, first_line
 
 SUFFIXES = (".srt", ".vtt", ".ass", ".ssa")
 NEXT_CUE = "\n\n0\n"
+WORD_TIME, TAG = re.compile(r"<(\d+:)?\d\d:\d\d\.\d+>"), re.compile("<[^>]*>")
 RECORDINGS = (".wav", ".flac", ".mp3", ".m4a", ".ogg", ".opus", ".aac", ".mp4", ".mkv", ".webm", ".mov", ".avi")
 
 
@@ -41,7 +42,7 @@ def written(cues: Iterable[Cue], kind: str) -> str:
 @reader("subtitles")
 def read(path: Path) -> Iterator[Record | Problem]:
     """Cues are numbered from 1, in place of lines."""
-    cues, audio = cues_of(path), _recording(path)
+    cues, audio = cues_of(path), recording_of(path)
     for number, cue in enumerate(cues, 1):
         yield (
             Problem(str(path), number, cue)
@@ -71,7 +72,20 @@ def cues_of(path: Path) -> list[dict[str, Any] | str]:
 def _cue_blocks(text: str) -> str:
     """WebVTT without its notes, styles and cue names, which pysubs2 would add to the text of the cue before."""
     timed = (re.search(r"^.*-->(?s:.*)", block, re.MULTILINE) for block in re.split(r"\n{2,}", text))
-    return NEXT_CUE.join(block[0] for block in timed if block)
+    blocks = [block[0] for block in timed if block]
+    return NEXT_CUE.join(_unrolled(blocks) if WORD_TIME.search(text) else blocks)
+
+
+def _unrolled(blocks: list[str]) -> Iterator[str]:
+    """Automatic captions time each word, and scroll: a cue begins with the line on which the one before it ended."""
+    last = ""
+    for block in blocks:
+        times, *lines = (line.strip() for line in block.splitlines() if line.strip())
+        if lines and not WORD_TIME.search(lines[0]) and TAG.sub("", lines[0]) == last:
+            lines.pop(0)
+        if lines:
+            last = TAG.sub("", lines[-1])
+            yield WORD_TIME.sub("", "\n".join([times, *lines]))
 
 
 def _fields(cue: pysubs2.SSAEvent, text: str) -> dict[str, Any] | str:
@@ -82,7 +96,7 @@ def _fields(cue: pysubs2.SSAEvent, text: str) -> dict[str, Any] | str:
     return {"text": text, "offset": cue.start / 1000, "duration": (cue.end - cue.start) / 1000}
 
 
-def _recording(path: Path) -> str:
+def recording_of(path: Path) -> str:
     """`talk.wav` for `talk.srt` or `talk.en.srt`."""
     for stem in (path.stem, Path(path.stem).stem):
         for suffix in (*RECORDINGS, *map(str.upper, RECORDINGS)):

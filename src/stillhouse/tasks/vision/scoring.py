@@ -14,7 +14,7 @@ UNDEFINED = "undefined"  # as the value of a field, it is neither learnt nor sco
 OTHER = "(other)"  # an answer that names no class, or several
 MOST_CLASSES, MOST_CLASS_WORDS = 50, 4
 MOST_FIELDS, LONGEST_NAME = 20, 80  # with MOST_CLASSES, they bound a row of metrics
-FIELD_NAME = re.compile(r"(?:^|[;,.\n])\s*([^\W\d][\w ]{0,30}):")
+FIELD_NAME = re.compile(r"(?:^|[;,.|\n]|\s[-\u2013\u2014]\s)\s*([^\W\d][\w ]{0,30}):")
 USUAL_SHARE = 0.8  # so that a few odd references do not change the kind of score
 AVERAGED = ("f1", "average_precision", "rouge_l")  # over the tasks that have them
 
@@ -63,10 +63,15 @@ def kind_of(references: Sequence[str]) -> str:
 
 
 def field_names(references: Sequence[str]) -> list[str]:
-    """The names that nearly all the references have, if there are several. A colon in a description makes no field."""
-    counts = Counter(name for text in references for name in fields_of(text))
+    """The names that nearly all the references have, if there are several, or if the one is a yes or no.
+
+    A colon in a description makes no field.
+    """
+    rows = list(map(fields_of, references))
+    counts = Counter(name for fields in rows for name in fields)
     names = [name for name, count in counts.items() if count >= USUAL_SHARE * len(references)]
-    return names if len(names) > 1 else []
+    is_decision = len(names) == 1 and _is_yes_no([fields[names[0]] for fields in rows if names[0] in fields])
+    return names if len(names) > 1 or is_decision else []
 
 
 def fields_of(text: str, names: Collection[str] | None = None) -> dict[str, str]:
