@@ -48,7 +48,7 @@ class Checkpoint:
         return f"{zlib.crc32(json.dumps(self.checksums, sort_keys=True).encode()):08x}"
 
     def weight_shapes(self) -> dict[str, list[int]]:
-        shapes = {}
+        shapes: dict[str, list[int]] = {}
         for file in self.checksums:
             with safe_open(self.folder / file, "pt") as tensors:
                 names = (name for name, place in self.places.items() if place == file and name.startswith("weight/"))
