@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 from stillhouse import StillhouseError
+from stillhouse.commands.distill.judging import summary
 from stillhouse.distilling.verdict import Circumstances, compare, decide
 
 
@@ -51,6 +52,13 @@ def test_rows_that_the_metric_does_not_apply_to_are_no_evidence():
 def test_matching_a_useless_teacher_or_looping_does_not_ship():
     assert "teacher is itself" in verdict(TEACHER, TEACHER, baseline=0.9)[1]
     assert "loops" in verdict(TEACHER, TEACHER, repetition=0.6, reference_repetition=0.0)[1]
+
+
+def test_no_share_is_given_of_a_teacher_that_is_no_better_than_the_baseline():
+    found = {"verdict": "ship", "metric": "accuracy", "rows": 90, "score": 0.8, "teacher_score": 0.01, "kept": 80.0}
+    found |= {"kept_interval": [50, 120], "keep": 0.97, "against": "references", "teacher_cut_short": False}
+    assert "%" not in summary(found | {"baseline_score": 0.03})
+    assert "keeps 8000.0%" in summary(found | {"baseline_score": 0.001})
 
 
 def test_a_lower_error_rate_is_better():

@@ -93,6 +93,11 @@ def summary(verdict: dict[str, Any]) -> str:
     metric, rows = verdict["metric"], f"{verdict['rows']:,} held-out rows"
     if verdict["kept"] is None:
         kept = f"On {rows} the student's {metric} is {verdict['score']:.3f}, and the teacher scores nothing."
+    elif _sets_no_mark(verdict):
+        kept = (
+            f"On {rows} the student's {metric} is {verdict['score']:.3f}. The teacher's, "
+            f"{verdict['teacher_score']:.3f}, is no better than a trivial baseline, so judge by the student's alone."
+        )
     else:
         low, high = verdict["kept_interval"]
         of = f"1 - {metric}" if metric == "wer" else metric
@@ -103,6 +108,11 @@ def summary(verdict: dict[str, Any]) -> str:
     if verdict["teacher_cut_short"]:
         kept += " --minutes cut the teacher's fine-tuning short, so a better teacher would set a higher mark."
     return f"{verdict['verdict'].capitalize()}. {kept}"
+
+
+def _sets_no_mark(verdict: dict[str, Any]) -> bool:
+    teacher, baseline = verdict["teacher_score"], verdict["baseline_score"]
+    return baseline is not None and (teacher >= baseline if verdict["metric"] == "wer" else teacher <= baseline)
 
 
 def _size_and_speed(student: Student) -> dict[str, Any]:
