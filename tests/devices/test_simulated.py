@@ -51,6 +51,9 @@ def test_every_command_runs_for_every_kind_of_model(simulate, on_the_cpu, tmp_pa
     failures = [f"{kind}, {name}: {found[kind][name]}" for kind in found for name in COMMANDS]
     assert not (failures := [one for one in failures if not one.endswith((": ok", ": None"))]), "\n".join(failures)
     losses = [{kind: one["first loss"] for kind, one in kinds.items()} for kinds in (found, on_the_cpu)]
+    if profile == "h100":  # these heads start from a fit, which leaves a loss so small that bf16's rounding shows
+        for kind in ("classify", "regress"):
+            assert losses[0].pop(kind) == pytest.approx(losses[1].pop(kind), abs=0.01)
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 
