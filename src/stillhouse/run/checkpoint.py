@@ -159,14 +159,20 @@ def newest_checkpoint(folder: Path, rename: bool = True) -> Checkpoint | None:
     return None
 
 
-def _verified(path: Path) -> Checkpoint:
+def unverified(path: Path) -> Checkpoint:
+    """Without reading its tensors."""
     header = json.loads((path / "state.json").read_bytes())
     if header["version"] > VERSION:
         raise InputError(f"{path} was written by a later stillhouse. Upgrade to use it.")
-    for name, checksum in header["checksums"].items():
+    return Checkpoint(path, header["state"], header["tensors"], header["checksums"])
+
+
+def _verified(path: Path) -> Checkpoint:
+    checkpoint = unverified(path)
+    for name, checksum in checkpoint.checksums.items():
         if _checksum(path / name) != checksum:
             raise ValueError(f"{name} does not match its checksum")
-    return Checkpoint(path, header["state"], header["tensors"], header["checksums"])
+    return checkpoint
 
 
 def _checksum(path: Path) -> int:

@@ -6,7 +6,7 @@ from stillhouse.config.loading import flatten, load_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.engines import Engine
 from stillhouse.errors import InputError
-from stillhouse.run.checkpoint import read_checkpoint, run_holding, steps_in
+from stillhouse.run.checkpoint import read_checkpoint, run_holding, steps_in, unverified
 from stillhouse.run.folder import RunFolder
 
 KEY = "train.branch_from"
@@ -25,14 +25,14 @@ def check_branch(recipe: Recipe, folder: RunFolder, steps: int) -> None:
 
 
 def check_branch_fits(recipe: Recipe, folder: RunFolder, engine: Engine, digest: str) -> None:
-    """`digest` is that of the weights in `model.name`."""
+    """After `check_branch`, which has verified the checkpoint. `digest` is that of the weights in `model.name`."""
     if not (path := _checkpoint(recipe, folder)):
         return
     parent = load_recipe(path.parents[1] / "recipe.yaml")
     if RunFolder(path.parents[1]).starting_weights().get("model.name") not in (None, digest):
         raise InputError(f"{KEY}: that run began from other weights. Set model.name={parent.model.name}.")
     remedy = f"Keep that run's settings, or start from its weights alone: model.name={path} in place of {KEY}."
-    stored = read_checkpoint(path, KEY).weight_shapes()
+    stored = unverified(path).weight_shapes()
     trained = {name: list(getattr(weight, "ds_shape", weight.shape)) for name, weight in engine.trained.items()}
     if odd := stored.keys() ^ trained.keys():
         raise InputError(f"{KEY}: only one of the two runs trains {min(odd)}. {remedy}")

@@ -71,7 +71,7 @@ def _write(recipe: Recipe, folder: RunFolder, checkpoint: Checkpoint, target: Pa
     """
     has_model = folder.model.is_dir()
     with ExitStack() as held, torch.random.fork_rng(devices=[]):
-        needs_data = not has_model or recipe.model.head not in (None, "auto", "language")
+        needs_data = not has_model or recipe.model.head not in ("auto", "language")
         if not needs_data:
             recipe = Recipe.model_validate(recipe.model_dump(exclude_unset=True) | UNTAUGHT)
         run = resolve_run(recipe.updated(ALONE), training=True)

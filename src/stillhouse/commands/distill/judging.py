@@ -12,7 +12,7 @@ from stillhouse.commands.evaluate import EVAL, evaluate
 from stillhouse.commands.label import READ
 from stillhouse.commands.use import recipe_for
 from stillhouse.distilling.speed import measure
-from stillhouse.distilling.verdict import SHIP, Circumstances, compare, decide
+from stillhouse.distilling.verdict import SHIP, Circumstances, compare, decide, quality
 from stillhouse.evaluating.judge import METRIC as JUDGED
 from stillhouse.evaluating.predictions import read_predictions
 from stillhouse.exporting.comparison import megabytes
@@ -111,8 +111,8 @@ def summary(verdict: dict[str, Any]) -> str:
 
 
 def _sets_no_mark(verdict: dict[str, Any]) -> bool:
-    teacher, baseline = verdict["teacher_score"], verdict["baseline_score"]
-    return baseline is not None and (teacher >= baseline if verdict["metric"] == "wer" else teacher <= baseline)
+    metric, baseline = verdict["metric"], verdict["baseline_score"]
+    return baseline is not None and quality(metric, verdict["teacher_score"]) <= quality(metric, baseline)
 
 
 def _size_and_speed(student: Student) -> dict[str, Any]:
