@@ -103,7 +103,7 @@ def _cache_lines(found: dict[str, Any]) -> Iterator[str]:
 
 @app.command()
 def demo(output: Annotated[Path, typer.Option(help="Where the demo's data and run go.")] = Path("runs/demo")) -> None:
-    """Halve an embedding model with one `distill` command, and judge it. About five minutes on two cores."""
+    """Halve an embedding model with one `distill` command, and judge it. About eight minutes on two cores."""
     from stillhouse.cli.distill import show_verdict
     from stillhouse.demo.run import run_demo
 
