@@ -67,24 +67,27 @@ def main() -> None:
         return clock() - began
 
     print(f"{cores()} cores, {options.clock} clock, {options.rows:,} rows, best of {options.repeats}\n")
-    print("| Rows | Tokens a row | Tokenizer, tokens/s | Indexing, tokens/s | Ratio | Time for 10 times the rows |")
+    print("| Rows | Tokens a row | Indexing, tokens/s | Beside the tokenizer | At 10 times the rows | Time for those |")
     print("|---|---|---|---|---|---|")
-    for kind in KINDS:
-        draw = random.Random(0)
-        rows = [make_row(kind, draw) for _ in range(options.rows)]
+    def measure(rows: list[dict[str, Any]], repeats: int) -> tuple[int, float, float]:
+        """The tokens, the tokenizer's time and ours."""
         texts = [row.get("text") or tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
         with TemporaryDirectory() as folder:
-            small, large = Path(folder, "small.jsonl"), Path(folder, "large.jsonl")
-            small.write_text("".join(json.dumps(row) + "\n" for row in rows))
-            large.write_text("".join(json.dumps(make_row(kind, draw)) + "\n" for _ in range(10 * options.rows)))
-            tokens = index(run, small)
-            works = partial(tokenize, tokenizer, texts), partial(index, run, small)
-            theirs, ours = map(
-                min, zip(*([timed(work) for work in works] for _ in range(options.repeats)), strict=True)
-            )
-            growth = timed(partial(index, run, large)) / ours
-        speeds = f"{tokens / theirs:,.0f} | {tokens / ours:,.0f} | {theirs / ours:.2f}"
-        print(f"| {kind} | {tokens / len(rows):.0f} | {speeds} | {growth:.1f} |", flush=True)
+            path, tokens = Path(folder, "rows.jsonl"), list[int]()
+            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+            theirs, ours = [], []
+            for _ in range(repeats):
+                theirs.append(timed(partial(tokenize, tokenizer, texts)))
+                ours.append(timed(lambda: tokens.append(index(run, path))))
+        return tokens[0], min(theirs), min(ours)
+
+    for kind in KINDS:
+        draw = random.Random(0)
+        rows = [make_row(kind, draw) for _ in range(10 * options.rows)]
+        tokens, theirs, ours = measure(rows[: options.rows], options.repeats)
+        _, theirs_large, ours_large = measure(rows, 1)
+        ratios = f"{theirs / ours:.2f} | {theirs_large / ours_large:.2f} | {ours_large / ours:.1f}"
+        print(f"| {kind} | {tokens / options.rows:.0f} | {tokens / ours:,.0f} | {ratios} |", flush=True)
 
 
 if __name__ == "__main__":

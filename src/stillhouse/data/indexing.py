@@ -8,7 +8,7 @@ import re
 import time
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
@@ -218,8 +218,9 @@ class Indexer:
 
     def _checked(self, example: Example) -> Example | Problem:
         tokens, known = example.tokens, self.known_tokens
-        if tokens.min(initial=0) >= 0 and tokens.max(initial=0) < len(known) and known[tokens].all():
-            return example
+        with suppress(IndexError):  # a negative id becomes one that is too large
+            if np.count_nonzero(known.take(tokens.astype(np.uint32))) == len(tokens):
+                return example
         unknown = tokens[(tokens < 0) | (tokens >= len(known)) | ~known[tokens.clip(0, len(known) - 1)]]
         return Problem(example.file, example.line, f"token id {unknown[0]} is not in every model's vocabulary")
 

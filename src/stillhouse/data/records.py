@@ -26,9 +26,13 @@ class Record:
         """Roughly its characters and bytes."""
         return _size(self.fields)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Every row is sent to a worker, and a dataclass's own pickling takes longer than parsing the row."""
+        return Record, (self.file, self.line, self.fields, self.continues)
+
 
 def _size(value: Any) -> int:
-    if isinstance(value, str | bytes):
+    if isinstance(value, (str, bytes)):
         return len(value)
     if isinstance(value, dict):
         return sum(map(_size, value.values()))

@@ -1,5 +1,6 @@
 """Cuts a source's rows into chunks, and has them encoded by one process for each core, in order."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -18,7 +19,7 @@ from stillhouse.data.writing import Part
 from stillhouse.errors import StillhouseError
 
 # A killed run's progress is counted in chunks, so raise the store's VERSION with any of these three.
-CHUNK_ROWS, CHUNK_SIZE = 512, 500_000
+CHUNK_ROWS, CHUNK_SIZE = 256, 500_000
 CHUNK_PIECES = 4  # of one document. A longer one is a stream, which the tokenizer's own threads encode
 MAX_WORKERS = 32  # one process reads for all, and cannot feed more
 SERIAL_CHUNKS = 2  # a small source is done before workers would have started
@@ -68,27 +69,42 @@ def encoded(chunks: Iterable[Chunk], encode: Encode) -> Generator[Part]:
     """Workers are forked, as a tokenizer would take seconds to load in each. Only Linux can do that safely."""
     can_fork = sys.platform == "linux" and not multiprocessing.current_process().daemon
     workers = min(cores(), MAX_WORKERS) if can_fork else 1
-    waiting: deque[tuple[Future[list[Part]], Chunk]] = deque()
+    waiting: deque[Chunk] = deque()
+    futures: deque[Future[list[Part]]] = deque()  # one for each waiting chunk, once there are workers
 
     def oldest() -> Iterable[Part]:
-        future, chunk = waiting.popleft()
-        return encode(chunk) if isinstance(future.exception(), NeedsMainProcess) else future.result()
+        chunk = waiting.popleft()
+        if not futures or isinstance((future := futures.popleft()).exception(), NeedsMainProcess):
+            return encode(chunk)
+        return future.result()
 
-    with _death_explained(), ExitStack() as stack:
+    with _death_explained(), _old_objects_frozen(), ExitStack() as stack:
         pool = None
-        for number, chunk in enumerate(chunks):
-            is_ours = workers == 1 or number < SERIAL_CHUNKS or not isinstance(chunk, list)
+        for chunk in chunks:
+            is_ours = workers == 1 or not isinstance(chunk, list)
             while len(waiting) > (0 if is_ours else 2 * workers):
                 yield from oldest()
             if is_ours:
                 yield from encode(chunk)
                 continue
-            if pool is None:
+            waiting.append(chunk)
+            if pool is None and len(waiting) > SERIAL_CHUNKS:
                 pool = _start(workers, encode)
                 stack.callback(pool.shutdown, cancel_futures=True)
-            waiting.append((pool.submit(_work, chunk), chunk))
+            if pool:
+                futures.extend([pool.submit(_work, one) for one in islice(waiting, len(futures), None)])
         while waiting:
             yield from oldest()
+
+
+@contextmanager
+def _old_objects_frozen() -> Iterator[None]:
+    """The garbage collector would walk all of torch's and transformers' objects, and a worker would copy them."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _start(workers: int, encode: Encode) -> ProcessPoolExecutor:

@@ -257,6 +257,8 @@ def _shows(rendered: str, text: str) -> bool:
 
 def _loses(rendered: str, message: Message) -> bool:
     """Whether some of a reply's words or calls are missing from its rendering."""
+    if "tool_calls" not in message and message["content"] in rendered:
+        return False
     names = [call["function"]["name"] for call in message.get("tool_calls", [])]
     shown = all(_shows(rendered, piece) for piece in re.split("</?think>", message["content"]))
     return not shown or any(rendered.count(name) < names.count(name) for name in names)

@@ -137,6 +137,8 @@ class TextEncoder:
         is_pretraining = self.data.mode == "pretrain"
         is_document = is_pretraining and "text" in fields and fields.keys().isdisjoint((*TURNS, *PROMPTS, "input"))
         chat = None if is_document else read_chat(fields)
+        if FIELDS.issuperset(fields):
+            return chat
         others = {name: cell for name, cell in fields.items() if name not in FIELDS and (chat or name in MEDIA_WORDS)}
         if (chat or not is_pretraining) and (media := stray_media(others, read=self.data.group_by)):
             raise UnusableRow(

@@ -109,7 +109,8 @@ class Template:
     @cached_property
     def _compiled(self) -> tuple[Any, dict[str, Any]]:
         """For messages that `apply_chat_template` would pass on as they are. Its checks take longer than rendering."""
-        compiled = _compile_jinja_template(self.source)
+        compiled = _compile_jinja_template.__wrapped__(self.source)  # a copy that transformers does not share
+        _remember_safe_attributes(compiled.environment)
         given = {"tools": None, "documents": None} | self.tokenizer.special_tokens_map | self.arguments
         return compiled, dict(compiled.globals) | given
 
@@ -167,6 +168,18 @@ class Template:
             return loose.replace(f"{MARK}Call", r"(?P<name>[\w.-]+?)").replace(CALL_ID, r"\w+")
 
         return CallMarkup(pattern(before) + "(?={)", pattern(after.replace(f"{MARK}Call", CALL_ID)))
+
+
+def _remember_safe_attributes(sandbox: Any) -> None:
+    """Jinja's sandbox judges an attribute by its name and its owner's type, anew at each use."""
+    judge, verdicts = sandbox.is_safe_attribute, dict[tuple[type, str], bool]()
+
+    def is_safe(owner: Any, name: str, value: Any) -> bool:
+        if (key := (type(owner), name)) not in verdicts:
+            verdicts[key] = judge(owner, name, value)
+        return verdicts[key]
+
+    sandbox.is_safe_attribute = is_safe
 
 
 def _with_text_arguments(message: Message) -> Message:

@@ -69,6 +69,8 @@ class ChatTokenizer:
     def escaped(self, value: Any, keep: str = "") -> Any:
         """A copy, in whose strings no control token will be read as one, but for those in `keep`."""
         if isinstance(value, str):
+            if not self._control.search(value):
+                return value
             return self._control.sub(lambda found: found[0] if found[0] in keep else self._swaps[found[0]], value)
         if isinstance(value, dict):
             return {key: self.escaped(item, keep) for key, item in value.items()}
@@ -121,7 +123,7 @@ class ChatTokenizer:
     def _cuts(self, text: str, tokens: np.ndarray) -> list[tuple[int, int]]:
         """Where each control token stands, among the characters and among the tokens. Tokenizers cut there first."""
         starts = [found.start() for found in self._control.finditer(text)]
-        places = self._is_control[tokens].nonzero()[0].tolist()
+        places = self._is_control.take(tokens).nonzero()[0].tolist()
         return [(0, 0), *zip(starts, places, strict=True)] if len(starts) == len(places) else [(0, 0)]
 
     def _count(self, text: str, end: int, ids: list[int], cuts: list[tuple[int, int]]) -> int | None:
