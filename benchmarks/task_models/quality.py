@@ -64,11 +64,17 @@ def five_shot_distilled(data: Path, runs: Path) -> None:
     score(train(runs / "five-shot-student", SMALL, [seed, unlabelled], keys).output, test, "accuracy", "f1")
 
 
+def _score_tagger(run: Path, data: Path) -> None:
+    """The plain loop takes each word's likeliest tag, so that score is given too."""
+    score(run, data, "f1")
+    print(f"= {run.name}, word by word: f1 {stillhouse.evaluate(run, data, ['head.viterbi=false'])['f1']:.4f}")
+
+
 def wnut17(data: Path, runs: Path) -> None:
     files = {name: data / "wnut17" / f"{name}.conll" for name in ("train", "validation", "test")}
     keys = {"data.validation": files["validation"]}
     run = train(runs / "wnut17", SMALL, files["train"], keys).output
-    score(run, files["test"], "f1")
+    _score_tagger(run, files["test"])
     int8(run, files["test"])
 
 
@@ -85,7 +91,7 @@ def wnut17_seeds(data: Path, runs: Path) -> None:
     for seed in (1, 2):
         keys = {"data.validation": data / "wnut17/validation.conll", "train.seed": seed, "track.samples": 0}
         run = train(runs / f"wnut17-{seed}", SMALL, data / "wnut17/train.conll", keys).output
-        score(run, data / "wnut17/test.conll", "f1")
+        _score_tagger(run, data / "wnut17/test.conll")
         wnut17_plain(data, runs, seed)
 
 

@@ -32,6 +32,9 @@ class Head(Section):
     """A regressor's targets are standardised with this mean. Default: that of the training rows."""
     std: float | None = Field(default=None, gt=0)
     """And with this standard deviation. The saved model answers in the labels' own units."""
+    viterbi: bool | None = None
+    """A tagger gives the likeliest tags that spell whole entities, and not each word's likeliest tag. Default: true if
+    the training rows' entities begin with `B-`."""
     threshold: float = Field(default=0.25, gt=0, lt=1)
     """A base-pair model gives only pairs of a higher probability. Raise it for precision, lower it for recall."""
 

@@ -44,7 +44,7 @@ FREE = (
 # Keys that decide only what validation scores. They may change too, but the best model is then chosen anew.
 SCORED = (
     *("data.validation", "data.validation.*", "data.tasks.*.validation", "data.tasks.*.score", "data.task"),
-    *("train.best_by", "text.*", "vision.max_new_tokens", "speech.normalizer", "head.threshold"),
+    *("train.best_by", "text.*", "vision.max_new_tokens", "speech.normalizer", "head.threshold", "head.viterbi"),
 )
 LATE = ("lora.", "loss.balance")  # resolved from the loaded model
 # Keys that a task derives and the first release lacked, each with the value that trains as that release did.

@@ -1,6 +1,7 @@
 """Taggers: a class for each word of a text, or for each letter of a sequence. It sits on the word's first token."""
 
 import logging
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,11 +19,13 @@ from stillhouse.data.records import Problem, Record, UnusableRow
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.head import Head
+from stillhouse.models.saved_head import saved_keys
 from stillhouse.tasks.heads import cells, words
 from stillhouse.tasks.heads.classes import ClassTask
 from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.heads.preprocessors import Details
 from stillhouse.tasks.heads.regression import fit_head
+from stillhouse.tasks.heads.viterbi import TagScheme
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +40,7 @@ class Tag(ClassTask):
 
     name = head = "tag"
     pools = False
-    head_keys = ("head.labels", "head.init")
+    head_keys = ("head.labels", "head.init", "head.viterbi")
     fields = ("text", "tokens", "tags", "spans", "task", "difficulty")
     scores = {"f1": -1, "accuracy": -1}  # noqa: RUF012
     metric = "f1"
@@ -98,6 +101,15 @@ class Tag(ClassTask):
         super().learn_labels(splits)
         if self.training and all(name.isdecimal() for name in self.classes):
             log.warning("The tags are numbers, so they are scored by word. For entity F1, name them in head.labels.")
+        if self.training and self.recipe.head.viterbi is None:
+            self.derive({"head.viterbi": self._spells_entities(splits)})
+
+    def _spells_entities(self, splits: Splits) -> bool:
+        """By the training rows' tags or, where there are none, as the teacher's did."""
+        rows = [self.names_in(label) for label in self.labels_of(splits.train) if label]
+        if self.teacher and not rows:
+            return bool(saved_keys(self.teacher).get("head.viterbi"))
+        return TagScheme(self.classes).is_followed_by(rows)
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         texts, places = [one.details["texts"][0] for one in examples], [one.details["words"] for one in examples]
@@ -131,9 +143,15 @@ class Tag(ClassTask):
 
     def answers_from(self, examples: Sequence[Example], rows: Tensor) -> list[Any]:
         """Each word's tag with its probability."""
-        probabilities, numbers = rows.softmax(-1).max(-1)
-        found = iter(zip((self.classes[number] for number in numbers.tolist()), probabilities.tolist(), strict=True))
-        return [[next(found) for _ in example.details["words"]] for example in examples]
+        scheme = TagScheme(self.classes) if self.recipe.head.viterbi else None
+        parts = rows.log_softmax(-1).split([len(example.details["words"]) for example in examples])
+        answers = []
+        for example, part in zip(examples, parts, strict=True):
+            log_probs = part.numpy(force=True)
+            numbers = scheme.decode(log_probs, not example.details["start"]) if scheme else log_probs.argmax(-1)
+            chosen = zip(numbers, log_probs, strict=True)
+            answers.append([(self.classes[number], math.exp(row[number])) for number, row in chosen])
+        return answers
 
     def joined(self, examples: Sequence[Example], answers: Sequence[Any]) -> tuple[Example, Any]:
         text, places = "", []
