@@ -4,6 +4,7 @@ The names in `__all__` are the whole public API. They load on first use, so impo
 After it, transformers' Auto classes load our RNA model.
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +56,9 @@ _COMMANDS = {
 }
 
 register_with_transformers()
+# Large CPU tensors get huge pages, which spares a training step most of its page faults. torch reads this when it makes
+# its first tensor, and importing a command does that.
+os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,11 @@
 """The application that the commands join, and what their arguments share."""
 
+import gc
 import os
 import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -28,3 +32,16 @@ JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="The base addr
 
 def leads() -> bool:
     return os.environ.get("RANK", "0") in ("", "0")
+
+
+@contextmanager
+def importing_torch() -> Iterator[None]:
+    """The garbage collector would spend a second on the modules' objects, which live as long as the process."""
+    is_first = "torch" not in sys.modules
+    gc.disable()
+    try:
+        yield
+    finally:
+        if is_first:
+            gc.freeze()
+        gc.enable()

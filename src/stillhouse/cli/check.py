@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from stillhouse.cli.app import Words, app, leads
+from stillhouse.cli.app import Words, app, importing_torch, leads
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -26,7 +26,8 @@ def check(
     show_notices()
     recipe = recipe_from_words(words or [])
 
-    from stillhouse.commands.check import findings
+    with importing_torch():
+        from stillhouse.commands.check import findings
 
     found, display = {}, Display()
     for name, section in findings(recipe, (), examples):

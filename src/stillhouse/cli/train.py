@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import AsJson, Words, app, leads
+from stillhouse.cli.app import AsJson, Words, app, importing_torch, leads
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -54,7 +54,8 @@ def train(words: Words = None) -> None:
         launch(recipe)
         return
 
-    from stillhouse.commands.train import train
+    with importing_torch():
+        from stillhouse.commands.train import train
 
     train(recipe)
 

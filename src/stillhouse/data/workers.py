@@ -100,6 +100,9 @@ def encoded(chunks: Iterable[Chunk], encode: Encode) -> Generator[Part]:
 @contextmanager
 def _old_objects_frozen() -> Iterator[None]:
     """The garbage collector would walk all of torch's and transformers' objects, and a worker would copy them."""
+    if gc.get_freeze_count():  # the program has seen to it
+        yield
+        return
     gc.freeze()
     try:
         yield
