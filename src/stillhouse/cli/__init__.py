@@ -9,6 +9,7 @@ from importlib import import_module
 
 from stillhouse.cli.app import app, leads
 from stillhouse.errors import InputError, Interrupted, StillhouseError, disk_explained
+from stillhouse.terminal import show_notices
 
 for _name in ("distill", "train", "check", "shrink", "use", "export", "report"):  # in the order of `--help`
     import_module(f"stillhouse.cli.{_name}")
@@ -18,6 +19,7 @@ def main() -> None:
     words = sys.argv[1:]
     if len(words) > 1 and re.match(r"--local[_-]rank=", words[0]):  # launchers put it before the command
         words = [words[1], words[0], *words[2:]] if words[1] == "train" else words[1:]
+    show_notices()
     if not leads():
         logging.disable(logging.WARNING)
     try:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -28,3 +28,9 @@ JudgeUrl = Annotated[str | None, typer.Option(metavar="URL", help="The base addr
 
 def leads() -> bool:
     return os.environ.get("RANK", "0") in ("", "0")
+
+
+def for_api(context: typer.Context) -> dict[str, Any]:
+    """A command's arguments, for the Python function that takes them under the same names."""
+    arguments = {name: value for name, value in context.params.items() if name != "as_json"}
+    return arguments | {"overrides": arguments["overrides"] or ()}

@@ -21,9 +21,7 @@ def check(
     """
     from stillhouse.checking.display import Display
     from stillhouse.config.flags import recipe_from_words
-    from stillhouse.terminal import show_notices
 
-    show_notices()
     recipe = recipe_from_words(words or [])
 
     from stillhouse.commands.check import findings

@@ -5,7 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import AsJson, Choices, Examples, Judge, JudgeUrl, Keys, Schema, app
+import stillhouse
+from stillhouse.cli.app import AsJson, Choices, Examples, Judge, JudgeUrl, Keys, Schema, app, for_api
 
 # Scores that are shown beside the main one, where the job has them.
 OTHERS = ("valid_json", "fits_schema", "exact_match", "call_name_accuracy", "false_calls", "f1", "cer", "recall_1")
@@ -14,6 +15,7 @@ WIDTH = 120
 
 @app.command()
 def distill(
+    context: typer.Context,
     teacher: Annotated[str, typer.Argument(metavar="TEACHER", help="A hub id or folder, or a name at teacher.url.")],
     data: Annotated[str, typer.Argument(metavar="DATA", help="Inputs, with or without answers.")],
     output: Annotated[str, typer.Option(metavar="DIR", help="The job's folder. The student goes in DIR/model.")],
@@ -46,33 +48,7 @@ def distill(
     With teacher.url=http://localhost:8080/v1, TEACHER is a model on that OpenAI-compatible server.
     teacher.prompt="..." is an instruction that only the teacher reads. Other keys are those of `train`.
     """
-    from stillhouse.commands.distill import distill
-
-    verdict = distill(
-        teacher,
-        data,
-        overrides or [],
-        output=output,
-        size=size,
-        student=student,
-        keep=keep,
-        minutes=minutes,
-        test=test,
-        inputs=inputs,
-        prompt=prompt,
-        choices=choices,
-        schema=schema,
-        examples=examples,
-        logprobs=logprobs,
-        new_inputs=new_inputs,
-        max_new_tokens=max_new_tokens,
-        tune_teacher=tune_teacher,
-        judge=judge,
-        judge_url=judge_url,
-        format=format,
-        quantize=quantize,
-        plan=plan,
-    )
+    verdict = stillhouse.distill(**for_api(context))
     if as_json:
         print(json.dumps(verdict))
     elif not plan:

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from stillhouse.cli.app import AsJson, Keys, app
+import stillhouse
+from stillhouse.cli.app import AsJson, Keys, app, for_api
 
 QUANTIZE = (
     "merged: bf16, fp16. gguf: f16, q8_0, q4_k_m and others. ctranslate2: float16, int8. onnx: int8. Default: 32 bits."
@@ -17,6 +18,7 @@ QUANTIZE = (
 
 @app.command()
 def export(
+    context: typer.Context,
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run, model or adapter folder, or a hub id.")],
     format: Annotated[
         Literal["merged", "gguf", "ctranslate2", "onnx"],
@@ -30,14 +32,10 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Write a model for another runtime, load it there, and compare it with the trained one."""
-    from stillhouse.commands.export import export
-
     # As an exception, SIGTERM too stops llama-server and removes what was half written.
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
-        metrics = export(
-            run, overrides or [], format=format, output=output, quantize=quantize, data=data, upload=upload
-        )
+        metrics = stillhouse.export(**for_api(context))
     finally:
         signal.signal(signal.SIGTERM, before)
     print(json.dumps(metrics) if as_json else "\n".join((_scored_lines if format == "onnx" else _lines)(metrics)))

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+import stillhouse
 from stillhouse.cli.app import AsJson, app
 
 
@@ -18,9 +19,8 @@ def report(
     as_json: AsJson = False,
 ) -> None:
     """Write a run's report again, or compare several runs in one. --json also names the best."""
-    from stillhouse.commands.report import report
     from stillhouse.reporting.ranking import ranking
     from stillhouse.reporting.record import read_run
 
-    page = report(runs, output)
+    page = stillhouse.report(runs, output)
     print(json.dumps({"report": str(page)} | ranking(list(map(read_run, runs)))) if as_json else page)

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import AsJson, Keys, Model, app
+import stillhouse
+from stillhouse.cli.app import AsJson, Keys, Model, app, for_api
 
 
 def _by_hand(help: str, *switch: str) -> Any:
@@ -15,6 +16,7 @@ def _by_hand(help: str, *switch: str) -> Any:
 
 @app.command()
 def shrink(
+    context: typer.Context,
     model: Model,
     output: Annotated[Path, typer.Option(metavar="DIR", help="A new folder for the student.")],
     overrides: Keys = None,
@@ -44,25 +46,7 @@ def shrink(
     --size divides the cut between vocabulary, feed-forward width, heads, experts and layers by measured damage.
     Without --data, a language model is pruned on text that it writes itself. Distil into the student with `train`.
     """
-    from stillhouse.commands.shrink import shrink
-
-    found = shrink(
-        model,
-        overrides or [],
-        output=output,
-        size=size,
-        data=data,
-        tokens=tokens,
-        examples=examples,
-        window=window,
-        layers=layers,
-        ffn_width=ffn_width,
-        heads=heads,
-        experts=experts,
-        vocabulary=vocabulary,
-        encoder=encoder,
-        refit=refit,
-    )
+    found = stillhouse.shrink(**for_api(context))
     if as_json:
         print(json.dumps(found))
         return

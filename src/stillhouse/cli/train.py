@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+import stillhouse
 from stillhouse.cli.app import AsJson, Words, app, leads
 
 
@@ -46,17 +47,12 @@ def train(words: Words = None) -> None:
     """
     from stillhouse.commands.ranks import launch, needs_launch
     from stillhouse.config.flags import recipe_from_words
-    from stillhouse.terminal import show_notices
 
-    show_notices()
     recipe = recipe_from_words(words or [])
     if needs_launch(recipe):  # here too, so that the process which only waits does not hold torch
         launch(recipe)
-        return
-
-    from stillhouse.commands.train import train
-
-    train(recipe)
+    else:
+        stillhouse.train(recipe)
 
 
 @app.command(context_settings={"ignore_unknown_options": True})
@@ -72,9 +68,7 @@ def cache(
     --list and --clear need no arguments, unless cache.dir is set.
     """
     from stillhouse.config.flags import recipe_from_words
-    from stillhouse.terminal import show_notices
 
-    show_notices()
     if show or clear:
         from stillhouse.commands import cache_upkeep
 
@@ -83,11 +77,7 @@ def cache(
         found = cache_upkeep.listing(settings) | freed
         print(json.dumps(found) if as_json else "\n".join(_cache_lines(found)))
         return
-    recipe = recipe_from_words(words or [], output="unused")
-
-    from stillhouse.commands.cache import cache
-
-    filled = cache(recipe)
+    filled = stillhouse.cache(recipe_from_words(words or [], output="unused"))
     if as_json and leads():
         print(json.dumps(filled))
 

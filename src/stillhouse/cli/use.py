@@ -7,13 +7,16 @@ from typing import Annotated, Any
 
 import typer
 
-from stillhouse.cli.app import KEY, AsJson, Choices, Examples, Judge, JudgeUrl, Keys, Model, Schema, app, leads
+import stillhouse
+from stillhouse.cli.app import KEY, AsJson, Choices, Examples, Judge, JudgeUrl, Keys, Model, Schema, app, for_api, leads
 from stillhouse.cli.head_scores import condensed
 from stillhouse.errors import InputError
+from stillhouse.terminal import console
 
 
 @app.command()
 def label(
+    context: typer.Context,
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="Prompts, a manifest, or a folder of audio or images.")],
     output: Annotated[str, typer.Option(metavar="FILE", help="The .jsonl file to write.")],
@@ -37,31 +40,12 @@ def label(
     With model.url=http://localhost:8080/v1, MODEL is a model on that OpenAI-compatible server.
     teacher.prompt="..." is an instruction that the model reads and the rows do not keep.
     """
-    from stillhouse.commands.label import label
-
-    metrics = label(
-        model,
-        data,
-        overrides or [],
-        output=output,
-        prompt=prompt,
-        max_new_tokens=max_new_tokens,
-        max_repetition=max_repetition,
-        min_confidence=min_confidence,
-        max_wer=max_wer,
-        choices=choices,
-        schema=schema,
-        logprobs=logprobs,
-        examples=examples,
-        retries=retries,
-        new_inputs=new_inputs,
-        held_out=held_out,
-    )
-    _show(metrics, as_json)
+    _show(stillhouse.label(**for_api(context)), as_json)
 
 
 @app.command("eval")
 def evaluate(
+    context: typer.Context,
     model: Model,
     data: Annotated[str, typer.Argument(metavar="DATA", help="A file, folder, glob or hub data set.")],
     overrides: Keys = None,
@@ -78,12 +62,9 @@ def evaluate(
     With model.url=... or teacher.url=..., that model is on an OpenAI-compatible server. --choices, --schema and
     --examples instruct it as in `label`.
     """
-    from stillhouse.commands.evaluate import evaluate
     from stillhouse.run.metrics import finite
 
-    asked: dict[str, Any] = {"choices": choices, "schema": schema, "examples": examples}
-    found = evaluate(model, data, overrides or [], predictions=predictions, judge=judge, judge_url=judge_url, **asked)
-    metrics = finite(found)
+    metrics = finite(stillhouse.evaluate(**for_api(context)))
     if leads():
         _show(metrics, as_json)
 
@@ -166,10 +147,7 @@ def predict(
 
 def _typed(name: str, overrides: list[str], options: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Each line of standard input with its answer. A chat model remembers the turns, until an empty line."""
-    from stillhouse.commands.use import load
-    from stillhouse.terminal import console
-
-    model, turns = load(name, overrides), list[dict[str, str]]()
+    model, turns = stillhouse.load(name, overrides), list[dict[str, str]]()
     if is_typed := sys.stdin.isatty():
         console.print(f"Ctrl-D ends.{' An empty line begins a new chat.' * model.converses}")
     while True:
