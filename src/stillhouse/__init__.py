@@ -39,25 +39,12 @@ __all__ = [
     "shrink",
     "train",
 ]
-_COMMANDS = {
-    "Result": "train",
-    "train": "train",
-    "cache": "cache",
-    "check": "check",
-    "distill": "distill",
-    "evaluate": "evaluate",
-    "export": "export",
-    "label": "label",
-    "load": "use",
-    "predict": "use",
-    "report": "report",
-    "shrink": "shrink",
-}
+_MODULES = {"Result": "train", "load": "use", "predict": "use"}  # any other command's module has its name
 
 register_with_transformers()
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _COMMANDS:
+    if name not in __all__:
         raise AttributeError(f"module 'stillhouse' has no attribute '{name}'")
-    return getattr(import_module(f"stillhouse.commands.{_COMMANDS[name]}"), name)
+    return getattr(import_module(f"stillhouse.commands.{_MODULES.get(name, name)}"), name)
