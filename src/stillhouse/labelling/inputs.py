@@ -13,7 +13,7 @@ from stillhouse.data.columns import renamed
 from stillhouse.data.media import Media, reference
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import NOT_DATA, _in_order, _split_of
+from stillhouse.data.sources import NOT_DATA, _in_order, _split_of, _walk
 from stillhouse.errors import InputError
 from stillhouse.tasks.inputs import by_line
 from stillhouse.tasks.labeller import Question, QuestionReader, with_media
@@ -83,12 +83,3 @@ def _media_files(spec: str, reader: QuestionReader) -> list[Path]:
     if files and (others := sorted({*found} - {*files}, key=lambda file: (not reader_for(file), file))):
         log.info(f"DATA: {len(files):,} files are inputs. Files of other kinds are not read, such as {others[0]}.")
     return files
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())  # links are followed, and may form a loop
-    for path in sorted(folder.iterdir()):
-        if not path.is_dir():
-            yield path
-        elif not NOT_DATA.fullmatch(path.name) and path.resolve() not in seen:
-            yield from _walk(path, seen)

@@ -21,6 +21,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from stillhouse.data.store import file_checksum
 from stillhouse.errors import InputError
 from stillhouse.run.files import flush, remove, replacing, writing
 
@@ -95,7 +96,7 @@ def write_tensors(folder: Path, tensors: Iterable[tuple[str, Tensor]], rank: int
             name = written.places[next(iter(pending))]
             save_file(pending, folder / name)
             flush(folder / name)
-            written.checksums[name] = _checksum(folder / name)
+            written.checksums[name] = file_checksum(folder / name)
             pending.clear()
 
     for name, tensor in tensors:
@@ -170,14 +171,6 @@ def unverified(path: Path) -> Checkpoint:
 def _verified(path: Path) -> Checkpoint:
     checkpoint = unverified(path)
     for name, checksum in checkpoint.checksums.items():
-        if _checksum(path / name) != checksum:
+        if file_checksum(path / name) != checksum:
             raise ValueError(f"{name} does not match its checksum")
     return checkpoint
-
-
-def _checksum(path: Path) -> int:
-    checksum = 0
-    with path.open("rb") as file:
-        while block := file.read(2**22):
-            checksum = zlib.crc32(block, checksum)
-    return checksum

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillhouse.data.readers import fasta, rows
 from stillhouse.data.records import Problem, Record, reader
-from stillhouse.data.sources import NOT_DATA, SPLIT_WORDS
+from stillhouse.data.sources import SPLIT_WORDS, _walk
 from stillhouse.decoding import damage, digest, open_text
 from stillhouse.errors import InputError
 
@@ -80,7 +80,7 @@ def class_folders(spec: str, key: str, split: str, medium: str) -> ClassFolders 
             if split not in named:
                 raise InputError(f"{key}: {root} has no {split} folder. Name one of its folders.")
             root = named[split]
-        files = list(_walk(root, set()))
+        files = [path for path in _walk(root, set()) if path.name.lower() not in ("thumbs.db", "desktop.ini")]
     except OSError as error:
         raise InputError(f"{key}: cannot open {error.filename}: {error.strerror}. Check its permissions.") from None
     ours = [path for path in files if path.suffix.lower() in SUFFIXES[medium]]
@@ -97,14 +97,3 @@ def _split_named(folder: Path) -> str | None:
 
 def _has_suffix(path: Path, suffixes: Collection[str]) -> bool:
     return any(suffix.lower() in suffixes for suffix in path.suffixes)
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())  # links are followed, and may form a loop
-    for path in sorted(folder.iterdir()):
-        if NOT_DATA.fullmatch(path.name) or path.name.lower() in ("thumbs.db", "desktop.ini"):
-            continue
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in seen:
-            yield from _walk(path, seen)
