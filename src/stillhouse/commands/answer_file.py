@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import IO, Any
 
 from stillhouse.config.loading import flatten
-from stillhouse.errors import InputError, disk_explained
-from stillhouse.run.files import replacing, writing
+from stillhouse.errors import InputError
+from stillhouse.run.files import check_new_file, replacing, write_text, writing
 from stillhouse.tasks.heads.cells import is_number
 from stillhouse.tasks.heads.predicting import Answer
 
@@ -34,13 +34,9 @@ def write_answers(answers: Iterable[tuple[str, str]], output: str) -> int:
     write = {".jsonl": _write_lines, ".csv": _write_table}.get(path.suffix.lower())
     if write is None:
         raise InputError(f"--output: end the name '{output}' with .csv or .jsonl.")
-    _check_is_new(path)
+    check_new_file(path, "--output")
     encoding = "utf-8-sig" if write is _write_table else "utf-8"  # Excel knows UTF-8 by that mark
-    with (
-        disk_explained(),
-        replacing(path) as aside,
-        aside.open("w", encoding=encoding, errors="replace", newline="") as file,
-    ):
+    with replacing(path) as aside, aside.open("w", encoding=encoding, errors="replace", newline="") as file:
         return write((answer_row(*answer) for answer in answers), file)
 
 
@@ -70,23 +66,15 @@ def subtitle_files(inputs: Sequence[str], output: str, kind: str) -> list[Path]:
         remedy = "Rename one." if path.is_dir() else f"Name a folder, with --subtitles {kind}."
         raise InputError(f"--output: the subtitles of several recordings would go to {shared[0]}. {remedy}")
     for file in files:
-        _check_is_new(file)
+        check_new_file(file, "--output")
     return files
 
 
 def write_subtitles(answers: Iterable[tuple[str, str]], files: Sequence[Path]) -> Iterator[Path]:
     """Yields each file once it is written."""
     for (_, content), path in zip(answers, files, strict=True):
-        with disk_explained(), replacing(path) as aside:
-            aside.write_text(content, encoding="utf-8")
+        write_text(path, content)
         yield path
-
-
-def _check_is_new(path: Path) -> None:
-    if path.exists():
-        raise InputError(f"--output: {path} exists already. Remove it, or choose another name.")
-    if not path.parent.is_dir():
-        raise InputError(f"--output: there is no folder {path.parent}. Make it, or choose another.")
 
 
 def _write_lines(rows: Iterable[dict[str, Any]], file: IO[str]) -> int:

@@ -22,7 +22,7 @@ from stillhouse.config.engine import launcher_number
 from stillhouse.config.loading import load_training_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError, Interrupted, StillhouseError, disk_explained
-from stillhouse.run.files import replacing
+from stillhouse.run.files import write_text
 from stillhouse.run.signals import stop_requests
 
 GRACE = 5  # seconds that the others get to end by themselves after one rank has failed
@@ -111,8 +111,7 @@ def _be_rank(folder: Path) -> int:
     except StillhouseError as error:
         outcome = {"error": str(error), "input": isinstance(error, InputError), "lost": isinstance(error, LostRank)}
     try:
-        with replacing(folder / f"{os.environ['RANK']}.json") as aside:
-            aside.write_text(json.dumps(outcome, default=str), encoding="utf-8")
+        write_text(folder / f"{os.environ['RANK']}.json", json.dumps(outcome, default=str))
     except StillhouseError as error:  # the disk that stopped the run may be this one
         print(f"Error: {outcome.get('error', error)}", file=sys.stderr)
         return 1

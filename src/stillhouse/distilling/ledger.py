@@ -6,10 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from stillhouse.errors import InputError
-from stillhouse.run.files import recover, replacing
+from stillhouse.run.files import claiming, recover, write_text
 
 FILE, VERSION = "distill.json", 1
 
@@ -48,8 +48,7 @@ class Ledger:
     def save(self) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         content = {"version": VERSION, "settings": self.settings, "stages": self.stages}
-        with replacing(self.path) as aside:
-            aside.write_text(json.dumps(content, indent=1), encoding="utf-8")
+        write_text(self.path, json.dumps(content, indent=1))
 
 
 def check_own(folder: Path) -> None:
@@ -63,16 +62,9 @@ def check_own(folder: Path) -> None:
 @contextmanager
 def claimed(folder: Path) -> Iterator[None]:
     """Holds the folder against other processes."""
-    lock = FileLock(folder / ".lock", timeout=0)
-    try:
+    with claiming("--output", folder, "another process is using"):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
-    except Timeout:
-        raise InputError(f"--output: another process is using {folder}. Stop it, or choose another folder.") from None
-    except OSError as error:
-        raise InputError(f"--output: cannot write to {folder}: {error.strerror}. Choose another folder.") from None
-    try:
+        held = FileLock(folder / ".lock", timeout=0).acquire()
+    with held:
         recover(folder)
         yield
-    finally:
-        lock.release()

@@ -12,11 +12,11 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from stillhouse.decoding import digest
 from stillhouse.errors import InputError
-from stillhouse.run.files import writing
+from stillhouse.run.files import claiming, writing
 from stillhouse.tasks.labeller import Label
 
 VERSION = 1
@@ -37,16 +37,10 @@ class Journal:
         """Holds the output against other processes, and reads what is done."""
         lock = FileLock(self.output.with_name(f".{self.output.name}.lock"), timeout=0)
         try:
-            self.output.parent.mkdir(parents=True, exist_ok=True)
-            lock.acquire()
-            self._read()
-        except Timeout:
-            raise InputError(
-                f"--output: another process is labelling into {self.output}. Choose another file."
-            ) from None
-        except OSError as error:
-            raise InputError(f"--output: cannot write {self.output}: {error.strerror}. Choose another file.") from None
-        else:
+            with claiming("--output", self.output, "another process is labelling into"):
+                self.output.parent.mkdir(parents=True, exist_ok=True)
+                lock.acquire()
+                self._read()
             self.check_output()
             yield
         finally:

@@ -12,7 +12,7 @@ from stillhouse.reporting.privacy import short_name
 from stillhouse.reporting.record import Run
 from stillhouse.reporting.usage import HEADING, usage
 from stillhouse.reporting.verdict import Table, set_tables, warnings
-from stillhouse.run.files import replacing
+from stillhouse.run.files import write_text
 
 PIPELINES = {
     "text": "text-generation",
@@ -76,8 +76,7 @@ def write_card(run: Run, folder: Path) -> None:
         for part in (table, *table.parts):
             lines += _scores(part)
     lines += LICENCE
-    with replacing(folder / "README.md") as aside:
-        aside.write_text(scrubber()("\n".join(lines)), encoding="utf-8", errors="replace")
+    write_text(folder / "README.md", scrubber()("\n".join(lines)))
 
 
 def write_pruned_card(shrunk: dict[str, Any], folder: Path) -> None:

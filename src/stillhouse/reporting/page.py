@@ -19,7 +19,7 @@ from stillhouse.reporting.curves import training_charts, validation_charts
 from stillhouse.reporting.mistakes import mistakes_of
 from stillhouse.reporting.privacy import short_name, without_secrets
 from stillhouse.reporting.record import Run
-from stillhouse.run.files import replacing
+from stillhouse.run.files import write_text
 
 LISTED = 100  # skipped rows, and cut ones
 
@@ -58,8 +58,7 @@ def write_page(runs: Sequence[Run], target: Path) -> None:
         problems=[found for run in runs for found in _problems(run, "" if alone else f" in {run.name}")],
         settings=_settings(runs),
     )
-    with replacing(target) as aside:
-        aside.write_text(html, encoding="utf-8", errors="replace")
+    write_text(target, html)
 
 
 def summary(run: Run) -> str:

@@ -29,7 +29,7 @@ from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError
 from stillhouse.reporting.privacy import scrubbed, short_name
 from stillhouse.run import VERSION as FOLDER_VERSION
-from stillhouse.run.files import replacing
+from stillhouse.run.files import write_text
 
 FINDINGS, VERSION = "report.json", 1
 TRAINING_ROWS = "training rows"  # stands for a set's name where the run has no validation
@@ -117,8 +117,7 @@ def read_findings(folder: Path) -> dict[str, Any]:
 
 
 def write_findings(folder: Path, findings: dict[str, Any]) -> None:
-    with replacing(folder / FINDINGS) as aside:
-        aside.write_text(json.dumps(scrubbed(findings) | {"version": VERSION}), encoding="utf-8")
+    write_text(folder / FINDINGS, json.dumps(scrubbed(findings) | {"version": VERSION}))
 
 
 def read_rows(path: Path, fields: dict[str, type]) -> Iterator[Metrics]:

@@ -8,9 +8,9 @@ from typing import Any
 import matplotlib.style
 from matplotlib.figure import Figure
 
-from stillhouse.errors import InputError, disk_explained
+from stillhouse.errors import InputError
 from stillhouse.reporting.curves import COLOURS, GREY, STYLE
-from stillhouse.run.files import replacing
+from stillhouse.run.files import check_new_file, replacing
 
 log = logging.getLogger(__name__)
 
@@ -25,10 +25,7 @@ def plotted(answers: Iterable[tuple[str, str]], name: str) -> Iterator[tuple[str
     path = Path(name).expanduser()
     if path.suffix.lower() not in FORMATS:
         raise InputError(f"--plot: end the name '{name}' with {', '.join(FORMATS[:-1])} or {FORMATS[-1]}.")
-    if path.exists():
-        raise InputError(f"--plot: {path} exists already. Remove it, or choose another name.")
-    if not path.parent.is_dir():
-        raise InputError(f"--plot: there is no folder {path.parent}. Make it, or choose another.")
+    check_new_file(path, "--plot")
     videos: list[tuple[str, list[Window]]] = []
     for given, answer in answers:
         window = getattr(answer, "fields", {})
@@ -45,7 +42,7 @@ def plotted(answers: Iterable[tuple[str, str]], name: str) -> Iterator[tuple[str
         raise InputError("--plot: the inputs hold no video. Name one.")
     if len(videos) > MOST_VIDEOS:
         log.warning(f"--plot shows the first {MOST_VIDEOS} of {len(videos):,} videos. --output keeps them all.")
-    with matplotlib.style.context(["default", STYLE]), disk_explained(), replacing(path) as aside:
+    with matplotlib.style.context(["default", STYLE]), replacing(path) as aside:
         figure_of(videos[:MOST_VIDEOS]).savefig(aside, format=path.suffix.lower()[1:], dpi=150)
 
 

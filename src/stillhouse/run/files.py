@@ -50,11 +50,28 @@ def replacing(target: Path) -> Iterator[Path]:
         remove(old)
 
 
+def write_text(target: Path, text: str) -> None:
+    """The file appears whole or not at all."""
+    with replacing(target) as aside:
+        aside.write_text(text, encoding="utf-8", errors="replace")
+
+
+@contextmanager
+def claiming(key: str, target: Path, busy: str) -> Iterator[None]:
+    """Around the making and locking of an output. `busy` says who has it, as in "another run is using"."""
+    try:
+        yield
+    except Timeout:
+        raise InputError(f"{key}: {busy} {target}. Stop it, or choose another output.") from None
+    except OSError as error:
+        raise InputError(f"{key}: cannot write to {target}: {error.strerror}. Choose another output.") from None
+
+
 @contextmanager
 def new_folder(output: str | Path) -> Iterator[Path]:
     """Holds an `--output` that is absent or empty against other processes, until it has been written by `replacing`."""
     target = Path(output).expanduser().resolve()
-    try:
+    with claiming("--output", target, "another process is writing"):
         check_vacant(target)
         if target == Path.cwd() or target.is_mount():
             raise InputError(f"--output: {target} cannot be replaced whole. Name a folder inside it.")
@@ -62,10 +79,6 @@ def new_folder(output: str | Path) -> Iterator[Path]:
         target.parent.mkdir(parents=True, exist_ok=True)
         lock = FileLock(_hidden(target, "lock"), timeout=0)
         lock.acquire()
-    except Timeout:
-        raise InputError(f"--output: another process is writing {target}. Choose another folder.") from None
-    except OSError as error:
-        raise InputError(f"--output: cannot write to {target}: {error.strerror}. Choose another folder.") from None
     try:
         yield target
     finally:
@@ -79,6 +92,13 @@ def new_folder(output: str | Path) -> Iterator[Path]:
 def check_vacant(target: Path) -> None:
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--output: {target} exists already. Choose a new or empty folder.")
+
+
+def check_new_file(path: Path, flag: str) -> None:
+    if path.exists():
+        raise InputError(f"{flag}: {path} exists already. Remove it, or choose another name.")
+    if not path.parent.is_dir():
+        raise InputError(f"{flag}: there is no folder {path.parent}. Make it, or choose another.")
 
 
 def recover(folder: Path) -> None:

@@ -11,7 +11,7 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from stillhouse.config.loading import dump_recipe, flatten, load_recipe
 from stillhouse.config.schema import Recipe
@@ -20,7 +20,7 @@ from stillhouse.data.records import Problem
 from stillhouse.errors import InputError
 from stillhouse.run import VERSION
 from stillhouse.run.checkpoint import steps_in
-from stillhouse.run.files import recover, replacing, writing
+from stillhouse.run.files import claiming, recover, replacing, writing
 
 OTHER_EXAMPLES = "its rows or the tokenizer changed, or the release that began the run misread them"
 OURS = (
@@ -68,17 +68,13 @@ class RunFolder:
         if not (self.path / "run.json").exists() and (taken := [n for n in OURS if (self.path / n).exists()]):
             raise InputError(f"output: {self.path} is not a run, but holds '{taken[0]}'. Choose another folder.")
         lock = FileLock(self.path / ".lock", timeout=0)
-        try:
+        with claiming("output", self.path, "another run is using"):
             if self.writes:
                 self.path.mkdir(parents=True, exist_ok=True)
             else:  # a file without a name, in the nearest folder that is there
                 TemporaryFile(dir=next(path for path in (self.path, *self.path.parents) if path.exists())).close()
             if self.writes or (self.path / ".lock").exists():
                 lock.acquire()
-        except Timeout:
-            raise InputError(f"output: another run is using {self.path}. Stop it, or choose another folder.") from None
-        except OSError as error:
-            raise InputError(f"output: cannot write to {self.path}: {error.strerror}. Choose another folder.") from None
         try:
             if not self.writes:
                 lock.release()

@@ -32,7 +32,7 @@ from stillhouse.models.quantized import count_weights
 from stillhouse.reporting.record import TRAINING_ROWS, VERSION
 from stillhouse.reporting.samples import choose, view_of
 from stillhouse.reporting.speed import hardware, measure_speed
-from stillhouse.run.files import replacing
+from stillhouse.run.files import write_text
 from stillhouse.tasks import Task
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.protocols import Scoring
@@ -103,8 +103,7 @@ class Finder:
         found = self._try_teacher(source)
         with suppress(OSError, StillhouseError):  # a full or read-only cache costs the next run time, and no more
             file.parent.mkdir(exist_ok=True)
-            with replacing(file) as aside:
-                aside.write_text(json.dumps(found), encoding="utf-8")
+            write_text(file, json.dumps(found))
         return found
 
     def _of_student(self, source: ModelSource, role: str) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from stillhouse.distilling.verdict import SHIP, Circumstances, compare, decide, 
 from stillhouse.evaluating.judge import METRIC as JUDGED
 from stillhouse.evaluating.predictions import read_predictions
 from stillhouse.exporting.comparison import megabytes
-from stillhouse.run.files import replacing
+from stillhouse.run.files import write_text
 from stillhouse.run.metrics import finite
 from stillhouse.tasks.label_options import LabelOptions
 
@@ -81,12 +81,10 @@ def judged(student: Student, keep: float, judging: dict[str, Any]) -> dict[str, 
 
 def write_verdict(verdict: dict[str, Any], folder: Path) -> None:
     """As JSON, and at the end of the model's card."""
-    with replacing(folder / "verdict.json") as aside:
-        aside.write_text(json.dumps({"version": VERSION} | verdict, indent=1), encoding="utf-8")
+    write_text(folder / "verdict.json", json.dumps({"version": VERSION} | verdict, indent=1))
     if (card := folder / "model" / "README.md").exists():
         text = card.read_text(encoding="utf-8").partition(HEADING)[0].rstrip()
-        with replacing(card) as aside:
-            aside.write_text(f"{text}\n\n{HEADING}\n{summary(verdict)}\n", encoding="utf-8")
+        write_text(card, f"{text}\n\n{HEADING}\n{summary(verdict)}\n")
 
 
 def summary(verdict: dict[str, Any]) -> str:

@@ -18,7 +18,7 @@ from stillhouse.distilling.job import Keys
 from stillhouse.distilling.ledger import Ledger
 from stillhouse.distilling.plan import EPOCHS, Plan
 from stillhouse.errors import InputError, Interrupted, StillhouseError
-from stillhouse.run.files import remove, replacing
+from stillhouse.run.files import remove, write_text
 from stillhouse.training.metadata import METADATA_FILE
 
 log = logging.getLogger(__name__)
@@ -167,8 +167,7 @@ class Student:
         # The rows were trained on under our names, and `predict` is given files with the user's.
         columns = {f"data.columns.{ours}": theirs for ours, theirs in self.job.recipe.data.columns.items()}
         metadata = json.loads((file := self.model / METADATA_FILE).read_bytes())
-        with replacing(file) as aside:
-            aside.write_text(json.dumps(metadata | {"settings": metadata["settings"] | columns}), encoding="utf-8")
+        write_text(file, json.dumps(metadata | {"settings": metadata["settings"] | columns}))
 
 
 @contextmanager
