@@ -52,6 +52,17 @@ def show_notices() -> None:
 
 
 @contextmanager
+def silenced() -> Iterator[None]:
+    """No notice or warning is logged meanwhile, by us or by a library."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
+
+
+@contextmanager
 def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[[int, str], None]]:
     """Yields a function that takes the count done and a remark."""
     name, remark = (TextColumn(field, markup=False) for field in ("{task.fields[label]}", "{task.description}"))

@@ -1,8 +1,10 @@
 """`check`: what `train` would do, found by taking its own first steps with a folder that writes nothing."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
 
@@ -57,21 +59,16 @@ def findings(recipe: RecipeLike, overrides: Overrides, examples: int) -> Iterato
         yield "trial", made | {"ranks": world.size, "device": world.device.type, "precision": precision}
         done = checkpoint.state["loop"]["step"] if checkpoint else 0
         yield "estimates", estimate(trainer, sampler, load, trial, cache, done)
-        yield "warnings", list(dict.fromkeys(warnings))
+        yield "warnings", list(dict.fromkeys(warning.getMessage() for warning in warnings))
 
 
 @contextmanager
-def _noted() -> Iterator[list[str]]:
+def _noted() -> Iterator[list[logging.LogRecord]]:
     """Collects the warnings, which are still shown as they come."""
-    warnings: list[str] = []
-
-    class Noter(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            warnings.append(record.getMessage())
-
-    logger, noter = logging.getLogger("stillhouse"), Noter(logging.WARNING)
+    logger, noter = logging.getLogger("stillhouse"), BufferingHandler(sys.maxsize)
+    noter.setLevel(logging.WARNING)
     logger.addHandler(noter)
     try:
-        yield warnings
+        yield noter.buffer
     finally:
         logger.removeHandler(noter)

@@ -1,10 +1,9 @@
 """The ranks of a run, and the few things that they do together outside an engine."""
 
-import logging
 import os
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -16,6 +15,7 @@ from torch import Tensor
 from stillhouse.config.engine import launcher_number
 from stillhouse.config.schema import Recipe
 from stillhouse.errors import InputError, StillhouseError, first_line
+from stillhouse.terminal import silenced
 
 T = TypeVar("T")
 # gloo raises plain RuntimeErrors.
@@ -71,8 +71,9 @@ def join_world(recipe: Recipe, rendezvous: str = "env://") -> Iterator[World]:
     if not grouped:
         yield world
         return
+    quiet = silenced() if rank > 0 else nullcontext()
     try:
-        with _silent(rank > 0), _local_rank(), _group(world, None if joined else rendezvous, engine.timeout):
+        with quiet, _local_rank(), _group(world, None if joined else rendezvous, engine.timeout):
             yield world
     except RuntimeError as error:
         if not (isinstance(error, distributed.DistError) or LOST.search(str(error))):
@@ -132,16 +133,6 @@ def _local_rank() -> Iterator[None]:
     finally:
         if missing:
             del os.environ["LOCAL_RANK"]
-
-
-@contextmanager
-def _silent(silent: bool) -> Iterator[None]:
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING) if silent else before)
-    try:
-        yield
-    finally:
-        logging.disable(before)
 
 
 def choose_device(name: str, grouped: bool = False) -> torch.device:

@@ -4,8 +4,7 @@ import logging
 import shutil
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
@@ -23,7 +22,7 @@ from stillhouse.models.classifier import head_modules
 from stillhouse.tasks import Task
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.predicting import in_batches
-from stillhouse.terminal import progress
+from stillhouse.terminal import progress, silenced
 
 log = logging.getLogger(__name__)
 
@@ -91,7 +90,7 @@ class Onnx(Merged):
         axes[output] = {0: "batch", 1: "scores"} if self.task.head == "pairs" else axes[output]
         torch.onnx.register_custom_op_symbolic("aten::rms_norm", _rms_norm, OPSET)
         try:
-            with _quiet():
+            with silenced(), warnings.catch_warnings(action="ignore"):  # they warn of what the comparison tests
                 torch.onnx.export(
                     graph,
                     tuple(inputs.values()),
@@ -179,7 +178,7 @@ def _quantize(source: Path, target: Path, head: list[str]) -> None:
 
     nodes = onnx.load(source, load_external_data=False).graph.node
     kept = [node.name for node in nodes if {*node.name.split("/")} & {*head, "pooler"}]
-    with _quiet():
+    with silenced(), warnings.catch_warnings(action="ignore"):
         quantize_dynamic(
             source,
             target,
@@ -190,15 +189,3 @@ def _quantize(source: Path, target: Path, head: list[str]) -> None:
             nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # its name for what was a Gemm
             use_external_data_format=len([*source.parent.iterdir()]) > 1,
         )
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The libraries' warnings are of what the comparison tests."""
-    before = logging.root.manager.disable
-    logging.disable(logging.WARNING)
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            yield
-    finally:
-        logging.disable(before)

@@ -3,8 +3,6 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +17,7 @@ from stillhouse.distilling.ledger import Ledger
 from stillhouse.distilling.plan import EPOCHS, Plan
 from stillhouse.errors import InputError, Interrupted, StillhouseError
 from stillhouse.run.files import remove, write_text
+from stillhouse.terminal import silenced
 from stillhouse.training.metadata import METADATA_FILE
 
 log = logging.getLogger(__name__)
@@ -132,7 +131,7 @@ class Student:
         recipe = {key: value for key, value in self._recipe(f"trial-{lr:g}").items() if not key.startswith("track.")}
         recipe |= {"optim.lr": lr, "train.eval_every": steps, "track.samples": 0, "optim.warmup": 0.2}
         try:
-            with _quiet():
+            with silenced():  # its notices repeat the run's, and its advice on the learning rate is not for the user
                 after = train(with_steps(recipe, steps)).after["validation"]
         except StillhouseError as error:
             if isinstance(error, InputError | Interrupted) or "optim.lr" not in str(error):
@@ -168,15 +167,3 @@ class Student:
         columns = {f"data.columns.{ours}": theirs for ours, theirs in self.job.recipe.data.columns.items()}
         metadata = json.loads((file := self.model / METADATA_FILE).read_bytes())
         write_text(file, json.dumps(metadata | {"settings": metadata["settings"] | columns}))
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """A trial's notices repeat those of the run, and its advice on the learning rate is not for the user."""
-    logger = logging.getLogger("stillhouse")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
