@@ -24,6 +24,7 @@ from stillhouse.evaluating.by_task import predictions_of
 from stillhouse.evaluating.judge import METRIC, Judge
 from stillhouse.evaluating.predictions import Predictions, checked_path, reply_predictions, write_predictions
 from stillhouse.evaluating.states import state_scores
+from stillhouse.labelling.answering import Answerer
 from stillhouse.labelling.given import input_keys, read_choices, read_examples
 from stillhouse.labelling.local import LocalModel
 from stillhouse.labelling.served import ServedModel
@@ -176,7 +177,7 @@ def _served_teacher(keys: Keys, server: Keys, options: LabelOptions) -> ServedMo
     return ServedModel(recipe, options, key="teacher.url")
 
 
-def _answerer(recipe: Recipe, options: LabelOptions) -> LocalModel | ServedModel:
+def _answerer(recipe: Recipe, options: LabelOptions) -> Answerer:
     if recipe.model.url:
         return ServedModel(recipe, options)
     model = LocalModel(recipe, options)

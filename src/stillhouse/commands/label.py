@@ -17,7 +17,7 @@ from stillhouse.errors import InputError, StillhouseError
 from stillhouse.labelling.answering import Answerer, answer_all
 from stillhouse.labelling.filters import Check, Filters, Review
 from stillhouse.labelling.given import input_keys, input_text, read_choices, read_examples, read_questions
-from stillhouse.labelling.inputs import Inputs
+from stillhouse.labelling.inputs import Inputs, check_problems
 from stillhouse.labelling.journal import Journal
 from stillhouse.labelling.local import LocalModel
 from stillhouse.labelling.new_inputs import NewInputs
@@ -125,24 +125,20 @@ def label(
 
 def _survey(inputs: Inputs, journal: Journal, filters: Filters, max_unusable: float) -> None:
     """Finds mistakes before the weights load, or a request is paid for."""
-    keys, rows, unusable, references, first = set(), 0, 0, 0, ""
+    keys, problems, rows, references = set(), [], 0, 0
     for item in inputs:
         rows += 1
         if Path(item.file if isinstance(item, Problem) else item[1].record.file) == journal.output:
             raise InputError(f"--output: {journal.output} is among the files of DATA. Put it in another folder.")
         if isinstance(item, Problem):
-            unusable, first = unusable + 1, first or f"{item.file}, line {item.line}: {item.reason}."
+            problems.append(item)
         else:
             keys.add(item[0])
             references += bool(item[1].reference)
-    if not rows:
-        raise InputError("DATA has no rows. Check the file.")
-    if not keys or unusable > max_unusable * rows:
-        remedy = "Fix them, or raise data.max_unusable." if keys else "Fix them."
-        raise InputError(f"DATA: {unusable:,} of {rows:,} rows are unusable, such as {first}\n{remedy}")
+    check_problems("DATA", problems, rows, max_unusable)
     if filters.max_wer is not None and not references:
         raise InputError("--max-wer: no row of DATA has a reference. Name their field in data.columns, or remove it.")
-    if filters.max_wer is not None and (lacking := rows - unusable - references):
+    if filters.max_wer is not None and (lacking := rows - len(problems) - references):
         log.warning(f"{lacking:,} rows have no reference, so they pass --max-wer.")
     done, answered = len(keys & journal.places.keys()), sum("/" not in key for key in journal.places)
     # Rows may be added or fixed, but other data must not replace these.

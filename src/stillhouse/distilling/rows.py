@@ -23,7 +23,7 @@ from stillhouse.distilling.job import TASK, Job
 from stillhouse.distilling.naming import Names, stored_names, under_known_names, with_class_names
 from stillhouse.errors import InputError
 from stillhouse.labelling.given import read_questions
-from stillhouse.labelling.inputs import Inputs
+from stillhouse.labelling.inputs import Inputs, check_problems
 from stillhouse.run.files import replacing
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.columns import Columns
@@ -235,23 +235,13 @@ def _read(job: Job, spec: str, key: str, classes: Names) -> list[Row]:
             continue
         row.fields = _located(row.fields, record.file, source) if _has_media(job) else row.fields
         rows.append(replace(row, split=split, named_group=group_of(group) if group else None))
-    _check_problems(problems, len(rows), key, data.max_unusable)
+    if unusable := check_problems(key, problems, len(rows) + len(problems), data.max_unusable):
+        log.warning(f"{unusable} They are left out.")
     return rows
 
 
 def _has_media(job: Job) -> bool:
     return job.task.name in ("speech", "vision") or getattr(job.task, "medium", "text") != "text"
-
-
-def _check_problems(problems: list[Problem], usable: int, key: str, max_unusable: float) -> None:
-    if problems:
-        first, total = problems[0], usable + len(problems)
-        message = f"{key}: {len(problems):,} of {total:,} rows are unusable, such as {first.file}, line {first.line}: "
-        if not usable or len(problems) > max_unusable * total:
-            raise InputError(f"{message}{first.reason}.\nFix them, or raise data.max_unusable.")
-        log.warning(f"{message}{first.reason}. They are left out.")
-    elif not usable:
-        raise InputError(f"{key} has no rows. Check the file.")
 
 
 def _described(job: Job, records: Sequence[Record]) -> Iterator[Row | str]:

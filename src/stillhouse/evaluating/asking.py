@@ -9,11 +9,10 @@ from tempfile import TemporaryDirectory
 
 from stillhouse.caching.store import digest
 from stillhouse.data.records import Problem
-from stillhouse.errors import InputError, StillhouseError
-from stillhouse.labelling.answering import answer_all
-from stillhouse.labelling.inputs import Inputs
+from stillhouse.errors import StillhouseError
+from stillhouse.labelling.answering import Answerer, answer_all
+from stillhouse.labelling.inputs import Inputs, check_problems
 from stillhouse.labelling.journal import Journal
-from stillhouse.labelling.local import LocalModel
 from stillhouse.labelling.served import ServedModel
 from stillhouse.tasks.labeller import Fields, Label, Question, QuestionReader
 from stillhouse.tasks.text.grading import Answer
@@ -34,14 +33,8 @@ def questions_of(data: str, reader: QuestionReader, need_references: bool) -> tu
             problems.append(Problem(item[1].record.file, item[1].record.line, "it has no answer to compare with"))
         else:
             questions += [*((inputs.key(one), one) for one in _earlier_calls(item[1])), item]
-    if not rows:
-        raise InputError("DATA has no rows. Check the file.")
-    if problems:
-        first = problems[0]
-        message = f"DATA: {len(problems):,} of {rows:,} rows are unusable, such as {first.file}, line {first.line}: "
-        if not questions or len(problems) > reader.recipe.data.max_unusable * rows:
-            raise InputError(f"{message}{first.reason}.\nFix them, or name their fields with data.columns.")
-        log.warning(f"{message}{first.reason}.")
+    if unusable := check_problems("DATA", problems, rows, reader.recipe.data.max_unusable):
+        log.warning(unusable)
     return questions, len(problems)
 
 
@@ -49,7 +42,7 @@ def has_reference(question: Question) -> bool:
     return bool(question.reference or question.reference_calls)
 
 
-def ask(model: LocalModel | ServedModel, questions: Questions, beside: Path | None, title: str) -> dict[str, Label]:
+def ask(model: Answerer, questions: Questions, beside: Path | None, title: str) -> dict[str, Label]:
     """By key. A server's answers are kept in a journal `beside` that file, so that none is paid for twice."""
     options, recipe = model.reader.options, model.reader.recipe
     settings = options.settings() | recipe.model_dump(mode="json", include={"vision": True, "data": {"tasks"}})

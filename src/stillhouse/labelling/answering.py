@@ -1,28 +1,19 @@
 """Has a model, local or served, answer questions into the journal."""
 
 import logging
-from collections.abc import Iterable, Iterator
-from typing import Protocol
+from collections.abc import Iterable
 
 from stillhouse.labelling.journal import Journal
+from stillhouse.labelling.local import LocalModel
+from stillhouse.labelling.served import ServedModel
 from stillhouse.tasks.label_options import LabelOptions
-from stillhouse.tasks.labeller import Label, Question, QuestionReader
+from stillhouse.tasks.labeller import Question
 from stillhouse.terminal import progress
 
 log = logging.getLogger(__name__)
 
 
-class Answerer(Protocol):
-    @property
-    def reader(self) -> QuestionReader: ...
-
-    def answer(
-        self, questions: Iterable[tuple[str, Question]], options: LabelOptions
-    ) -> Iterator[dict[str, list[Label]]]:
-        """The labels by their questions' keys, as soon as they are known."""
-
-    def remark(self) -> str:
-        """For the progress bar."""
+Answerer = LocalModel | ServedModel
 
 
 def answer_all(

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -57,6 +57,20 @@ class Inputs:
     def records(self) -> Iterator[Record | Problem]:
         yield from (Record(str(path), 1, self.reader.fields_of(str(path))) for path in self.files)
         yield from by_line(self.source, self.reader.fields_of) if self.source else ()
+
+
+def check_problems(key: str, problems: Sequence[Problem], rows: int, max_unusable: float) -> str:
+    """Refuses data without rows, or with too many unusable ones. Otherwise returns a sentence on those, if any."""
+    if not rows:
+        raise InputError(f"{key} has no rows. Check the file.")
+    if not problems:
+        return ""
+    count, first = len(problems), problems[0]
+    found = f"{key}: {count:,} of {rows:,} rows are unusable, such as {first.file}, line {first.line}: {first.reason}."
+    if count == rows or count > max_unusable * rows:
+        allow = ", or raise data.max_unusable" if count < rows else ""
+        raise InputError(f"{found}\nFix them, or name their fields with data.columns{allow}.")
+    return found
 
 
 def _media_files(spec: str, reader: QuestionReader) -> list[Path]:

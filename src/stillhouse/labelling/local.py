@@ -52,6 +52,7 @@ class LocalModel:
     def answer(
         self, questions: Iterable[tuple[str, Question]], options: LabelOptions
     ) -> Iterator[dict[str, list[Label]]]:
+        """The labels by their questions' keys, as soon as they are known."""
         labeller = self.reader if options is self.reader.options else labeller_for(self.task, options)
         waiting, size = iter(questions), self.batch_size
         while ahead := dict(islice(waiting, SORTED_BATCHES * size)):

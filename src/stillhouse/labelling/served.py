@@ -47,6 +47,7 @@ class ServedModel:
             yield
 
     def remark(self) -> str:
+        """For the progress bar."""
         return f"{self.pool.tokens:,} tokens"
 
     def totals(self) -> Fields:
