@@ -99,12 +99,12 @@ class Labeller(QuestionReader):
         cls.known[cls.name] = cls
 
     def __init__(self, task: Any, options: LabelOptions) -> None:
-        super().__init__(task.recipe, options)
         self.task = task
+        super().__init__(task.recipe, options)
 
     def take(self, options: LabelOptions) -> None:
         if idle := [flag for flag in options.given() if flag not in self.takes]:
-            raise InputError(f"{idle[0]} does not apply to a {self.name} model. Remove it.")
+            raise InputError(f"{idle[0]} does not apply to a {self.task.name} model. Remove it.")
         super().take(options)
 
     def open(self, spec: str, key: str) -> Source:

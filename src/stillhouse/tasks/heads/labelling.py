@@ -9,7 +9,6 @@ from stillhouse.data import media
 from stillhouse.data.columns import WORDS
 from stillhouse.data.example import Example
 from stillhouse.data.records import Record, UnusableRow
-from stillhouse.errors import InputError
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.columns import Columns, Table
 from stillhouse.tasks.heads.predicting import answer_rows
@@ -27,8 +26,6 @@ class ClassLabeller(Labeller):
 
     def __init__(self, task: HeadTask, options: LabelOptions) -> None:
         super().__init__(task, options)
-        if options.prompt:
-            raise InputError(f"--prompt does not apply to a {self.name} model. Remove it.")
         self.suffixes = () if task.medium == "text" else SUFFIXES[task.medium]  # type: ignore[misc]
 
     def fields_of(self, line: str) -> Fields:
@@ -60,7 +57,7 @@ class ClassLabeller(Labeller):
             rows.append([item for item in items if isinstance(item, Example)])
             if len(rows[-1]) < len(items):
                 self.notices.add("Some inputs are over the model's limit, and are labelled by their beginning.")
-            labels.append(Label(self.name, ended=True))
+            labels.append(Label(self.task.name, ended=True))
         for label, answer in zip(
             (one for one in labels if one.ended), answer_rows(self.task, model, rows), strict=True
         ):
@@ -72,13 +69,4 @@ class ClassLabeller(Labeller):
         return question.asked | label.fields
 
 
-class NumberLabeller(ClassLabeller):
-    name = "regress"
-
-
-class TagLabeller(ClassLabeller):
-    name = "tag"
-
-
-class PairLabeller(ClassLabeller):
-    name = "pairs"
+Labeller.known |= dict.fromkeys(("regress", "tag", "pairs"), ClassLabeller)
