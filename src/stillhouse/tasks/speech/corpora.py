@@ -30,11 +30,11 @@ LIBRISPEECH, LJSPEECH = re.compile(r"\d+-\d+-\d{4}\s[A-Z' ]+"), re.compile(r"LJ\
 SUFFIXES = (".flac", ".wav", ".opus", ".ogg", ".mp3", ".m4a")
 
 
-def open_corpus(spec: str, key: str, split: str) -> Source:
+def open_corpus(spec: str, key: str, split: str, needs_text: bool = True) -> Source:
     """As `open_source`, but of a corpus's folder only the transcripts are read, not its notes and other tables."""
     folder = Path(os.path.expanduser(spec))  # noqa: PTH111  (pathlib's raises for an unknown ~user)
     if spec.strip() and (folders := kaldi_folders(folder.absolute(), key, split)):
-        return KaldiSource(spec, folders)
+        return KaldiSource(spec, folders, needs_text)
     if spec.strip() and (subtitled := _subtitles(folder.absolute(), key, split)):
         return FileSource(spec, dict.fromkeys(subtitled, subtitles.read))
     if spec.strip() and os.path.isdir(folder) and (paths := _transcripts(folder.absolute(), key, split)):  # noqa: PTH112

@@ -26,7 +26,7 @@ Table = dict[str, tuple[int, str]]  # each line's number and text, by its first 
 class KaldiSource:
     name: str
     folders: list[Path]
-    needs_text: bool = True
+    needs_text: bool  # all but `label` need the transcripts
 
     def fingerprint(self) -> str:
         paths = [folder / name for folder in self.folders for name in TABLES]

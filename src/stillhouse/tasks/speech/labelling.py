@@ -1,7 +1,6 @@
 """Recordings to transcripts. One that is longer than the model's window is cut at pauses, into a row for each part."""
 
 import math
-import os
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
@@ -13,13 +12,12 @@ from stillhouse.data import media
 from stillhouse.data.columns import AUDIO, LANGUAGE, TRANSCRIPTS
 from stillhouse.data.records import Record, UnusableRow
 from stillhouse.data.sources import Source
-from stillhouse.tasks.labeller import Fields, Label, Labeller, Question
+from stillhouse.tasks.labeller import SPLIT_BY_KEY, Fields, Label, Labeller, Question
 from stillhouse.tasks.speech import corpora, encoding
 from stillhouse.tasks.speech.audio import first_samples, is_mono, stream_audio, windows
 from stillhouse.tasks.speech.decoding import detect_languages, listen, transcribe
 from stillhouse.tasks.speech.encoding import CODEC_PADDING, SUBFOLDERS
 from stillhouse.tasks.speech.features import log_mel
-from stillhouse.tasks.speech.kaldi import KaldiSource
 from stillhouse.tasks.speech.segments import channel_of, is_exact, is_time_field, segment_of
 from stillhouse.tasks.speech.subtitles import recording_of
 from stillhouse.tasks.speech.task import Speech
@@ -47,10 +45,7 @@ class SpeechLabeller(Labeller):
         }
 
     def open(self, spec: str, key: str) -> Source:
-        folders = corpora.kaldi_folders(Path(os.path.expanduser(spec)).absolute(), key, "train")  # noqa: PTH111
-        if spec.strip() and not all((folder / "text").exists() for folder in folders):
-            return KaldiSource(spec, folders, needs_text=False)
-        return super().open(spec, key)
+        return self.task.open(spec, key, SPLIT_BY_KEY.get(key, "train"), needs_text=False)
 
     def fields_of(self, line: str) -> Fields:
         return {"audio": line}
@@ -134,4 +129,5 @@ class SpeechLabeller(Labeller):
             self.notices.add("Some rows name no language, so it is detected. If you know it, set data.language.")
         most = min(self.options.max_new_tokens, (speech.recipe.data.max_length or 0) - len(starts[0]))
         for (_, _, label, _), reply in zip(clips, transcribe(model, heard, starts, speech.prompts, most), strict=True):
-            label.text, label.confidence, label.ended = speech.text(reply.content), reply.confidence, reply.ended
+            label.text = speech.processors.text(reply.content)
+            label.confidence, label.ended = reply.confidence, reply.ended

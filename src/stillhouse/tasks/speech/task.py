@@ -230,9 +230,9 @@ class Speech(Task):
             rate, window = self.extractor.sampling_rate, self.extractor.n_samples
             splits.train = LongFormExamples.of_form(LongForm(splits.train, self.recipe, self.prompts, rate, window))
 
-    def open(self, spec: str, key: str, split: str) -> Source:
+    def open(self, spec: str, key: str, split: str, needs_text: bool = True) -> Source:
         window = self.extractor.n_samples / self.extractor.sampling_rate
-        rows = CuedSource(open_corpus(spec, key, split), window, self.recipe.speech.join_cues)
+        rows = CuedSource(open_corpus(spec, key, split, needs_text), window, self.recipe.speech.join_cues)
         source = MediaSource(rows, [*AUDIO, *CUES, *self.recipe.data.columns.values()], SUBFOLDERS)
         return source if split == "train" else ScoredSource(source)
 
@@ -280,7 +280,7 @@ class Speech(Task):
             heard = listen(model, log_mel(self.extractor, self._clips(examples)))
         starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
         most = (self.recipe.data.max_length or 0) - len(starts[0])
-        return [self.text(reply.content) for reply in transcribe(model, heard, starts, self.prompts, most)]
+        return [self.processors.text(reply.content) for reply in transcribe(model, heard, starts, self.prompts, most)]
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return self.scorer(examples, answers)
@@ -327,6 +327,3 @@ class Speech(Task):
                     "Put it back, and run the command again."
                 ) from None
         return clips
-
-    def text(self, tokens: list[int]) -> str:
-        return self.processors.text(tokens)
