@@ -1,7 +1,6 @@
 """The features of the student's frozen encoder: from the cache, or computed and then stored."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -55,15 +54,6 @@ class Features:
             found |= made
         batch = batch.to(device)
         return replace(batch, inputs=batch.inputs | self.encoder.inputs([moved(found[key], device) for key in keys]))
-
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Meanwhile, generation takes its features from the cache too."""
-        before, self.encoder.known = self.encoder.known, self.known
-        try:
-            yield
-        finally:
-            self.encoder.known = before
 
     def has(self, example: Example, training: bool) -> bool:
         return self.shelf is not None and all(map(self.shelf.has, self.keys(example)))

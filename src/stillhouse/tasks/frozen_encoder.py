@@ -1,7 +1,8 @@
 """What a task provides so that the part of its model that hears or sees runs only once while it is frozen."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,6 +12,7 @@ from stillhouse.data.example import Example
 from stillhouse.models.loading import ModelSource
 
 Tensors = dict[str, Tensor]
+Known = Callable[[Sequence[Example]], list[Tensors] | None]
 
 
 class FrozenEncoder(ABC):
@@ -22,7 +24,16 @@ class FrozenEncoder(ABC):
 
     def __init__(self) -> None:
         # For generation: the features of the examples' pieces, if the cache has them all.
-        self.known: Callable[[Sequence[Example]], list[Tensors] | None] = lambda _: None
+        self.known: Known = lambda _: None
+
+    @contextmanager
+    def serving(self, known: Known) -> Iterator[None]:
+        """Meanwhile, generation takes its features from `known`."""
+        before, self.known = self.known, known
+        try:
+            yield
+        finally:
+            self.known = before
 
     @abstractmethod
     def module(self, model: Any) -> nn.Module:

@@ -79,7 +79,7 @@ class Trainer:
         training = self.objective.training
         self.objective.eval()
         try:
-            with self.features.serving() if self.features else nullcontext():
+            with self.features.encoder.serving(self.features.known) if self.features else nullcontext():
                 yield
         finally:
             self.objective.train(training)

@@ -1,7 +1,6 @@
 """The vision tower's features of the last few frames, in memory. Overlapping windows then share the tower's work."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,14 +21,6 @@ class RecentFeatures:
         self.tower, self.model = tower, model
         self.entries: dict[str, Tensors] = {}  # the least recently used first
         self.is_taken: bool | None = None  # whether the model takes features in place of pixels, once that is tested
-
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        before, self.tower.known = self.tower.known, self.known
-        try:
-            yield
-        finally:
-            self.tower.known = before
 
     def known(self, examples: Sequence[Example]) -> list[Tensors] | None:
         if self.is_taken is None:

@@ -191,7 +191,7 @@ class VisionLanguage(Task):
             inputs, self.recipe.data, partial(self.open, key="INPUT", split="validation"), slides
         ):
             if slides and names_one_video(record.fields):
-                with remembered.serving():
+                with self.frozen_encoder.serving(remembered.known):
                     yield from ((name, one) for one in slide(record, task, self.encoder, ask))
             else:
                 yield from ((name, ask([example])[0].text) for example in self.encoder.asked(record, task))
