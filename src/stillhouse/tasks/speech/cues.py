@@ -10,7 +10,7 @@ from stillhouse.data import media
 from stillhouse.data.columns import CUES, TRANSCRIPTS, is_filled
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import Source
+from stillhouse.tasks.inputs import WrappedSource
 from stillhouse.tasks.speech import subtitles
 from stillhouse.tasks.speech.segments import is_time_field, segment_of
 
@@ -23,16 +23,11 @@ Rows = Iterator[Record | Problem]
 
 
 @dataclass(frozen=True)
-class CuedSource:
+class CuedSource(WrappedSource):
     """A row with cues becomes a row for each, unless it fits the window and has a transcript of its own."""
 
-    rows: Source
     window: float  # seconds
     joins: bool
-
-    @property
-    def name(self) -> str:
-        return self.rows.name
 
     def fingerprint(self) -> str:
         return self.rows.fingerprint() + " joined" * self.joins
@@ -106,17 +101,7 @@ class Scored(Record):
     """A row of a set that is scored. A long recording then counts whole, so none of its parts may be left out."""
 
 
-@dataclass(frozen=True)
-class ScoredSource:
-    rows: Source
-
-    @property
-    def name(self) -> str:
-        return self.rows.name
-
-    def fingerprint(self) -> str:
-        return self.rows.fingerprint()
-
+class ScoredSource(WrappedSource):
     def records(self) -> Rows:
         for row in self.rows.records():
             yield Scored(row.file, row.line, row.fields, row.continues) if isinstance(row, Record) else row

@@ -15,8 +15,8 @@ from stillhouse.data.columns import CAPTIONS, FRAME_MASKS, IMAGES, VIDEOS, WINDO
 from stillhouse.data.media import Media, find, find_folder
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import Source
 from stillhouse.data.switches import FLAGS, stray_media
+from stillhouse.tasks.inputs import WrappedSource
 from stillhouse.tasks.text.formats import Chat, as_text, read_chat
 from stillhouse.tasks.vision.frames import Frame, Video, thinned
 
@@ -40,18 +40,10 @@ class Row:
 
 
 @dataclass(frozen=True)
-class ListCells:
+class ListCells(WrappedSource):
     """A source whose cells that spell a list, as in a CSV file, are lists."""
 
-    rows: Source
     fields: Collection[str]
-
-    @property
-    def name(self) -> str:
-        return self.rows.name
-
-    def fingerprint(self) -> str:
-        return self.rows.fingerprint()
 
     def records(self) -> Iterator[Record | Problem]:
         for record in self.rows.records():
