@@ -1,24 +1,14 @@
 """The RNA model as a classifier, a regressor or a tagger, for transformers' Auto classes."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSequenceClassification, AutoModelForTokenClassification
-from transformers.utils import ModelOutput, can_return_tuple
+from transformers.utils import can_return_tuple
 
 from stillhouse.models.rna.config import RnaConfig
-from stillhouse.models.rna.model import RnaModel, RnaPreTrainedModel
-
-
-@dataclass
-class RnaClassifierOutput(ModelOutput):
-    loss: Tensor | None = None
-    logits: Tensor | None = None
-    hidden_states: tuple[Tensor, ...] | None = None
-    attentions: tuple[Tensor, ...] | None = None
-    aux_loss: Tensor | None = None
+from stillhouse.models.rna.model import RnaHeadOutput, RnaModel, RnaPreTrainedModel
 
 
 class RnaWithHead(RnaPreTrainedModel):
@@ -40,7 +30,7 @@ class RnaWithHead(RnaPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         output_router_logits: bool | None = None,
-    ) -> RnaClassifierOutput:
+    ) -> RnaHeadOutput:
         output: Any = self.model(
             input_ids, attention_mask, None, inputs_embeds, output_hidden_states, output_attentions, return_dict=True
         )
@@ -56,7 +46,7 @@ class RnaWithHead(RnaPreTrainedModel):
             loss = self.loss_function(logits=logits, labels=labels, pooled_logits=logits, config=self.config)
             if output.aux_loss is not None and self.training:
                 loss = loss + self.config.router_aux_loss_coef * output.aux_loss
-        return RnaClassifierOutput(loss, logits, output.hidden_states, output.attentions, output.aux_loss)
+        return RnaHeadOutput(loss, logits, output.hidden_states, output.attentions, output.aux_loss)
 
 
 class RnaForSequenceClassification(RnaWithHead):

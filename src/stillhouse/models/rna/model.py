@@ -33,7 +33,7 @@ class RnaOutput(ModelOutput):
 
 
 @dataclass
-class RnaMaskedLMOutput(ModelOutput):
+class RnaHeadOutput(ModelOutput):
     loss: Tensor | None = None
     logits: Tensor | None = None
     hidden_states: tuple[Tensor, ...] | None = None
@@ -271,7 +271,7 @@ class RnaForMaskedLM(RnaPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         output_router_logits: bool | None = None,
-    ) -> RnaMaskedLMOutput:
+    ) -> RnaHeadOutput:
         """`output_router_logits` is how transformers asks for `aux_loss`; with experts, it is always returned."""
         output = self.model(
             input_ids,
@@ -287,7 +287,7 @@ class RnaForMaskedLM(RnaPreTrainedModel):
             loss = functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
             if output.aux_loss is not None and self.training:
                 loss = loss + self.config.router_aux_loss_coef * output.aux_loss
-        return RnaMaskedLMOutput(loss, logits, output.hidden_states, output.attentions, output.aux_loss)
+        return RnaHeadOutput(loss, logits, output.hidden_states, output.attentions, output.aux_loss)
 
 
 AutoModel.register(RnaConfig, RnaModel, exist_ok=True)

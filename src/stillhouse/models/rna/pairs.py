@@ -9,9 +9,8 @@ from transformers.utils import can_return_tuple
 
 from stillhouse.models.rna import folding
 from stillhouse.models.rna.config import BASES, RnaConfig
-from stillhouse.models.rna.heads import RnaClassifierOutput
 from stillhouse.models.rna.helices import one_hot_bases, shifted
-from stillhouse.models.rna.model import RnaModel, RnaPreTrainedModel
+from stillhouse.models.rna.model import RnaHeadOutput, RnaModel, RnaPreTrainedModel
 
 RANK = 16
 OFFSETS = (-2, -1, 1, 2, 3)  # a table for each: the pair (i, j) beside the bases i + offset and j - offset
@@ -87,9 +86,9 @@ class RnaForBasePairs(RnaPreTrainedModel):
         output_hidden_states: bool | None = None,
         output_attentions: bool | None = None,
         output_router_logits: bool | None = None,
-    ) -> RnaClassifierOutput:
+    ) -> RnaHeadOutput:
         output = self.model(
             input_ids, attention_mask, None, inputs_embeds, output_hidden_states, output_attentions, return_dict=True
         )
         logits = self.pair_head(input_ids[:, 1:-1], output.last_hidden_state[:, 1:-1])
-        return RnaClassifierOutput(None, logits, output.hidden_states, output.attentions, output.aux_loss)
+        return RnaHeadOutput(None, logits, output.hidden_states, output.attentions, output.aux_loss)
