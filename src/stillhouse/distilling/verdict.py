@@ -12,6 +12,7 @@ from stillhouse.errors import StillhouseError
 from stillhouse.evaluating.judge import METRIC as JUDGED
 from stillhouse.evaluating.predictions import Row, counts_of
 from stillhouse.reporting.loops import OVER_REFERENCES
+from stillhouse.tasks.heads.scores import _spearman
 
 SHIP, NOT_YET, TOO_FEW = "ship", "not yet", "too few rows to tell"
 LEAST_ROWS, RESAMPLES = 30, 1000
@@ -132,8 +133,6 @@ def _by_line(rows: Sequence[Row], metric: str) -> dict[int, tuple[float, float]]
 
 
 def _statistic(pairs: Sequence[tuple[float, float]], metric: str) -> Statistic:
-    from stillhouse.tasks.heads.scores import _spearman  # scikit-learn takes a second to import
-
     first, second = np.array(pairs).T
     if metric == "spearman":
         return lambda rows: _spearman(first[rows], second[rows])

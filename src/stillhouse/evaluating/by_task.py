@@ -18,6 +18,7 @@ from stillhouse.tasks.heads.classify import Classify
 from stillhouse.tasks.heads.dot_brackets import read_pairs
 from stillhouse.tasks.heads.embed import RELEVANT, Embed, _search
 from stillhouse.tasks.heads.pairs import Pairs, pair_scores
+from stillhouse.tasks.heads.scores import ranked, relevant
 from stillhouse.tasks.heads.tag import Tag
 from stillhouse.tasks.heads.words import ENTITY_TAG, entities
 from stillhouse.tasks.speech.scoring import whole_recordings
@@ -98,8 +99,6 @@ def _tag_counts(truth: list[str], guess: list[str]) -> Counts:
 
 def _gains(examples: Sequence[Example], answers: Sequence[np.ndarray]) -> dict[str, float]:
     """Each query's nDCG@10."""
-    from stillhouse.tasks.heads.scores import ranked, relevant  # scikit-learn takes a second to import
-
     searched = [number for number, example in enumerate(examples) if example.details.get("label") == RELEVANT]
     if not searched:
         return {}

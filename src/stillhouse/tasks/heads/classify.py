@@ -21,7 +21,7 @@ from stillhouse.errors import InputError
 from stillhouse.models.head import Head
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_head
-from stillhouse.tasks.heads import cells
+from stillhouse.tasks.heads import cells, scores
 from stillhouse.tasks.heads.classes import ClassTask, listed
 from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.heads.preprocessors import Details
@@ -237,8 +237,6 @@ class Classify(ClassTask):
         return {*self._chosen(answer)} == {*self.names_in(example.details["label"])}
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
-        from stillhouse.tasks.heads import scores  # scikit-learn takes a second to import
-
         if "label" not in examples[0].details:
             return {}
         truths, confidences = (

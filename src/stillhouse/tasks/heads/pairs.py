@@ -24,6 +24,7 @@ from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.heads.dot_brackets import read_pairs, write_pairs
 from stillhouse.tasks.heads.preprocessors import Details
+from stillhouse.tasks.heads.scores import interval
 
 PARTLY_LEARNT = (
     "Some structures have pseudoknots, pairs other than AU, GC and GU, or loops of under three bases. The model cannot "
@@ -161,8 +162,6 @@ class Pairs(HeadTask):
 
     def score(self, examples: Sequence[Example], answers: Sequence[Answer]) -> dict[str, Any]:
         """Means over the sequences. The baseline joins the first and the last base, and goes on inwards."""
-        from stillhouse.tasks.heads.scores import interval  # scikit-learn takes a second to import
-
         if "label" not in examples[0].details:
             return {}
         truths = [read_pairs(self.reference(example)) for example in examples]

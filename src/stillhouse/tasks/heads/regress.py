@@ -20,6 +20,7 @@ from stillhouse.models.head import Head
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_keys
 from stillhouse.models.vocabulary import Match, identity_match
+from stillhouse.tasks.heads import scores
 from stillhouse.tasks.heads.linear import LinearHeadTask
 from stillhouse.tasks.heads.regression import fit_head
 
@@ -110,8 +111,6 @@ class Regress(LinearHeadTask):
         return f"{answer:.6g}", {"label": float(f"{answer:.7g}")}
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
-        from stillhouse.tasks.heads import scores  # scikit-learn takes a second to import
-
         if "label" not in examples[0].details:
             return {}
         truth, guess = np.array([example.details["label"] for example in examples]), np.array(answers)

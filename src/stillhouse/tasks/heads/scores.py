@@ -21,12 +21,16 @@ def interval(rows: int, statistic: Callable[[np.ndarray], float]) -> list[float]
     return np.percentile(values, [2.5, 97.5]).tolist()
 
 
-def share_interval(right: int, rows: int) -> list[float]:
-    """Wilson's. The bootstrap would claim certainty where every answer is right."""
+def _accuracy(right: np.ndarray, commonest: int) -> Metrics:
+    """The interval is Wilson's. The bootstrap would claim certainty where every answer is right."""
     from scipy import stats
 
-    found = stats.binomtest(right, rows).proportion_ci(method="wilson")
-    return [float(found.low), float(found.high)]
+    found = stats.binomtest(int(right.sum()), len(right)).proportion_ci(method="wilson")
+    return {
+        "accuracy": float(right.mean()),
+        "accuracy_interval": [float(found.low), float(found.high)],
+        "baseline_accuracy": float(commonest / len(right)),
+    }
 
 
 def class_scores(truths: Sequence[str], guesses: Sequence[str], confidences: Sequence[float]) -> Metrics:
@@ -39,15 +43,12 @@ def class_scores(truths: Sequence[str], guesses: Sequence[str], confidences: Seq
         hits, asked, given = (np.bincount(one, minlength=len(names)) for one in (truth[truth == guess], truth, guess))
         return _macro_f1(hits, asked + given)
 
-    return {
-        "accuracy": float(right.mean()),
-        "accuracy_interval": share_interval(int(right.sum()), len(right)),
-        "baseline_accuracy": float(counts.max() / len(truth)),
+    return _accuracy(right, counts.max()) | {
         "f1": macro_f1(truth, guess),
         "f1_interval": interval(len(truth), lambda rows: macro_f1(truth[rows], guess[rows])),
         "baseline_f1": macro_f1(truth, np.full_like(truth, counts.argmax())),
         "calibration_error": calibration_error(np.array(confidences), right),
-        "per_class": _per_class(names.tolist(), truth, guess),
+        "per_class": _per_class(truths, guesses),
         "confusion": _confusion(truths, guesses),
     }
 
@@ -55,23 +56,20 @@ def class_scores(truths: Sequence[str], guesses: Sequence[str], confidences: Seq
 def multi_label_scores(names: Sequence[str], truth: np.ndarray, probabilities: np.ndarray) -> Metrics:
     """Both are [rows, classes]. A row is right if all its classes are. The baseline gives the commonest set."""
     guess = probabilities > 0.5
-    right = (truth == guess).all(1)
     _, counts = np.unique(truth, axis=0, return_counts=True)
 
     def macro_f1(truth: np.ndarray, guess: np.ndarray) -> float:
         return _macro_f1((truth & guess).sum(0), truth.sum(0) + guess.sum(0))
 
     confidences = np.maximum(probabilities, 1 - probabilities)
-    return {
-        "accuracy": float(right.mean()),
-        "accuracy_interval": share_interval(int(right.sum()), len(right)),
-        "baseline_accuracy": float(counts.max() / len(truth)),
+    hits, asked, given = (one.sum(0).tolist() for one in (truth & guess, truth, guess))
+    return _accuracy((truth == guess).all(1), counts.max()) | {
         "f1": macro_f1(truth, guess),
         "f1_interval": interval(len(truth), lambda rows: macro_f1(truth[rows], guess[rows])),
         "baseline_f1": macro_f1(truth, np.ones_like(truth)),  # for F1 the best constant answer is every class
-        "micro_f1": _f1((truth & guess).sum(), truth.sum() + guess.sum()),
+        "micro_f1": _f1(sum(hits), sum(asked) + sum(given)),
         "calibration_error": calibration_error(confidences.ravel(), (truth == guess).ravel()),
-        "per_class": _per_class(names, truth, guess),
+        "per_class": dict(zip(names, map(of_counts, hits, asked, given), strict=True)),
     }
 
 
@@ -108,7 +106,7 @@ def tag_scores(words: Sequence[Sequence[str]], truths: Sequence[list[str]], gues
         "precision": float(hits / max(1, given)),
         "recall": float(hits / max(1, asked)),
         **metrics,
-        "per_class": {kind: _of_counts(*(one[kind] for one in kinds)) for kind in sorted(kinds[1] | kinds[2])},
+        "per_class": {kind: of_counts(*(one[kind] for one in kinds)) for kind in sorted(kinds[1] | kinds[2])},
     }
 
 
@@ -127,7 +125,7 @@ def _word_scores(truths: Sequence[list[str]], guesses: Sequence[list[str]]) -> M
         "f1": _macro_f1(hits.sum(0), totals.sum(0)),
         "f1_interval": interval(len(truths), lambda rows: _macro_f1(hits[rows].sum(0), totals[rows].sum(0))),
         "baseline_f1": _f1(commonest, commonest + len(truth)) / len(wanted_of),
-        "per_class": _per_class(names, np.searchsorted(names, truth), np.searchsorted(names, guess)),
+        "per_class": _per_class(truth, guess),
         "confusion": _confusion(truth, guess),
     }
 
@@ -236,16 +234,13 @@ def _macro_f1(hits: np.ndarray, wanted_and_given: np.ndarray) -> float:
     return float((2 * hits[occur] / wanted_and_given[occur]).mean()) if occur.any() else 0.0
 
 
-def _of_counts(hits: int, wanted: int, given: int) -> Metrics:
+def of_counts(hits: int, wanted: int, given: int) -> Metrics:
+    """One class's scores."""
     shares = {"precision": hits / max(1, given), "recall": hits / max(1, wanted), "f1": _f1(hits, wanted + given)}
     return shares | {"support": wanted}
 
 
-def _per_class(names: Sequence[str], truth: np.ndarray, guess: np.ndarray) -> Metrics:
-    from sklearn.metrics import precision_recall_fscore_support
-
-    columns = precision_recall_fscore_support(truth, guess, labels=range(len(names)), zero_division=0)
-    return {
-        name: {"precision": float(precision), "recall": float(recall), "f1": float(f1), "support": int(support)}
-        for name, precision, recall, f1, support in zip(names, *columns, strict=True)
-    }
+def _per_class(truths: Sequence[str], guesses: Sequence[str]) -> Metrics:
+    wanted, given = Counter(truths), Counter(guesses)
+    hits = Counter(truth for truth, guess in zip(truths, guesses, strict=True) if truth == guess)
+    return {name: of_counts(hits[name], wanted[name], given[name]) for name in sorted(wanted | given)}

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 from stillhouse.data.words import rouge_l, words
+from stillhouse.tasks.heads.scores import of_counts
 
 UNDEFINED = "undefined"  # as the value of a field, it is neither learnt nor scored
 OTHER = "(other)"  # an answer that names no class, or several
@@ -46,10 +47,7 @@ def score_tasks(
     closed = [metrics for metrics in scored.values() if metrics["score"] != "text"] or list(scored.values())
     counts = [metrics["examples"] for metrics in closed]
     overall = {name: fmean([metrics[name] for metrics in closed], counts) for name in ("accuracy", "majority_accuracy")}
-    for name in AVERAGED:
-        if values := [metrics[name] for metrics in scored.values() if name in metrics]:
-            overall[name] = fmean(values)
-    return overall | named
+    return overall | _averaged(scored.values()) | named
 
 
 def kind_of(references: Sequence[str]) -> str:
@@ -161,10 +159,12 @@ def _fields(references: Sequence[str], answers: Sequence[Answer]) -> Metrics:
         "accuracy": sum(right.values()) / len(references),
         "majority_accuracy": sum(usual.values()) / len(references),
     }
-    for name in AVERAGED:
-        if values := [field[name] for field in fields.values() if name in field]:
-            metrics[name] = fmean(values)
-    return metrics | {"fields": fields}
+    return metrics | _averaged(fields.values()) | {"fields": fields}
+
+
+def _averaged(parts: Collection[Metrics]) -> Metrics:
+    found = {name: [part[name] for part in parts if name in part] for name in AVERAGED}
+    return {name: fmean(values) for name, values in found.items() if values}
 
 
 def _field_kind(values: Sequence[str]) -> str:
@@ -218,12 +218,7 @@ def _counted(truths: Sequence[str], said: Sequence[str]) -> Metrics:
         for names in ({truth for truth, _ in pairs}, {name for pair in pairs for name in pair})
     )
     per_class = {
-        shown[name]: {
-            "precision": hits[name] / max(1, claimed[name]),
-            "recall": hits[name] / support[name],
-            "f1": 2 * hits[name] / (support[name] + claimed[name]),
-            "support": support[name],
-        }
+        shown[name]: of_counts(hits[name], support[name], claimed[name])
         for name in sorted(ranked[:MOST_CLASSES])
         if name != OTHER
     }
