@@ -34,8 +34,6 @@ class DirectAnswers(Protocol):
 class FitsHead(Protocol):
     """The head's last layer is set from the frozen model's features before the first step."""
 
-    def last_layer(self, model: Any) -> Any: ...
-
     def examples_to_fit(self, train: Examples) -> list[Example]: ...
 
     def fit_head(

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from stillhouse.batch import Batch
 from stillhouse.data.example import Example
-from stillhouse.models.head import Head
+from stillhouse.models.head import Head, HeadHook
 from stillhouse.tasks.protocols import FitsHead
 from stillhouse.terminal import progress
 from stillhouse.training.trainer import Trainer
@@ -16,7 +16,7 @@ ROUND = 256  # examples that are collated at a time
 def start_head(trainer: Trainer) -> None:
     """Through the engine, so that the ranks share the rows, and a sharded model need not fit in one place."""
     task, engine, hook = trainer.task, trainer.engine, trainer.objective.hook
-    if not isinstance(task, FitsHead) or not (layer := task.last_layer(trainer.objective.model)).weight.requires_grad:
+    if not (isinstance(task, FitsHead) and isinstance(hook, HeadHook) and hook.layer.weight.requires_grad):
         return
     wanted = sorted(task.examples_to_fit(trainer.splits.train), key=lambda example: example.size)
     parts: list[tuple[list[Example], Tensor, Tensor | None]] = []
@@ -30,7 +30,7 @@ def start_head(trainer: Trainer) -> None:
     examples = [example for some, _, _ in parts for example in some]
     features = torch.cat([torch.zeros(0, hook.width), *(rows for _, rows, _ in parts)])
     logits = [one for _, _, one in parts if one is not None]
-    weights = [weight for weight in (layer.weight, layer.bias) if weight is not None]
+    weights = [weight for weight in (hook.layer.weight, hook.layer.bias) if weight is not None]
     weight, *bias = (engine.whole(one).float().cpu() for one in weights)
     head = Head(weight, bias[0] if bias else None)
     fitted = trainer.world.lead(lambda: task.fit_head(examples, features, torch.cat(logits) if logits else None, head))

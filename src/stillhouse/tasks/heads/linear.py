@@ -112,9 +112,6 @@ class LinearHeadTask(HeadTask):
             )
         return wanted
 
-    def last_layer(self, model: Any) -> Any:
-        return classifier.output_layer(model)
-
     def examples_to_fit(self, train: Examples) -> list[Example]:
         """Those that a new head is fitted to: labelled ones first, and a few of each class in any case."""
         if self.keeps_head or self.student.random or self.recipe.head.init == "random":

@@ -168,5 +168,4 @@ class Predictor:
 
     def _logits(self, rows: Sequence[np.ndarray], positions: np.ndarray) -> Tensor:
         """[positions, vocab], on the CPU. Positions count along the rows laid end to end."""
-        hidden, head = self.hook(self._inputs(rows))[0][torch.from_numpy(positions)], self.hook.head()
-        return head.finish(torch.nn.functional.linear(hidden, head.weight, head.bias)).cpu()
+        return self.hook.logits(self._inputs(rows), torch.from_numpy(positions)).cpu()
