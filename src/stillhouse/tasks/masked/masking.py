@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from stillhouse.data.example import Example
 from stillhouse.tasks.masked.alphabet import Alphabet
@@ -54,10 +55,7 @@ class Masker:
 
 def padded(rows: Sequence[np.ndarray], filler: int) -> Tensor:
     """[rows, longest], padded on the right."""
-    table = np.full((len(rows), max(map(len, rows))), filler, np.int64)
-    for number, row in enumerate(rows):
-        table[number, : len(row)] = row
-    return torch.from_numpy(table)
+    return pad_sequence([torch.tensor(row, dtype=torch.long) for row in rows], batch_first=True, padding_value=filler)
 
 
 def model_inputs(rows: Sequence[np.ndarray], pad: int) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """Decodes recordings to mono samples at the model's rate, with the FFmpeg that PyAV's wheel holds."""
 
 import io
+import math
 from collections.abc import Iterable, Iterator
 from itertools import chain, groupby
 from typing import Any
@@ -22,14 +23,9 @@ def read_audio(
     media: Media, rate: int, offset: float = 0.0, seconds: float | None = None, channel: int | None = None
 ) -> np.ndarray:
     """[samples] float32: at most `seconds` of the recording, from `offset` on."""
-    limit = None if seconds is None else round(seconds * rate)
-    parts, length = [np.zeros(0, np.float32)], 0
-    for part in stream_audio(media, rate, offset, channel):
-        parts.append(part)
-        length += len(part)
-        if limit is not None and length >= limit:
-            break
-    return np.concatenate(parts)[:limit]
+    limit = math.inf if seconds is None else round(seconds * rate)
+    parts = first_samples(stream_audio(media, rate, offset, channel), limit)
+    return np.concatenate([np.zeros(0, np.float32), *parts])
 
 
 def first_samples(parts: Iterator[np.ndarray], samples: float) -> Iterator[np.ndarray]:
