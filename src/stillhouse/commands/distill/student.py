@@ -43,7 +43,7 @@ class Student:
 
     def prepare(self) -> None:
         stage = self.ledger.stage
-        self.teacher.drop_checkpoints()
+        remove(self.teacher.folder / "teacher" / "checkpoints")
         if not self.job.student:
             stage("shrunk", self._shrink)
         self.pace = stage("pace", lambda: pace_of(self._recipe("run")))

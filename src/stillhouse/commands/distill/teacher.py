@@ -18,7 +18,6 @@ from stillhouse.distilling.plan import EPOCHS, WEAK, Plan, parameters_of
 from stillhouse.distilling.rows import write_rows
 from stillhouse.distilling.verdict import quality
 from stillhouse.errors import InputError, StillhouseError
-from stillhouse.run.files import remove
 from stillhouse.tasks.inputs import Verbatim
 
 log = logging.getLogger(__name__)
@@ -188,9 +187,6 @@ class Teacher:
         rows = ({"sentence1": texts[a], "sentence2": texts[b], "score": float(cosines[a, b])} for a, b in pairs)
         write_rows(rows, self.folder / "labelled" / "test.jsonl")
         return "labelled/test.jsonl"
-
-    def drop_checkpoints(self) -> None:
-        remove(self.folder / "teacher" / "checkpoints")
 
 
 def _for_classifier(row: dict[str, Any]) -> dict[str, Any]:
