@@ -204,6 +204,21 @@ class Task(ABC):
         return length
 
 
+class TaskWithEncoder(Task):
+    """Leaves the rows to its `encoder`, an object with these three methods."""
+
+    encoder: Any
+
+    def fingerprint(self) -> Any:
+        return [self.name, self.encoder.fingerprint()]
+
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
+        return self.encoder.encode(records, task)
+
+    def notices(self) -> list[str]:
+        return self.encoder.notices()
+
+
 def vocabulary_size(source: ModelSource) -> int:
     return source.config.get_text_config(decoder=True).vocab_size
 

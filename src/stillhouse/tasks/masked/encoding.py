@@ -56,7 +56,7 @@ class MaskedEncoder:
     def reads(self, name: str) -> bool:
         return name in (*SEQUENCES, *REGIONS, "cds_start", "cds_end", "id", "description")
 
-    def encode(self, records: Iterable[Record]) -> Iterator[Example | Problem]:
+    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
         self.tally.clear()
         for record in records:
             try:

@@ -14,7 +14,6 @@ from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoModelForMaskedLM, Auto
 from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
 from stillhouse.data.example import Example
-from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
@@ -24,7 +23,7 @@ from stillhouse.models.loading import ModelSource
 from stillhouse.models.rna import mrna2vec
 from stillhouse.models.rna.config import RnaConfig
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks.base import Task, same_but_for_rounding
+from stillhouse.tasks.base import TaskWithEncoder, same_but_for_rounding
 from stillhouse.tasks.masked.alphabet import Alphabet
 from stillhouse.tasks.masked.codons import CodonEmbeddings
 from stillhouse.tasks.masked.encoding import REGIONS, MaskedEncoder
@@ -39,7 +38,7 @@ EXPERT_SETTINGS = ("num_experts", "num_experts_per_tok", "router_aux_loss_coef")
 ROBERTA_KIN = ("roberta", "camembert", "data2vec-text", "esm", "ibert", "longformer", "luke", "xmod")
 
 
-class Masked(Task):
+class Masked(TaskWithEncoder):
     name = "masked"
     auto_class = AutoModelForMaskedLM
     not_cacheable = "masks are drawn anew each epoch"
@@ -66,7 +65,7 @@ class Masked(Task):
         self.teacher_limit = self._teacher_limit()
         room = self._room()
         self._check_keys(room)
-        self.encoder = MaskedEncoder(self.alphabet, self.recipe, room, self.in_codons)
+        self.encoder: MaskedEncoder = MaskedEncoder(self.alphabet, self.recipe, room, self.in_codons)
         self.tally, self.reads = self.encoder.tally, self.encoder.reads
         replacements = self.alphabet.targets[self.alphabet.targets < student.config.vocab_size]
         if teacher:
@@ -174,15 +173,6 @@ class Masked(Task):
 
     def open(self, spec: str, key: str, split: str) -> Source:
         return self.encoder.open(spec, key, split)
-
-    def fingerprint(self) -> Any:
-        return [self.name, self.encoder.fingerprint()]
-
-    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        return self.encoder.encode(records)
-
-    def notices(self) -> list[str]:
-        return self.encoder.notices()
 
     def review(self, splits: Splits) -> None:
         """Takes the validation sets' sequences out of training."""

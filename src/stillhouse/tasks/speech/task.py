@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -22,14 +22,14 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.columns import AUDIO, CUES
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
-from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.records import UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks.base import Task, vocabulary_size
+from stillhouse.tasks.base import TaskWithEncoder, vocabulary_size
 from stillhouse.tasks.speech import subtitles
 from stillhouse.tasks.speech.aligning import Aligner
 from stillhouse.tasks.speech.attention import attend_by_head
@@ -61,7 +61,7 @@ SWITCHED_OFF = {
 }
 
 
-class Speech(Task):
+class Speech(TaskWithEncoder):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
     fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "channel", "task", "difficulty")
@@ -76,6 +76,7 @@ class Speech(Task):
         "model.freeze": ["embed_tokens"],  # a few thousand words cannot improve it
     }
     not_cacheable = None  # SpecAugment is for the student alone
+    encoder: SpeechEncoder
     frozen_encoder: FrozenAudioEncoder
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
@@ -235,15 +236,6 @@ class Speech(Task):
         rows = CuedSource(open_corpus(spec, key, split, needs_text), window, self.recipe.speech.join_cues)
         source = MediaSource(rows, [*AUDIO, *CUES, *self.recipe.data.columns.values()], SUBFOLDERS)
         return source if split == "train" else ScoredSource(source)
-
-    def fingerprint(self) -> Any:
-        return [self.name, self.encoder.fingerprint()]
-
-    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        return self.encoder.encode(records, task)
-
-    def notices(self) -> list[str]:
-        return self.encoder.notices()
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         clips = self._clips(examples)

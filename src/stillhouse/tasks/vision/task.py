@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,12 +16,11 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.columns import IMAGES, VIDEOS
 from stillhouse.data.example import Example
 from stillhouse.data.media import MediaSource
-from stillhouse.data.records import Problem, Record
 from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits, warn_of_overlap
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource, explained
-from stillhouse.tasks.base import Task, sees_images
+from stillhouse.tasks.base import TaskWithEncoder, sees_images
 from stillhouse.tasks.text.generation import stop_tokens
 from stillhouse.tasks.text.packing import padded
 from stillhouse.tasks.vision.answering import answer
@@ -41,7 +40,7 @@ TOWER = "vision_tower"  # in `model.freeze`, it stands for whatever the model ca
 PIXELS, TILED_PIXELS = 512**2, 1024**2
 
 
-class VisionLanguage(Task):
+class VisionLanguage(TaskWithEncoder):
     name = "vision"
     auto_class = AutoModelForImageTextToText
     fields = (
@@ -86,7 +85,7 @@ class VisionLanguage(Task):
             {"model": self.processor, "teacher": self.teacher_processor or self.processor}
         )
         max_length = self.limit_length(2048)
-        self.encoder = VisionEncoder(self.processor, self.recipe, max_length, pixels)
+        self.encoder: VisionEncoder = VisionEncoder(self.processor, self.recipe, max_length, pixels)
         self.tally, self.reads = self.encoder.tally, self.encoder.reads
         blank = self.tokenizer(self.processor.text_for(PROBE), add_special_tokens=False)["input_ids"]
         if getattr(student.config, "image_token_id", None) not in blank:
@@ -137,15 +136,6 @@ class VisionLanguage(Task):
         rows = ListCells(super().open(spec, key, split), [*LISTS, *(theirs[name] for name in LISTS if name in theirs)])
         named, videos = [*IMAGES, *VIDEOS, *TURNS, "name", *theirs.values()], [*VIDEOS, theirs.get("video", "video")]
         return MediaSource(rows, named, self.encoder.reader.folders, videos)
-
-    def fingerprint(self) -> Any:
-        return [self.name, self.encoder.fingerprint()]
-
-    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        return self.encoder.encode(records, task)
-
-    def notices(self) -> list[str]:
-        return self.encoder.notices()
 
     def review(self, splits: Splits) -> None:
         if splits.train and not self.recipe.data.group_by:
