@@ -8,7 +8,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-from stillhouse.config.loading import flatten, load_training_recipe
+from stillhouse.config.loading import assign, flatten, load_training_recipe
 from stillhouse.config.schema import Recipe
 from stillhouse.decoding import read_settings
 from stillhouse.errors import InputError
@@ -229,9 +229,5 @@ def deepspeed_config(recipe: Recipe) -> dict[str, Any]:
 def _nested(flat: dict[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():
-        *parents, last = key.split(".")
-        branch = tree
-        for parent in parents:
-            branch = branch.setdefault(parent, {})
-        branch[last] = value
+        assign(tree, key, value)
     return tree

@@ -34,10 +34,10 @@ def load_recipe(recipe: RecipeLike = None, overrides: Overrides = ()) -> Recipe:
     elif isinstance(recipe, str | Path):
         recipe, places = _read(Path(recipe))
     for key, value in (recipe or {}).items():
-        _assign(tree, str(key), value)
+        assign(tree, str(key), value)
     _forget_replaced_models(tree, flat_overrides(overrides))
     for key, value in overrides.items() if isinstance(overrides, Mapping) else map(_split, overrides):
-        _assign(tree, key, value)
+        assign(tree, key, value)
         places = {name: place for name, place in places.items() if not f"{name}.".startswith(f"{key}.")}
     tree.setdefault("model", {})
     _refuse_credentials(tree, places)
@@ -165,7 +165,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, str]]:
             raise InputError(f"{path}: a key is nested more than {syntax.MAX_NESTING} levels deep.")
         branch: dict[str, Any] = {}
         if value is not None or key not in Recipe.model_fields:  # a section whose keys are all commented out
-            _assign(branch, key, value)
+            assign(branch, key, value)
         join(tree, branch, "", places.get(key, f"{path}: "))
     return tree, places
 
@@ -194,7 +194,7 @@ def _split(override: str) -> tuple[str, Any]:
     return key, syntax.read_value(text, key)
 
 
-def _assign(tree: dict[str, Any], key: str, value: Any) -> None:
+def assign(tree: dict[str, Any], key: str, value: Any) -> None:
     *parents, last = key.split(".")
     if parents[:1] == ["teachers"]:
         _number_teachers(tree)

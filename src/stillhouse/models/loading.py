@@ -52,12 +52,15 @@ class ModelSource:
     quantize: int | None = None  # the bits in which its frozen linear layers are held
     trains: bool = False  # it is the student of a training run
 
+    def holder_of(self, *files: str) -> str:
+        """An adapter's own files win: it may have another chat template than its base, for one."""
+        return self.adapter if self.adapter and any(optional_file(self.adapter, file) for file in files) else self.base
+
     def processor(self, auto_class: Any) -> Any:
-        """The tokenizer or processor. An adapter's own wins: it may have another chat template than its base."""
+        """The tokenizer or processor."""
         if self.base in PRESETS:
             return PRESETS[self.base][1](self.config)
-        files = ("tokenizer_config.json", "processor_config.json")
-        name = self.adapter if self.adapter and any(optional_file(self.adapter, file) for file in files) else self.base
+        name = self.holder_of("tokenizer_config.json", "processor_config.json")
         with explained(f"{self.key}.name", f"the tokenizer of {name}"):
             processor = auto_class.from_pretrained(
                 name, revision=revision_of(name), trust_remote_code=self.trust_remote_code

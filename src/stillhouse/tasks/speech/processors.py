@@ -23,10 +23,8 @@ class Processors:
     @classmethod
     def of(cls, source: ModelSource) -> "Processors":
         tokenizer, config, where = source.processor(AutoTokenizer), source.config, f"{source.key}.name: {source.base}"
-        names = ("preprocessor_config.json", "processor_config.json")
-        own = source.adapter and any(optional_file(source.adapter, name) for name in names)
+        name = source.holder_of("preprocessor_config.json", "processor_config.json")
         with explained(f"{source.key}.name", f"the feature extractor of {source.base}"):
-            name = source.adapter if own else source.base
             extractor = AutoFeatureExtractor.from_pretrained(
                 name, revision=revision_of(name), trust_remote_code=source.trust_remote_code
             )
@@ -47,7 +45,5 @@ class Processors:
 def _generation(source: ModelSource) -> Any:
     """Read apart from the weights: it says whether the model is multilingual, and random weights need it too."""
     with explained(f"{source.key}.name", f"the generation settings of {source.base}"):
-        names = [
-            name for name in (source.adapter, source.base) if name and optional_file(name, "generation_config.json")
-        ]
-        return GenerationConfig.from_pretrained(names[0], revision=revision_of(names[0])) if names else None
+        name = source.holder_of(file := "generation_config.json")
+        return GenerationConfig.from_pretrained(name, revision=revision_of(name)) if optional_file(name, file) else None

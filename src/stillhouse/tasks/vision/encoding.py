@@ -23,6 +23,7 @@ from stillhouse.data.media import fetch, reference
 from stillhouse.data.records import Problem, Record, Tally, UnusableRow, task_name
 from stillhouse.errors import InputError
 from stillhouse.tasks.text.encoding import TextEncoder
+from stillhouse.tasks.text.questions import put_first
 from stillhouse.tasks.text.tokenizing import Tokenized
 from stillhouse.tasks.vision import boxes, driving
 from stillhouse.tasks.vision.frames import Frame, Size, Video, decode, fitted, load, thinned
@@ -112,8 +113,7 @@ class VisionEncoder:
         opening = next((message for message in row.chat.messages if message["role"] == "user"), row.chat.messages[0])
         question = opening["content"]
         if prompt:
-            shown = len(question) - len(question.lstrip(SLOT))
-            opening["content"] = question[:shown] + f"{prompt}\n\n{question[shown:]}".strip()
+            put_first(row.chat.messages, prompt)
         self.tally.counts[f"task {task}"] += 1
         self.tally.counts["sees"] += bool(row.slots)
 
