@@ -74,7 +74,7 @@ def test_decoding_equals_the_librarys_with_each_rows_own_prompt(tmp_path, multil
     examples = whisper.encode(speech, tmp_path, *({"text": "a"} | prompt for prompt in prompts))
     model, features = WhisperForConditionalGeneration.from_pretrained(name), speech.collate(examples[:1], None)
     theirs = [model.generate(features.inputs["input_features"], **prompt)[0].tolist() for prompt in prompts]
-    speech.text = lambda tokens: tokens
+    speech.processors.text = lambda tokens: tokens
     with torch.no_grad():
         ours = speech.generate(model, examples)
     assert ours == [row[: len(own)] for row, own in zip(theirs, ours, strict=True)]
