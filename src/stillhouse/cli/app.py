@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -45,3 +45,9 @@ def importing_torch() -> Iterator[None]:
         if is_first:
             gc.freeze()
         gc.enable()
+
+
+def for_api(context: typer.Context) -> dict[str, Any]:
+    """A command's arguments, for the Python function that takes them under the same names."""
+    arguments = {name: value for name, value in context.params.items() if name != "as_json"}
+    return arguments | {"overrides": arguments["overrides"] or ()}

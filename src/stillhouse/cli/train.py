@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+import stillhouse
 from stillhouse.cli.app import AsJson, Words, app, importing_torch, leads
 
 
@@ -46,9 +47,7 @@ def train(words: Words = None) -> None:
     """
     from stillhouse.commands.ranks import launch, needs_launch
     from stillhouse.config.flags import recipe_from_words
-    from stillhouse.terminal import show_notices
 
-    show_notices()
     recipe = recipe_from_words(words or [])
     if needs_launch(recipe):  # here too, so that the process which only waits does not hold torch
         launch(recipe)
@@ -73,9 +72,7 @@ def cache(
     --list and --clear need no arguments, unless cache.dir is set.
     """
     from stillhouse.config.flags import recipe_from_words
-    from stillhouse.terminal import show_notices
 
-    show_notices()
     if show or clear:
         from stillhouse.commands import cache_upkeep
 
@@ -84,11 +81,7 @@ def cache(
         found = cache_upkeep.listing(settings) | freed
         print(json.dumps(found) if as_json else "\n".join(_cache_lines(found)))
         return
-    recipe = recipe_from_words(words or [], output="unused")
-
-    from stillhouse.commands.cache import cache
-
-    filled = cache(recipe)
+    filled = stillhouse.cache(recipe_from_words(words or [], output="unused"))
     if as_json and leads():
         print(json.dumps(filled))
 

@@ -5,7 +5,7 @@ import hashlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +13,7 @@ from stillhouse.data.columns import renamed
 from stillhouse.data.media import Media, reference
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import NOT_DATA, _in_order, _split_of
+from stillhouse.data.sources import NOT_DATA, _in_order, _split_of, _walk
 from stillhouse.errors import InputError
 from stillhouse.tasks.inputs import by_line
 from stillhouse.tasks.labeller import Question, QuestionReader, with_media
@@ -59,6 +59,20 @@ class Inputs:
         yield from by_line(self.source, self.reader.fields_of) if self.source else ()
 
 
+def check_problems(key: str, problems: Sequence[Problem], rows: int, max_unusable: float) -> str:
+    """Refuses data without rows, or with too many unusable ones. Otherwise returns a sentence on those, if any."""
+    if not rows:
+        raise InputError(f"{key} has no rows. Check the file.")
+    if not problems:
+        return ""
+    count, first = len(problems), problems[0]
+    found = f"{key}: {count:,} of {rows:,} rows are unusable, such as {first.file}, line {first.line}: {first.reason}."
+    if count == rows or count > max_unusable * rows:
+        allow = ", or raise data.max_unusable" if count < rows else ""
+        raise InputError(f"{found}\nFix them, or name their fields with data.columns{allow}.")
+    return found
+
+
 def _media_files(spec: str, reader: QuestionReader) -> list[Path]:
     """Empty if the spec names rows instead."""
     if not reader.suffixes or not spec.strip():
@@ -83,12 +97,3 @@ def _media_files(spec: str, reader: QuestionReader) -> list[Path]:
     if files and (others := sorted({*found} - {*files}, key=lambda file: (not reader_for(file), file))):
         log.info(f"DATA: {len(files):,} files are inputs. Files of other kinds are not read, such as {others[0]}.")
     return files
-
-
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    seen.add(folder.resolve())  # links are followed, and may form a loop
-    for path in sorted(folder.iterdir()):
-        if not path.is_dir():
-            yield path
-        elif not NOT_DATA.fullmatch(path.name) and path.resolve() not in seen:
-            yield from _walk(path, seen)

@@ -3,8 +3,6 @@
 import json
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +16,8 @@ from stillhouse.distilling.job import Keys
 from stillhouse.distilling.ledger import Ledger
 from stillhouse.distilling.plan import EPOCHS, Plan
 from stillhouse.errors import InputError, Interrupted, StillhouseError
-from stillhouse.run.files import remove, replacing
+from stillhouse.run.files import remove, write_text
+from stillhouse.terminal import silenced
 from stillhouse.training.metadata import METADATA_FILE
 
 log = logging.getLogger(__name__)
@@ -44,7 +43,7 @@ class Student:
 
     def prepare(self) -> None:
         stage = self.ledger.stage
-        self.teacher.drop_checkpoints()
+        remove(self.teacher.folder / "teacher" / "checkpoints")
         if not self.job.student:
             stage("shrunk", self._shrink)
         self.pace = stage("pace", lambda: pace_of(self._recipe("run")))
@@ -132,7 +131,7 @@ class Student:
         recipe = {key: value for key, value in self._recipe(f"trial-{lr:g}").items() if not key.startswith("track.")}
         recipe |= {"optim.lr": lr, "train.eval_every": steps, "track.samples": 0, "optim.warmup": 0.2}
         try:
-            with _quiet():
+            with silenced():  # its notices repeat the run's, and its advice on the learning rate is not for the user
                 after = train(with_steps(recipe, steps)).after["validation"]
         except StillhouseError as error:
             if isinstance(error, InputError | Interrupted) or "optim.lr" not in str(error):
@@ -167,17 +166,4 @@ class Student:
         # The rows were trained on under our names, and `predict` is given files with the user's.
         columns = {f"data.columns.{ours}": theirs for ours, theirs in self.job.recipe.data.columns.items()}
         metadata = json.loads((file := self.model / METADATA_FILE).read_bytes())
-        with replacing(file) as aside:
-            aside.write_text(json.dumps(metadata | {"settings": metadata["settings"] | columns}), encoding="utf-8")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """A trial's notices repeat those of the run, and its advice on the learning rate is not for the user."""
-    logger = logging.getLogger("stillhouse")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+        write_text(file, json.dumps(metadata | {"settings": metadata["settings"] | columns}))

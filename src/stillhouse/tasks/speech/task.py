@@ -5,7 +5,7 @@ import logging
 import math
 import os
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
@@ -22,14 +22,14 @@ from stillhouse.config.schema import Recipe
 from stillhouse.data.columns import AUDIO, CUES
 from stillhouse.data.example import Example, group_of
 from stillhouse.data.media import MediaSource
-from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.records import UnusableRow
 from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits
 from stillhouse.data.store import Examples
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.vocabulary import Match
-from stillhouse.tasks.base import Task, vocabulary_size
+from stillhouse.tasks.base import TaskWithEncoder, vocabulary_size
 from stillhouse.tasks.speech import subtitles
 from stillhouse.tasks.speech.aligning import Aligner
 from stillhouse.tasks.speech.attention import attend_by_head
@@ -61,7 +61,7 @@ SWITCHED_OFF = {
 }
 
 
-class Speech(Task):
+class Speech(TaskWithEncoder):
     name = "speech"
     auto_class = AutoModelForSpeechSeq2Seq
     fields = ("audio", "text", "translation", "language", "offset", "duration", "end", "channel", "task", "difficulty")
@@ -76,6 +76,7 @@ class Speech(Task):
         "model.freeze": ["embed_tokens"],  # a few thousand words cannot improve it
     }
     not_cacheable = None  # SpecAugment is for the student alone
+    encoder: SpeechEncoder
     frozen_encoder: FrozenAudioEncoder
 
     def __init__(self, recipe: Recipe, student: ModelSource, teacher: ModelSource | None) -> None:
@@ -230,20 +231,11 @@ class Speech(Task):
             rate, window = self.extractor.sampling_rate, self.extractor.n_samples
             splits.train = LongFormExamples.of_form(LongForm(splits.train, self.recipe, self.prompts, rate, window))
 
-    def open(self, spec: str, key: str, split: str) -> Source:
+    def open(self, spec: str, key: str, split: str, needs_text: bool = True) -> Source:
         window = self.extractor.n_samples / self.extractor.sampling_rate
-        rows = CuedSource(open_corpus(spec, key, split), window, self.recipe.speech.join_cues)
+        rows = CuedSource(open_corpus(spec, key, split, needs_text), window, self.recipe.speech.join_cues)
         source = MediaSource(rows, [*AUDIO, *CUES, *self.recipe.data.columns.values()], SUBFOLDERS)
         return source if split == "train" else ScoredSource(source)
-
-    def fingerprint(self) -> Any:
-        return [self.name, self.encoder.fingerprint()]
-
-    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        return self.encoder.encode(records, task)
-
-    def notices(self) -> list[str]:
-        return self.encoder.notices()
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         clips = self._clips(examples)
@@ -280,7 +272,7 @@ class Speech(Task):
             heard = listen(model, log_mel(self.extractor, self._clips(examples)))
         starts = [self.prompts(example.details["language"], example.details["goal"]) for example in examples]
         most = (self.recipe.data.max_length or 0) - len(starts[0])
-        return [self.text(reply.content) for reply in transcribe(model, heard, starts, self.prompts, most)]
+        return [self.processors.text(reply.content) for reply in transcribe(model, heard, starts, self.prompts, most)]
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
         return self.scorer(examples, answers)
@@ -327,6 +319,3 @@ class Speech(Task):
                     "Put it back, and run the command again."
                 ) from None
         return clips
-
-    def text(self, tokens: list[int]) -> str:
-        return self.processors.text(tokens)
