@@ -144,6 +144,9 @@ class Examples:
             number -= len(store)
         raise IndexError(position)
 
+    def __iter__(self) -> Iterator[Example]:
+        return map(self.__getitem__, range(len(self)))
+
     def where(self, keep: np.ndarray) -> "Examples":
         return Examples(self.stores, self.numbers[keep])
 

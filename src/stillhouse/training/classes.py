@@ -47,7 +47,7 @@ def check_classes(recipe: Recipe, tokenizer: Any, examples: Examples) -> None:
 
 def _unseen(classes: Mapping[str, float], rows: Examples, tokenizer: Any) -> list[str]:
     unseen = set(classes)
-    for example in (rows[number] for number in range(len(rows))):
+    for example in rows:
         if not unseen:
             break
         places = np.flatnonzero(example.supervised)

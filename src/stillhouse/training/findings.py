@@ -132,7 +132,7 @@ class Finder:
             found |= self._try(task, model, {name: list(map(translated, rows)) for name, rows in self.chosen.items()})
             if task.scores:
                 splits = self.splits.validation.items()
-                rows = {name: [translated(examples[n]) for n in range(len(examples))] for name, examples in splits}
+                rows = {name: list(map(translated, examples)) for name, examples in splits}
                 found["scores"] = {name: self._score(task, model, name, rows[name]) for name in rows}
             return found
 

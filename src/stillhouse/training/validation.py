@@ -66,12 +66,12 @@ def validate(
         metrics |= scores
         if on_answers:
             on_answers(*scored)
-    if isinstance(task, CountsBytes) and (size := task.target_bytes(examples[n] for n in range(len(examples)))):
+    if isinstance(task, CountsBytes) and (size := task.target_bytes(examples)):
         for model in ("", "teacher_"):  # unlike the loss, it compares across tokenizers
             if f"{model}loss" in metrics:
                 metrics[f"{model}bits_per_byte"] = metrics[f"{model}loss"] * metrics["tokens"] / size / math.log(2)
     if isinstance(task, Baselines):
-        metrics |= task.baselines(examples[number] for number in range(len(examples)))
+        metrics |= task.baselines(examples)
     return metrics
 
 

@@ -232,7 +232,7 @@ class HeadTask(Task):
 
     def labels_of(self, examples: Examples) -> list[Any]:
         """Each example's label, or None."""
-        return examples.remember("labels", lambda: [examples[n].details.get("label") for n in range(len(examples))])
+        return examples.remember("labels", lambda: [example.details.get("label") for example in examples])
 
     def labelled(self, examples: Examples) -> np.ndarray:
         return np.array([label is not None for label in self.labels_of(examples)], bool)

@@ -113,7 +113,7 @@ class Classify(ClassTask):
         if self.multi_label and self.recipe.loss.divergence != "forward_kl":
             raise InputError("loss.divergence: with several labels a row, only forward_kl is offered. Remove the key.")
         self.derive({"head.multi_label": self.multi_label})
-        self._soft = train.remember("soft", lambda: any("probabilities" in train[n].details for n in range(len(train))))
+        self._soft = train.remember("soft", lambda: any("probabilities" in one.details for one in train))
 
     def _report_conflicts(self, train: Examples) -> None:
         first: dict[int, tuple[int, list[str]]] = {}

@@ -23,7 +23,7 @@ from stillhouse.models.head import Hook
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.saved_head import saved_embedding
 from stillhouse.models.vocabulary import Match, identity_match
-from stillhouse.tasks.heads import cells
+from stillhouse.tasks.heads import cells, scores
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.heads.hooks import EmbeddingHook
@@ -160,8 +160,6 @@ class Embed(HeadTask):
         return RELEVANT if example.details.get("label") == RELEVANT else super().reference(example)
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
-        from stillhouse.tasks.heads import scores  # scikit-learn takes a second to import
-
         metrics: dict[str, Any] = {}
         labels = [example.details.get("label") for example in examples]
         if scored := [number for number, label in enumerate(labels) if isinstance(label, float)]:

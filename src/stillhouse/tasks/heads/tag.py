@@ -20,7 +20,7 @@ from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.head import Head
 from stillhouse.models.saved_head import saved_keys
-from stillhouse.tasks.heads import cells, words
+from stillhouse.tasks.heads import cells, scores, words
 from stillhouse.tasks.heads.classes import ClassTask
 from stillhouse.tasks.heads.columns import Columns
 from stillhouse.tasks.heads.preprocessors import Details
@@ -194,8 +194,6 @@ class Tag(ClassTask):
         return self._marked(example, self.names_in(example.details["label"])) if "label" in example.details else ""
 
     def score(self, examples: Sequence[Example], answers: Sequence[Any]) -> dict[str, Any]:
-        from stillhouse.tasks.heads import scores  # scikit-learn takes a second to import
-
         if "label" not in examples[0].details:
             return {}
         truths = [self.names_in(example.details["label"]) for example in examples]

@@ -183,7 +183,7 @@ class Masked(TaskWithEncoder):
             return np.isin(hashes(splits.train), np.concatenate(list(map(hashes, splits.validation.values()))))
 
         def sequences(rows: Examples) -> np.ndarray:
-            return np.fromiter((rows[n].details["seed"][0] for n in range(len(rows))), np.uint64, len(rows))
+            return np.fromiter((row.details["seed"][0] for row in rows), np.uint64, len(rows))
 
         copies = np.zeros(len(splits.train), bool)
         if not self.recipe.data.group_by:

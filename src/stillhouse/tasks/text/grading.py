@@ -8,6 +8,7 @@ from typing import Any
 
 from stillhouse.config.text import TextSection
 from stillhouse.data.words import repetition, rouge_l, words
+from stillhouse.tasks.heads.scores import class_scores
 from stillhouse.tasks.text.formats import Message
 from stillhouse.tasks.text.structured import (
     INVALID,
@@ -122,8 +123,6 @@ class Grader:
         return matching_choice(text, list(self.classes.values())) or OTHER
 
     def _class_metrics(self, answers: Sequence[Answer]) -> dict[str, Any]:
-        from stillhouse.tasks.heads.scores import class_scores  # scikit-learn takes a second to import
-
         truths = [self._class_of(answer.reference) for answer in answers]
         said = [self._class_of(answer.text) for answer in answers]
         found = class_scores(truths, said, [1.0] * len(said))

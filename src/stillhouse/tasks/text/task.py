@@ -17,13 +17,12 @@ from stillhouse.batch import Batch
 from stillhouse.config.schema import Recipe
 from stillhouse.data.columns import CHAT
 from stillhouse.data.example import Example
-from stillhouse.data.records import Problem, Record
 from stillhouse.data.splits import Splits
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource
 from stillhouse.models.lora import stacked_experts
 from stillhouse.models.vocabulary import Match, identity_match, related
-from stillhouse.tasks.base import Task, same_but_for_rounding, sees_images, vocabulary_size
+from stillhouse.tasks.base import TaskWithEncoder, same_but_for_rounding, sees_images, vocabulary_size
 from stillhouse.tasks.text.alignment import Aligner, add_teacher, as_teachers
 from stillhouse.tasks.text.attention import GPU_MASK, NAME, attend_by_document, sees_whole
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE, TextEncoder
@@ -56,7 +55,7 @@ def _tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
-class Text(Task):
+class Text(TaskWithEncoder):
     name = "text"
     auto_class = AutoModelForCausalLM
     peft_task = "CAUSAL_LM"
@@ -167,12 +166,6 @@ class Text(Task):
 
     def fingerprint(self) -> Any:
         return [self.name, self.encoder.fingerprint(), bool(self.recipe.data.curriculum)]
-
-    def encode(self, records: Iterable[Record], task: str) -> Iterator[Example | Problem]:
-        return self.encoder.encode(records, task)
-
-    def notices(self) -> list[str]:
-        return self.encoder.notices()
 
     def review(self, splits: Splits) -> None:
         def has_chats() -> bool:
