@@ -12,6 +12,7 @@ from stillhouse.caching.digests import module_digest
 from stillhouse.caching.store import HEADER_BYTES, Entry, Shelf, digest
 from stillhouse.data.example import Example
 from stillhouse.engines import Engine
+from stillhouse.models.dropout import dropout_rates
 from stillhouse.models.loading import ModelSource
 from stillhouse.tasks.base import same_but_for_rounding
 from stillhouse.tasks.frozen_encoder import FrozenEncoder
@@ -96,10 +97,9 @@ def encoder_digest(encoder: FrozenEncoder, source: ModelSource, model: Any, dtyp
 def why_not_frozen(module: nn.Module) -> str | None:
     if any(weight.requires_grad for weight in module.parameters()):
         return "it trains"
+    if dropout_rates(module):
+        return "it has dropout"
     for part in module.modules():
-        rates = [value for name, value in vars(part).items() if "drop" in name and isinstance(value, float)]
-        if any(rates) or (isinstance(part, nn.Dropout) and part.p):
-            return "it has dropout"
         if getattr(part, "track_running_stats", False):
             return "its batch statistics change"
     return None

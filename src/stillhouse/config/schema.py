@@ -37,6 +37,8 @@ class Model(Section):
     """As `revision`, for an adapter on the hub."""
     freeze: Names | None = None
     """Modules that get neither training nor LoRA, such as `embed_tokens`."""
+    dropout: bool = True
+    """`false` trains without the model's own dropout. The saved configuration keeps its rates."""
     attention: Text | None = None
     """A transformers attention back end: `sdpa`, `eager`, `flash_attention_2`. Default: one that suits the model."""
     quantize: Literal[4, 8] | None = None

@@ -30,6 +30,7 @@ from stillhouse.errors import InputError
 from stillhouse.losses.divergences import make_divergence
 from stillhouse.losses.objective import Objective
 from stillhouse.losses.terms import term_named
+from stillhouse.models.dropout import turn_dropout_off
 from stillhouse.models.loading import ModelSource, check_quantizing, find_model, revisions, with_pinned_teachers
 from stillhouse.models.lora import make_trainable
 from stillhouse.models.quantized import count_weights
@@ -221,6 +222,8 @@ def _settle_distillation(run: RunSpec) -> None:
 def trainable_student(task: Task, engine_class: type[Engine]) -> Any:
     recipe, source = task.recipe, task.student
     model = task.load(source, engine_class.load_dtype(recipe, trains=not (recipe.lora or source.adapter)))
+    if not recipe.model.dropout:
+        turn_dropout_off(model)
     if recipe.train.gradient_checkpointing:
         if not model.supports_gradient_checkpointing:
             raise InputError(f"train.gradient_checkpointing: {type(model).__name__} lacks it. Remove the key.")

@@ -274,3 +274,13 @@ def test_check_shows_the_labels(bert, tmp_path):
     data = tiny.write_rows(tmp_path / "train.jsonl", classes(12))
     found = stillhouse.check({"model.name": bert, "data.train": data, "output": str(tmp_path / "run")})
     assert found["examples"][0]["spans"][-1]["text"] in tiny_heads.TOPICS
+
+
+def test_without_dropout_a_run_equals_one_whose_rates_are_zero_and_its_model_keeps_them(run):
+    def trained(output, rate, **keys):
+        rates = {"hidden_dropout_prob": rate, "attention_probs_dropout_prob": rate}
+        return run(classes(12), output, model__config=rates, **BRIEFLY, **keys)
+
+    off, zero, on = trained("off", 0.3, model__dropout=False), trained("zero", 0.0), trained("on", 0.3)
+    assert tiny.curve(off.output) == tiny.curve(zero.output) != tiny.curve(on.output)
+    assert json.loads((off.model / "config.json").read_text())["hidden_dropout_prob"] == 0.3

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -45,6 +45,7 @@ class Embed(HeadTask):
     fields = ("text", "text_pair", "label", "query", "passage", "negative", "task", "difficulty")
     scores = {"spearman": -1, "pearson": -1, "ndcg_10": -1, "recall_1": -1, "recall_10": -1}  # noqa: RUF012
     metric = "spearman"
+    pruned_defaults: ClassVar[dict[str, Any]] = {"model.dropout": False}  # its noise would undo the refit
 
     def __init__(self, recipe: Any, student: ModelSource, teacher: ModelSource | None) -> None:
         self.embedding = _embedding(student, recipe.head.pooling)
