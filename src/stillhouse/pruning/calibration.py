@@ -1,14 +1,18 @@
 """The examples that a teacher is pruned on: some to fit on, and a few others to measure damage on."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stillhouse.batch import Batch
 from stillhouse.data.example import Example
 from stillhouse.pruning.examples import length, rows_per_example
 from stillhouse.pruning.predictions import Predictor, fitted
+from stillhouse.pruning.sensitivity import neuron_weights
 from stillhouse.pruning.stack import Stack, states_of
 from stillhouse.pruning.stream import EncoderOutputs, Inputs, Stream
 from stillhouse.pruning.survey import Survey
@@ -18,20 +22,34 @@ from stillhouse.tasks import Task
 
 NEXT_TOKEN_TASKS = ("text", "speech", "vision")
 STACKED_TOKENS = 1024
+WEIGHED_TOKENS, WEIGHED_EXAMPLES = 16384, 32  # at least these go through a backward pass, to weigh the neurons
 
 
 class Calibration:
     def __init__(self, task: Task, teacher: Any, measured: Sequence[Example], fitted_on: Sequence[Example]) -> None:
         self.task, self.teacher, self.measured, self.fitted_on = task, teacher, measured, fitted_on
-        size = rows_per_example(task)
-        groups = [measured[start : start + size] for start in range(0, len(measured), size)]
-        self.batches = [task.collate(examples, None).to(teacher.device) for examples in groups]
+        self.batches = [batch.to(teacher.device) for batch in self._collated(measured)]
         self.predictor = Predictor(task, teacher, self.batches[0])
         self.surveys: dict[str | None, Survey] = {}
         self._trials: dict[str | None, Trial] = {}
         self._reference: list[Tensor] = []
         self._inputs: list[Inputs] = []
         self._encoded: EncoderOutputs = {}
+        self._neuron_weights: dict[str | None, dict[int, Tensor]] = {}
+
+    def _collated(self, examples: Sequence[Example]) -> list[Batch]:
+        size = rows_per_example(self.task)
+        return [self.task.collate(examples[start : start + size], None) for start in range(0, len(examples), size)]
+
+    def neuron_weights(self, part: str | None, width: int | None) -> dict[int, Tensor]:
+        """By the teacher's layer. Empty unless there is a `width` to prune to; they are the same for any."""
+        if width and part not in self._neuron_weights:
+            enough = bisect_left(list(accumulate(example.size for example in self.fitted_on)), WEIGHED_TOKENS)
+            examples = self.fitted_on[: max(enough + 1, WEIGHED_EXAMPLES)]
+            stack = Stack(self.teacher, part)
+            maps = stack.projections("ffn_width", width)
+            self._neuron_weights[part] = neuron_weights(stack, maps, self._collated(examples), self.predictor)
+        return self._neuron_weights.get(part, {})
 
     def trial(self, part: str | None) -> Trial:
         """One is held at a time, as it remembers every layer's output."""

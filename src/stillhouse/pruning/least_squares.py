@@ -43,10 +43,10 @@ class LeastSquares:
         solution[rows] = torch.cholesky_solve(right[rows], torch.linalg.cholesky(matrix[rows[:, None], rows]))
         return solution[: self.width].T, solution[self.width] if self.has_bias else None
 
-    def choose(self, count: int, span: int = 1, sets: int = 1) -> Tensor:
+    def choose(self, count: int, span: int = 1, sets: int = 1, factors: Tensor | None = None) -> Tensor:
         """The `count` units to keep, ascending. A unit is `span` adjacent inputs, such as a head's.
 
-        The units form `sets` equal runs, and each run keeps equally many.
+        The units form `sets` equal runs, and each run keeps equally many. `factors` multiply the units' saliencies.
         """
         matrix, right = self._normal_equations()
         matrix = torch.linalg.cholesky(matrix)  # each is 0.5 GB at a width of 8,192, so none is kept for long
@@ -57,7 +57,8 @@ class LeastSquares:
         units = torch.arange(self.width // span, device=weights.device).view(sets, -1)
         lot = -(-(units.shape[1] - count // sets) // ROUNDS)
         while (excess := units.shape[1] - count // sets) > 0:
-            order = _saliency(weights, inverse, span).view(sets, -1).argsort(1)
+            saliency = _saliency(weights, inverse, span).view(sets, -1)
+            order = (saliency if factors is None else saliency * factors.to(saliency.device)[units]).argsort(1)
             going, staying = order[:, : min(lot, excess)], order[:, min(lot, excess) :].sort(1).values
             places = torch.arange(len(weights), device=weights.device).view(sets, -1, span)
             gone, left = (places.take_along_dim(one[..., None], 1).flatten() for one in (going, staying))
@@ -80,6 +81,11 @@ class LeastSquares:
 
     def _with_bias(self, kept: Tensor) -> Tensor:
         return torch.cat([kept, torch.tensor([self.width])]) if self.has_bias else kept
+
+
+def row_weights(states: Tensor) -> Tensor:
+    """[rows, 1]. Without them, the few positions whose states are huge would decide everything."""
+    return states.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
 
 
 def _saliency(weights: Tensor, inverse: Tensor, span: int) -> Tensor:

@@ -210,10 +210,11 @@ class Pruner:
         calibration, sizes = self.calibration, dict(cut.sizes)
         assert calibration
         if experts := sizes.pop("experts", None):
-            found = calibration.surveys.get(part) or survey(calibration.stream(part, SURVEY_TOKENS), [])
+            found = calibration.surveys.get(part) or survey(calibration.stream(part, SURVEY_TOKENS), [], {})
             stack = Stack(self.student, part)
             self.student = keep_experts(stack, experts, found.experts(stack, experts))
         self.student = keep_layers(Stack(self.student, part), cut.layers)
+        weights = calibration.neuron_weights(part, sizes.get("ffn_width"))
         teachers = calibration.stream(part, self.request.tokens)
         if not teachers.inputs:
             raise InputError("The vision encoder is refitted on images, and --data has none. Name rows with images.")
@@ -221,7 +222,7 @@ class Pruner:
         with progress(f"Refitting {teachers.stack.shape.describe()}", len(cut.layers)) as advance:
             done = count(1)
             every_writer = bool(self.request.window)  # attention sees other positions then
-            kept = refit(teachers, students, cut.layers, sizes, every_writer, lambda: advance(next(done), ""))
+            kept = refit(teachers, students, cut.layers, sizes, weights, every_writer, lambda: advance(next(done), ""))
 
         del teachers, students
 

@@ -153,7 +153,8 @@ class Planner:
         if not tried:
             return
         sizes = [(axis, option.size) for axis, options in tried.items() for option in options if axis != "experts"]
-        found = self.calibration.surveys[part] = survey(self.calibration.stream(part, SURVEY_TOKENS), sizes)
+        weights = self.calibration.neuron_weights(part, dict(sizes).get("ffn_width"))
+        found = self.calibration.surveys[part] = survey(self.calibration.stream(part, SURVEY_TOKENS), sizes, weights)
         for axis, options in reversed(tried.items()):  # the largest copy comes last, when the others are gone
             try:
                 damages = [_damage(trial, found, axis, one.size, checks=one is options[-1]) for one in options]

@@ -28,9 +28,7 @@ class Predictor:
 
     def __call__(self, model: Any, batch: Batch) -> Tensor:
         """Log-probabilities, numbers or vectors [rows, width], at supervised positions spread over the example."""
-        count = len(batch.positions)
-        positions = batch.positions[torch.linspace(0, count - 1, min(ROWS, count)).long()]
-        outputs = self.outputs(model, batch.inputs, positions)
+        outputs = self.outputs(model, batch.inputs, spread(batch.positions, ROWS))
         return outputs.log_softmax(-1) if self.is_categorical else outputs
 
     def outputs(self, model: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
@@ -69,6 +67,10 @@ class Predictor:
         tolerance = 1e-2 if torch.is_autocast_enabled(expected.device.type) else 1e-5
         if not self.damage([expected], [found]) < tolerance:
             raise Unprunable(self.config, "the smaller configuration builds another model than the one measured")
+
+
+def spread(positions: Tensor, most: int) -> Tensor:
+    return positions[torch.linspace(0, len(positions) - 1, min(most, len(positions))).long()]
 
 
 def fitted(inputs: dict[str, Any], model: Any) -> dict[str, Any]:

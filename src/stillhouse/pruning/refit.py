@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stillhouse.pruning.least_squares import LeastSquares
+from stillhouse.pruning.least_squares import LeastSquares, row_weights
 from stillhouse.pruning.residuals import Writer, find_writers
 from stillhouse.pruning.shape import Shape
 from stillhouse.pruning.stack import Conv1D, Stack, columns, replaced
@@ -30,11 +30,12 @@ class Narrowing:
     axis: str
     size: int  # the new value of the axis's setting
     inputs: int  # how many of the map's inputs stay
+    neuron_weights: Tensor | None = None  # see sensitivity.py
 
     def choose(self, problem: LeastSquares, shape: Shape) -> tuple[Tensor, Tensor]:
         """The neurons or heads that stay, and their inputs."""
         if self.axis == "ffn_width":
-            neurons = problem.choose(self.inputs)
+            neurons = problem.choose(self.inputs, factors=self.neuron_weights)
             return neurons, neurons
         heads, groups = shape.sizes["heads"], shape.kv_heads_for(self.size)
         inputs = torch.arange(problem.width).view(heads, -1)
@@ -46,13 +47,15 @@ class Narrowing:
         return kept, inputs[kept].flatten()
 
 
-def narrowings(stack: Stack, sizes: Sequence[tuple[str, int]]) -> list[dict[str, list[Narrowing]]]:
+def narrowings(
+    stack: Stack, sizes: Sequence[tuple[str, int]], neuron_weights: dict[int, Tensor]
+) -> list[dict[str, list[Narrowing]]]:
     """For each layer, by the name of the map, what these sizes of axes ask of it."""
     found: list[dict[str, list[Narrowing]]] = [{} for _ in stack.layers]
     for axis, size in sizes:
-        for own, projections in zip(found, stack.projections(axis, size), strict=True):
+        for number, projections in enumerate(stack.projections(axis, size)):
             for name, inputs in projections.items():
-                own.setdefault(name, []).append(Narrowing(axis, size, inputs))
+                found[number].setdefault(name, []).append(Narrowing(axis, size, inputs, neuron_weights.get(number)))
     return found
 
 
@@ -61,6 +64,7 @@ def refit(
     student: Stream,
     layers: list[int],
     sizes: dict[str, int],
+    neuron_weights: dict[int, Tensor],
     every_writer: bool,
     done: Callable[[], None],
 ) -> Kept:
@@ -69,7 +73,8 @@ def refit(
     Each layer's last writer is refitted, and those that lose inputs. With `every_writer`, so are the others.
     """
     kept: Kept = {axis: {} for axis in sizes}
-    wanted = narrowings(student.stack, list(sizes.items()))
+    renumbered = {layers.index(layer): weights for layer, weights in neuron_weights.items() if layer in layers}
+    wanted = narrowings(student.stack, list(sizes.items()), renumbered)
     for number, following in enumerate([*layers[1:], len(teacher.stack.layers)]):
         layer = student.stack.layers[number]
         writers = find_writers(student, 0, wanted[number])
@@ -95,11 +100,6 @@ def set_weights(module: Any, weight: Tensor, bias: Tensor | None) -> None:
     module.weight.data = (weight.T if isinstance(module, Conv1D) else weight).to(module.weight).contiguous()
     if bias is not None:
         module.bias.data = bias.to(module.bias)
-
-
-def row_weights(states: Tensor) -> Tensor:
-    """[rows, 1]. Without them, the few positions whose states are huge would decide everything."""
-    return states.float().norm(dim=-1, keepdim=True).clamp(min=1e-6).reciprocal()
 
 
 def _advance(stream: Stream, writers: list[Writer]) -> list[list[Tensor]]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stillhouse.pruning.least_squares import LeastSquares
-from stillhouse.pruning.refit import narrowings, row_weights, set_weights
+from stillhouse.pruning.least_squares import LeastSquares, row_weights
+from stillhouse.pruning.refit import narrowings, set_weights
 from stillhouse.pruning.stack import Stack, Unprunable, columns, states_of
 from stillhouse.pruning.stream import Stream
 from stillhouse.pruning.surgery import shallow_copy
@@ -34,11 +34,11 @@ class Survey:
         return {layer: mass.topk(count).indices.sort().values.cpu() for layer, mass in self.routing.items()}
 
 
-def survey(stream: Stream, sizes: Sequence[tuple[str, int]]) -> Survey:
+def survey(stream: Stream, sizes: Sequence[tuple[str, int]], neuron_weights: dict[int, Tensor]) -> Survey:
     stack = stream.stack
     found = Survey({size: TrialCut(shallow_copy(stack.model)) for size in sizes}, {})
     with progress(f"Surveying {stack.shape.describe()}", len(stack.layers)) as advance:
-        for number, wanted in enumerate(narrowings(stack, sizes)):
+        for number, wanted in enumerate(narrowings(stack, sizes, neuron_weights)):
             problems = _observe(stream, list(wanted), found.routing)
             for name, problem in problems.items():
                 for narrowing in wanted[name]:
