@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from stillhouse.data.example import Example
 from stillhouse.errors import InputError, StillhouseError, first_line
+from stillhouse.exporting import int8
 from stillhouse.exporting.comparison import Mismatch, megabytes
 from stillhouse.exporting.merged import TOLERANCE, Merged
 from stillhouse.exporting.samples import Samples
@@ -65,7 +66,8 @@ class Onnx(Merged):
         result |= exported | {"megabytes": megabytes(*plain.iterdir())}
         result["trained"] = trained | {"megabytes": metrics["megabytes"]}
         if self.quantize:
-            _quantize(plain / FILE, folder / FILE, list(head_modules(graph.model)))
+            with silenced(), warnings.catch_warnings(action="ignore"):
+                int8.quantize(plain / FILE, folder / FILE, list(head_modules(graph.model)))
             small = self._measure(_session(folder / FILE), f"{RUNTIME}, {self.quantize}")[1]
             result["quantized"] = small | {"megabytes": megabytes(*folder.glob(f"{FILE}*"))}
             if trained.get("score", 0) - small.get("score", 0) > NOTABLE_LOSS:
@@ -166,26 +168,3 @@ def _session(file: Path) -> Runner:
             raise Mismatch(RUNTIME, f"it does not run: {first_line(error)}") from error
 
     return run
-
-
-def _quantize(source: Path, target: Path, head: list[str]) -> None:
-    """Dynamic quantisation of the matmuls and the embeddings. The head is small and sensitive, and stays in fp32.
-
-    Weights take 7 bits: with 8, sums overflow on x86 processors without VNNI.
-    """
-    import onnx
-    from onnxruntime.quantization import QuantType, quantize_dynamic
-
-    nodes = onnx.load(source, load_external_data=False).graph.node
-    kept = [node.name for node in nodes if {*node.name.split("/")} & {*head, "pooler"}]
-    with silenced(), warnings.catch_warnings(action="ignore"):
-        quantize_dynamic(
-            source,
-            target,
-            op_types_to_quantize=["MatMul", "Gather"],
-            per_channel=True,
-            reduce_range=True,
-            weight_type=QuantType.QInt8,
-            nodes_to_exclude=[*kept, *(f"{name}_MatMul" for name in kept)],  # its name for what was a Gemm
-            use_external_data_format=len([*source.parent.iterdir()]) > 1,
-        )
