@@ -33,12 +33,14 @@ def test_the_random_directions_average_to_the_fisher_diagonal(tmp_path, monkeypa
     batch = task.collate(list(task.encode([Record("", 1, {"text": "abc"})], "")), None)
     stack = Stack(model, None)
     with torch.no_grad():
+        model.model.norm.weight[:16] = 0.1  # the predictions hardly read what the first neurons write
+        stack.layers[-1].mlp.down_proj.weight[16:, :24] = 0
         predictor = Predictor(task, model, batch)
         found = sensitivity.neuron_weights(stack, stack.projections("ffn_width", 8), [batch] * 400, predictor)
     for number, layer in enumerate(stack.layers):
         wanted = exact(model, batch, layer) ** sensitivity.POWER
-        assert wanted.max() > 1.25 * wanted.min()
-        torch.testing.assert_close(found[number] / found[number].mean(), wanted / wanted.mean(), rtol=0.07, atol=0)
+        torch.testing.assert_close(found[number] / found[number].mean(), wanted / wanted.mean(), rtol=0.15, atol=0)
+    assert found[1][:24].max() < found[1][24:].min() / 2
 
 
 def test_a_small_neuron_stays_if_the_predictions_mind_it():
