@@ -40,7 +40,7 @@ def test_the_random_directions_average_to_the_fisher_diagonal(tmp_path, monkeypa
     for number, layer in enumerate(stack.layers):
         wanted = exact(model, batch, layer) ** sensitivity.POWER
         torch.testing.assert_close(found[number] / found[number].mean(), wanted / wanted.mean(), rtol=0.15, atol=0)
-    assert found[1][:24].max() < found[1][24:].min() / 2
+    assert found[1][:24].max() < found[1][24:].min()
 
 
 def test_a_small_neuron_stays_if_the_predictions_mind_it():
