@@ -69,14 +69,14 @@ def main() -> None:
     print(f"{cores()} cores, {options.clock} clock, {options.rows:,} rows, best of {options.repeats}\n")
     print("| Rows | Tokens a row | Indexing, tokens/s | Beside the tokenizer | At 10 times the rows | Time for those |")
     print("|---|---|---|---|---|---|")
-    def measure(rows: list[dict[str, Any]], repeats: int) -> tuple[int, float, float]:
+    def measure(rows: list[dict[str, Any]]) -> tuple[int, float, float]:
         """The tokens, the tokenizer's time and ours."""
         texts = [row.get("text") or tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
         with TemporaryDirectory() as folder:
             path, tokens = Path(folder, "rows.jsonl"), list[int]()
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
             theirs, ours = [], []
-            for _ in range(repeats):
+            for _ in range(options.repeats):
                 theirs.append(timed(partial(tokenize, tokenizer, texts)))
                 ours.append(timed(lambda: tokens.append(index(run, path))))
         return tokens[0], min(theirs), min(ours)
@@ -84,8 +84,8 @@ def main() -> None:
     for kind in KINDS:
         draw = random.Random(0)
         rows = [make_row(kind, draw) for _ in range(10 * options.rows)]
-        tokens, theirs, ours = measure(rows[: options.rows], options.repeats)
-        _, theirs_large, ours_large = measure(rows, 1)
+        tokens, theirs, ours = measure(rows[: options.rows])
+        _, theirs_large, ours_large = measure(rows)
         ratios = f"{theirs / ours:.2f} | {theirs_large / ours_large:.2f} | {ours_large / ours:.1f}"
         print(f"| {kind} | {tokens / options.rows:.0f} | {tokens / ours:,.0f} | {ratios} |", flush=True)
 

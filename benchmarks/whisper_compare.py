@@ -30,7 +30,8 @@ def measure(name: str, options: argparse.Namespace) -> list[str]:
 
     def transcribe(examples: list[Example]) -> list[str]:
         with torch.no_grad(), torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-            return [speech.generate(model, [example])[0] for example in examples]
+            starts = range(0, len(examples), options.batch)
+            return [text for at in starts for text in speech.generate(model, examples[at : at + options.batch])]
 
     for spec in options.data:
         rows = speech.encode(speech.open(spec, "--data", "validation").records(), "")
@@ -72,7 +73,8 @@ def main() -> None:
     parser.add_argument("--data", nargs="+", required=True)
     parser.add_argument("--language", default="en")
     parser.add_argument("--precision", choices=DTYPES, default="bf16")
-    parser.add_argument("--speed", type=int, metavar="CLIPS", help="time this many clips, one at a time, on the CPU")
+    parser.add_argument("--speed", type=int, metavar="CLIPS", help="time this many clips on the CPU")
+    parser.add_argument("--batch", type=int, default=1, help="the clips that are decoded together")
     parser.add_argument("--transcripts", type=Path, help="a JSONL file to append every transcript to")
     options = parser.parse_args()
     print(f"| Model | Parameters | {' | '.join(options.data)} |\n{'|---' * (2 + len(options.data))}|")
