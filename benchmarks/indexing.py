@@ -69,6 +69,7 @@ def main() -> None:
     print(f"{cores()} cores, {options.clock} clock, {options.rows:,} rows, best of {options.repeats}\n")
     print("| Rows | Tokens a row | Indexing, tokens/s | Beside the tokenizer | At 10 times the rows | Time for those |")
     print("|---|---|---|---|---|---|")
+
     def measure(rows: list[dict[str, Any]]) -> tuple[int, float, float]:
         """The tokens, the tokenizer's time and ours."""
         texts = [row.get("text") or tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
