@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-SMALLEST_SCALE = 1e-6
+SMALLEST_SCALE = np.array([1e-6], np.float32)
 
 
 def quantize(source: Path, target: Path, head: list[str]) -> None:
@@ -50,7 +50,7 @@ def _scale_by_token(graph: Any, kept: list[str]) -> None:
             f"{output}_{step}" for step in ("floor", "sizes", "largest", "scale", "scaled", "product")
         )
         nodes += [
-            helper.make_node("Constant", [], [floor], value=numpy_helper.from_array(np.float32([SMALLEST_SCALE]))),
+            helper.make_node("Constant", [], [floor], value=numpy_helper.from_array(SMALLEST_SCALE)),
             helper.make_node("Abs", [inputs], [sizes]),
             helper.make_node("ReduceMax", [sizes], [largest], axes=[-1]),
             helper.make_node("Max", [largest, floor], [scale]),
