@@ -10,8 +10,14 @@ teacher:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   tasks:
-    chat: {train: data/oasst1/train.jsonl, share: 0.8}
-    arithmetic: {train: data/gsm8k/train.jsonl, share: 0.2}
+    chat: {train: data/oasst1/train.jsonl, share: 0.55}
+    instructions: {train: data/self_instruct/train.json, share: 0.2}
+    tools: {train: data/glaive_toolcall/openai_train.jsonl, share: 0.12}
+    arithmetic: {train: data/gsm8k/train.jsonl, share: 0.13}
+  mix: data/wikitext2/train.txt  # has words that were cut, which the rows above hardly do
   validation_share: 0
   max_length: 384
-train: {max_steps: 56}
+  max_unusable: 0.3
+train: {max_steps: 105}
+optim: {lr: 2e-4}
+loss: {ce: 0.5, on_policy: 0.25, on_policy_tokens: 96, unlikelihood: 2}
