@@ -24,7 +24,7 @@ import numpy as np
 from stillhouse.data.example import Example
 from stillhouse.data.records import Problem
 
-VERSION = 4
+VERSION = 5
 FILES = ("examples.bin", "index.bin", "problems.jsonl")
 INDEX = np.dtype(
     [("offset", "<u8"), ("group", "<u8"), ("line", "<u8")]
