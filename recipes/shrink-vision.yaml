@@ -1,8 +1,8 @@
-# SmolVLM-256M-Instruct at three quarters of its size learns to describe road scenes.
-#   stillhouse label HuggingFaceTB/SmolVLM-256M-Instruct data/camvid/images --output data/labelled/camvid.jsonl \
-#       --prompt "Describe this road scene in one sentence."
+# SmolVLM-256M-Instruct at three quarters of its size learns to describe road scenes, from 53 frames.
+#   stillhouse label HuggingFaceTB/SmolVLM-256M-Instruct "data/camvid/images/*00.jpg" \
+#       --prompt "Describe this road scene in one sentence." --output data/labelled/camvid.jsonl
 #   stillhouse shrink HuggingFaceTB/SmolVLM-256M-Instruct --size 0.75 --data data/labelled/camvid.jsonl \
-#       --output runs/shrunk/vision
+#       --examples 4 --output runs/shrunk/vision
 #   stillhouse train recipes/shrink-vision.yaml
 # The held-out rows are model-labelled, and neighbours of training frames: they measure likeness to the teacher.
 output: runs/shrink-vision

@@ -106,7 +106,10 @@ class TokenRanking:
         return predictor.damage(map(predict, batches), map(predict, split)) / share
 
     def nats_per_split(self, task: Task, model: Any, predictor: Predictor, examples: Sequence[Example]) -> float:
-        """What a model that writes loses on these examples for each of their rarest tokens that arrives in pieces."""
+        """What a model that writes loses for each target when the rarest tokens arrive in pieces, over their share.
+
+        That share is of all tokens, as `split_share` is. A prompt or an image adds tokens, and no targets.
+        """
         size, pieces = self.rarest(examples)
         columns = torch.tensor([token for token in self.kept(size) if token < self.rows], device=model.device)
 
@@ -117,6 +120,7 @@ class TokenRanking:
             return nn.functional.cross_entropy(logits, targets, reduction="sum").item()
 
         lost, splits, everything = 0.0, 0, torch.arange(self.rows, device=model.device)
+        tried = []
         for example in examples:
             parts = [pieces.get(token, [token]) for token in example.tokens.tolist()]
             tokens = np.concatenate(parts).astype(example.tokens.dtype)
@@ -124,7 +128,11 @@ class TokenRanking:
                 split = replace(example, tokens=tokens, supervised=example.supervised.repeat(list(map(len, parts))))
                 lost += loss(split, columns) - loss(example, everything)
                 splits += sum(len(part) > 1 for part in parts)
-        return max(lost / splits, 0.0) if splits else NATS_PER_SPLIT
+                tried.append(example)
+        if not splits:
+            return NATS_PER_SPLIT
+        share = splits / sum(len(example.tokens) for example in tried)
+        return max(lost, 0.0) / sum(int(example.supervised.sum()) for example in tried) / share
 
 
 def _script(text: str) -> str:
