@@ -28,24 +28,28 @@ def published(name: str, options: argparse.Namespace) -> dict:
     task = resolve_run(load_recipe({"model.name": name})).task
     model = task.load_frozen(task.student, None)
     layer = count_parameters(Stack(model, None).layers[-1])
-    return {"name": name, "parameters": count_parameters(model), "layer": layer, "score": score(name, options)}
+    return {"name": name, "parameters": count_parameters(model), "layer": layer, "before": score(name, options)}
 
 
 def score(model: str | Path, options: argparse.Namespace) -> float:
     return stillhouse.evaluate(model, options.test)[options.metric]
 
 
+def distilled(model: str | Path, options: argparse.Namespace) -> float:
+    """Every model gets the same training, the published ones too: the rows' own labels can lift it over its teacher."""
+    shutil.rmtree(run := options.output / "run", ignore_errors=True)
+    keys = {"model.name": str(model), "teacher.name": options.teacher, "data.train": options.train}
+    stillhouse.train(keys | {"output": str(run), "track.samples": 0}, options.keys)
+    return score(run, options)
+
+
 def student(method: str, size: float, teacher: dict, options: argparse.Namespace) -> dict:
-    shrunk, run = options.output / "shrunk", options.output / "run"
-    for folder in (shrunk, run):
-        shutil.rmtree(folder, ignore_errors=True)
+    shutil.rmtree(shrunk := options.output / "shrunk", ignore_errors=True)
     dropped = math.ceil((1 - size) * teacher["parameters"] / teacher["layer"])
     layers = max(1, AutoConfig.from_pretrained(options.teacher).num_hidden_layers - dropped)
     cut = {"size": size, "tokens": options.tokens} if method == "size" else {"layers": layers}
     found = stillhouse.shrink(options.teacher, output=shrunk, data=options.train, **cut)
-    keys = {"model.name": str(shrunk), "teacher.name": options.teacher, "data.train": options.train}
-    stillhouse.train(keys | {"output": str(run), "track.samples": 0}, options.keys)
-    return found | {"before": score(shrunk, options), "after": score(run, options)}
+    return found | {"before": score(shrunk, options), "after": distilled(shrunk, options)}
 
 
 def plot(points: dict, metric: str, file: Path) -> None:
@@ -59,7 +63,9 @@ def plot(points: dict, metric: str, file: Path) -> None:
     for key, marker in (("teacher", "*"), ("smaller", "D")):
         one = points[key]
         label = one["name"].rpartition("/")[2]
-        axes.plot(one["parameters"] / whole, one["score"], marker, color="#333333", markersize=8, label=label)
+        style = {"marker": marker, "color": "#333333", "markersize": 8, "linestyle": ""}
+        axes.plot(one["parameters"] / whole, one["after"], label=f"{label}, then distilled", **style)
+        axes.plot(one["parameters"] / whole, one["before"], label=label, mfc="white", **style)
     axes.set(xlabel="Share of the teacher's parameters", ylabel=metric.replace("_", " ").capitalize())
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(color="#e5e5e5")
@@ -85,6 +91,7 @@ def main() -> None:
     points = json.loads(file.read_bytes()) if file.exists() else {}
     for key in ("teacher", "smaller"):
         points[key] = points.get(key) or published(getattr(options, key), options)
+        points[key]["after"] = points[key].get("after") or distilled(getattr(options, key), options)
     for size in options.sizes:
         for method in METHODS:
             if (key := f"{method} {size}") not in points:
