@@ -1,6 +1,6 @@
 # SmolLM2-135M-Instruct at 99M, for chat and arithmetic.
 #   stillhouse shrink HuggingFaceTB/SmolLM2-135M-Instruct --size 99M --data data/oasst1/train.jsonl \
-#       --data data/gsm8k/train.jsonl --tokens 98304 --output runs/shrunk/text
+#       --data data/self_instruct/train.json --data data/gsm8k/train.jsonl --tokens 131072 --output runs/shrunk/text
 #   stillhouse train recipes/shrink-text.yaml
 #   stillhouse eval runs/shrink-text data/oasst1/validation.jsonl
 output: runs/shrink-text
@@ -10,14 +10,12 @@ teacher:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   tasks:
-    chat: {train: data/oasst1/train.jsonl, share: 0.55}
-    instructions: {train: data/self_instruct/train.json, share: 0.2}
-    tools: {train: data/glaive_toolcall/openai_train.jsonl, share: 0.12}
-    arithmetic: {train: data/gsm8k/train.jsonl, share: 0.13}
-  mix: data/wikitext2/train.txt  # has words that were cut, which the rows above hardly do
+    chat: {train: data/oasst1/train.jsonl, share: 0.6}
+    instructions: {train: data/self_instruct/train.json, share: 0.3}
+    arithmetic: {train: data/gsm8k/train.jsonl, share: 0.1}
+  mix: data/wikitext2/train.txt
+  mix_share: 0.08
   validation_share: 0
-  max_length: 384
+  max_length: 1024
   max_unusable: 0.3
-train: {max_steps: 105}
-optim: {lr: 2e-4}
-loss: {ce: 0.5, on_policy: 0.25, on_policy_tokens: 96, unlikelihood: 2}
+train: {max_steps: 75}
