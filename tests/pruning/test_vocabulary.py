@@ -10,7 +10,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import stillhouse
+from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import Example
+from stillhouse.pruning.calibration import Calibration
+from stillhouse.pruning.examples import drawn
 from stillhouse.pruning.tokens import TokenRanking
 from stillhouse.pruning.vocabulary import Vocabulary
 from tests import tiny
@@ -168,6 +171,35 @@ def test_a_whisper_with_fewer_tokens_and_a_shorter_window_is_taught(tmp_path):
     whisper.write(tmp_path / "long.wav", whisper.tone(seconds=2.5))
     one_window = stillhouse.predict(student, str(tmp_path / "tones" / "0.wav"), max_new_tokens=2)[0]
     assert len(stillhouse.predict(student, str(tmp_path / "long.wav"), max_new_tokens=2)[0]) >= 3 * len(one_window) > 0
+
+
+def test_a_long_prompt_does_not_hide_the_damage_of_split_words(pair, tmp_path):
+    """The estimate for a size is that size's real loss for each target, as the other cuts' are."""
+    rows = [{"prompt": f"{COMMON} " * 2 + COMMON[: 9 * n], "completion": "the cat zebras"} for n in range(4)]
+    recipe = {"model.name": pair[0], "data.train": tiny.write_rows(tmp_path / "rows.jsonl", rows)}
+    task, examples = drawn([load_recipe(recipe | {"data.validation_share": 0})], 4, 0, None)
+    model = task.load_frozen(task.student, torch.float32)
+    ranking = TokenRanking(task.tokenizer, model)
+    ranking.rank(examples.counted, [])
+    size, pieces = ranking.rarest(examples.measured)
+    kept = ranking.kept(size)
+
+    def loss(tokens, supervised, columns):
+        logits = model(torch.tensor([tokens[:-1]])).logits[0, :, columns].log_softmax(-1)
+        return -sum(logits[n - 1, columns.index(tokens[n])].item() for n in np.flatnonzero(supervised))
+
+    lost, targets, was_split = 0, 0, []
+    for example in examples.measured:
+        tokens = example.tokens.tolist()
+        parts = [pieces.get(token, [token]) for token in tokens]
+        lost += loss(
+            [piece for part in parts for piece in part], example.supervised.repeat(list(map(len, parts))), kept
+        )
+        lost -= loss(tokens, example.supervised, list(range(ranking.rows)))
+        targets += example.supervised.sum()
+        was_split += [token in pieces for token in tokens]
+    estimate = Calibration(task, model, examples.measured, []).damage_per_split(ranking) * np.mean(was_split)
+    assert lost > 0 and estimate == pytest.approx(lost / targets, rel=1e-3)
 
 
 @pytest.mark.parametrize(("used", "last"), [("жи", "no"), ("yes", "ляш")])
