@@ -123,6 +123,16 @@ def test_indexing_goes_on_from_where_it_was_stopped(data, tmp_path, damaged, fir
     assert files(resumed) == files(index(Encoder(tmp_path), data, tmp_path / "unbroken"))
 
 
+def test_an_index_that_was_begun_in_other_chunks_is_not_continued(data, tmp_path, monkeypatch):
+    with pytest.raises(KeyboardInterrupt):
+        index(Encoder(tmp_path, stop_at=43), data, tmp_path / "index")
+    for module in (workers, indexing):
+        monkeypatch.setattr(module, "CHUNK_ROWS", 3)
+    examples = index(Encoder(tmp_path), data, tmp_path / "index").train
+    unbroken = index(Encoder(tmp_path), data, tmp_path / "unbroken").train
+    assert [one.line for one in examples] == [one.line for one in unbroken]
+
+
 @pytest.mark.parametrize("name", ["examples.bin", "index.bin", "problems.jsonl", "store.json"])
 def test_a_flipped_bit_is_noticed_and_the_index_made_again(data, tmp_path, caplog, name):
     splits = index(Encoder(tmp_path), data, tmp_path / "index")

@@ -26,7 +26,7 @@ from stillhouse.data.records import Problem, Record, Tally, task_name
 from stillhouse.data.screening import Screen
 from stillhouse.data.sources import Source
 from stillhouse.data.store import VERSION, Store, digest_if_whole, is_whole
-from stillhouse.data.workers import CHUNK_ROWS, Chunk, chunked, encoded
+from stillhouse.data.workers import CHUNK_PIECES, CHUNK_ROWS, CHUNK_SIZE, Chunk, chunked, encoded
 from stillhouse.data.writing import Part, StoreWriter, progress_of
 from stillhouse.errors import FULL, InputError, causes, disk_remedy, system_code
 
@@ -102,7 +102,8 @@ class Indexer:
 
     def index(self, source: Source, labels: Labels) -> Store:
         identity = [source.name, source.fingerprint(), self.encoder.fingerprint(), self.columns, labels.fingerprint()]
-        folder = self._place([VERSION, *identity, labels.split, labels.data.ignore])
+        chunks = [CHUNK_ROWS, CHUNK_SIZE, CHUNK_PIECES]  # a killed run's progress is counted in them
+        folder = self._place([VERSION, chunks, *identity, labels.split, labels.data.ignore])
         found = Store(folder) if is_whole(folder) else None
         # The first release misread some rows, so its stores serve only the runs that began on them.
         if self.resumed and (found is None or found.facts["digest"] not in self.resumed):

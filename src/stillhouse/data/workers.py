@@ -18,7 +18,6 @@ from stillhouse.data.records import NeedsMainProcess, Problem, Record
 from stillhouse.data.writing import Part
 from stillhouse.errors import StillhouseError
 
-# A killed run's progress is counted in chunks, so raise the store's VERSION with any of these three.
 CHUNK_ROWS, CHUNK_SIZE = 256, 500_000
 CHUNK_PIECES = 4  # of one document. A longer one is a stream, which the tokenizer's own threads encode
 MAX_WORKERS = 32  # one process reads for all, and cannot feed more
