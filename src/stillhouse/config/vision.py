@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
 
-from stillhouse.config.section import Names, Section, _as_list
+from stillhouse.config.section import Names, Section, as_list
 
 DrivingTask = Literal["scene", "accident", "description", "prediction", "objects", "drivable", "risk"]
 
@@ -24,7 +24,7 @@ class Vision(Section):
     """Where else to look for images and videos: absolute paths, or paths from the manifest's folder."""
     max_new_tokens: int = Field(default=128, ge=1)
     """The most tokens in an answer that is generated to be scored."""
-    derive: Annotated[list[DrivingTask], BeforeValidator(_as_list)] = []
+    derive: Annotated[list[DrivingTask], BeforeValidator(as_list)] = []
     """Driving tasks that are made from a row's annotations even if the row has an answer of its own.
     Outside their own `data.tasks`, `objects`, `drivable` and `risk` are made only if they are listed."""
     horizon: float = Field(default=1.0, gt=0)

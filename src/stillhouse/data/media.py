@@ -16,28 +16,23 @@ from typing import Any
 from urllib.parse import unquote
 
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import ADDRESS, Source
+from stillhouse.data.sources import ADDRESS, WrappedSource
 from stillhouse.errors import InputError
 
 Media = Path | bytes
 
 
 @dataclass(frozen=True)
-class MediaSource:
+class MediaSource(WrappedSource):
     """A source whose fingerprint also covers the files that its rows name, and the absence of those that are missing.
 
     Files count by size and times, not content: reading a corpus at each start would take hours. Touching one makes
     a new index, with the same examples.
     """
 
-    rows: Source
     fields: Collection[str]  # those that may name files, at any depth; include the values of `data.columns`
     subfolders: Sequence[str] = ()  # as for `find`
     folder_fields: Collection[str] = ()  # those that may name a folder of frames
-
-    @property
-    def name(self) -> str:
-        return self.rows.name
 
     def records(self) -> Iterator[Record | Problem]:
         return self.rows.records()

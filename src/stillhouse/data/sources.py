@@ -44,6 +44,20 @@ class Source(Protocol):
 
 
 @dataclass(frozen=True)
+class WrappedSource:
+    """The base of a source that changes another's `records`."""
+
+    rows: Source
+
+    @property
+    def name(self) -> str:
+        return self.rows.name
+
+    def fingerprint(self) -> str:
+        return self.rows.fingerprint()
+
+
+@dataclass(frozen=True)
 class FileSource:
     name: str
     files: dict[Path, Reader]
@@ -109,8 +123,8 @@ def _hub_spec(spec: str) -> re.Match[str] | None:
 
 def _find(path: Path, key: str, split: str) -> list[Path]:
     if (path / "dataset_dict.json").is_file():
-        folders = [folder for folder in _in_order(path.iterdir()) if (folder / "state.json").is_file()]
-        return [file for folder in _pick_split(folders, path, key, split) for file in _saved_shards(folder)]
+        folders = [folder for folder in in_natural_order(path.iterdir()) if (folder / "state.json").is_file()]
+        return [file for folder in pick_split(folders, path, key, split) for file in _saved_shards(folder)]
     if (path / "state.json").is_file() and (path / "dataset_info.json").is_file():
         return _saved_shards(path)
     if path.is_dir():
@@ -136,10 +150,10 @@ def _saved_shards(folder: Path) -> list[Path]:
 
 
 def _folder_files(folder: Path, key: str, split: str) -> list[Path]:
-    files = _data_files(_in_order(_walk(folder, set())), folder, key)
+    files = _data_files(in_natural_order(files_under(folder)), folder, key)
     if not files:
         raise InputError(f"{key}: {folder} holds no data file. The known suffixes are {', '.join(READERS)}.")
-    files = _pick_split(files, folder, key, split)
+    files = pick_split(files, folder, key, split)
     if len(examples := {reader_for(file): file for file in files}) > 1:
         raise InputError(
             f"{key}: {folder} mixes formats ({_listed(examples.values(), folder)}), which may be copies or notes. "
@@ -148,7 +162,8 @@ def _folder_files(folder: Path, key: str, split: str) -> list[Path]:
     return files
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
+def files_under(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
+    seen = set() if seen is None else seen
     seen.add(folder.resolve())  # Links are followed, and may form a loop.
     for path in sorted(folder.iterdir()):
         if NOT_DATA.fullmatch(path.name):
@@ -156,7 +171,7 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
         if not path.is_dir():
             yield path
         elif path.resolve() not in seen:
-            yield from _walk(path, seen)
+            yield from files_under(path, seen)
 
 
 def _glob_files(pattern: Path, key: str, split: str) -> list[Path]:
@@ -164,10 +179,10 @@ def _glob_files(pattern: Path, key: str, split: str) -> list[Path]:
     root = next(parent for parent in pattern.parents if parent.is_dir())
     names = glob.iglob(str(pattern.relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
     matches = (root / name for name in names if not NOT_DATA.fullmatch(Path(name).name))
-    files = _data_files(_in_order({path for path in matches if not path.is_dir()}), root, key)
-    splits = {_split_of(file, root): file for file in files}
+    files = _data_files(in_natural_order({path for path in matches if not path.is_dir()}), root, key)
+    splits = {split_of_path(file, root): file for file in files}
     if len(splits) > 1 and None not in splits:
-        return _pick_split(files, root, key, split)
+        return pick_split(files, root, key, split)
     if len(splits) > 1:
         logger.warning("%s: all matches are read, though some name a split: %s.", key, _listed(splits.values(), root))
     return files
@@ -195,9 +210,9 @@ def _data_files(paths: list[Path], root: Path, key: str) -> list[Path]:
     return [path for path in paths if path in read]
 
 
-def _pick_split(paths: list[Path], root: Path, key: str, split: str) -> list[Path]:
+def pick_split(paths: list[Path], root: Path, key: str, split: str) -> list[Path]:
     """All paths if none names a split, else those of this split. Never a mixture."""
-    splits = {path: _split_of(path, root) for path in paths}
+    splits = {path: split_of_path(path, root) for path in paths}
     examples = {name: path for path, name in splits.items()}
     if set(examples) == {None}:
         return paths
@@ -221,7 +236,7 @@ def _pick_split(paths: list[Path], root: Path, key: str, split: str) -> list[Pat
     return [path for path in paths if splits[path] == split]
 
 
-def _split_of(path: Path, root: Path) -> str | None:
+def split_of_path(path: Path, root: Path) -> str | None:
     return _split_name(path, root)[0]
 
 
@@ -253,7 +268,7 @@ def _nearest(path: Path) -> Path | None:
     return names[close[0]] if close else None
 
 
-def _in_order(paths: Iterable[Path]) -> list[Path]:
+def in_natural_order(paths: Iterable[Path]) -> list[Path]:
     """By name, with part-2 before part-10."""
     return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda digits: digits[0].zfill(20), str(path)), path))
 

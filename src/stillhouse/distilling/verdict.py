@@ -12,7 +12,7 @@ from stillhouse.errors import StillhouseError
 from stillhouse.evaluating.judge import METRIC as JUDGED
 from stillhouse.evaluating.predictions import Row, counts_of
 from stillhouse.reporting.loops import OVER_REFERENCES
-from stillhouse.tasks.heads.scores import _spearman
+from stillhouse.tasks.heads.scores import spearman
 
 SHIP, NOT_YET, TOO_FEW = "ship", "not yet", "too few rows to tell"
 LEAST_ROWS, RESAMPLES = 30, 1000
@@ -135,5 +135,5 @@ def _by_line(rows: Sequence[Row], metric: str) -> dict[int, tuple[float, float]]
 def _statistic(pairs: Sequence[tuple[float, float]], metric: str) -> Statistic:
     first, second = np.array(pairs).T
     if metric == "spearman":
-        return lambda rows: _spearman(first[rows], second[rows])
+        return lambda rows: spearman(first[rows], second[rows])
     return lambda rows: float(first[rows].sum() / max(second[rows].sum(), 1e-9))

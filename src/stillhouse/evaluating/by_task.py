@@ -16,7 +16,7 @@ from stillhouse.losses.chunked import LazyLogits
 from stillhouse.tasks.heads.base import HeadTask
 from stillhouse.tasks.heads.classify import Classify
 from stillhouse.tasks.heads.dot_brackets import read_pairs
-from stillhouse.tasks.heads.embed import RELEVANT, Embed, _search
+from stillhouse.tasks.heads.embed import RELEVANT, Embed, search_sets
 from stillhouse.tasks.heads.pairs import Pairs, pair_scores
 from stillhouse.tasks.heads.scores import ranked, relevant
 from stillhouse.tasks.heads.tag import Tag
@@ -102,7 +102,7 @@ def _gains(examples: Sequence[Example], answers: Sequence[np.ndarray]) -> dict[s
     searched = [number for number, example in enumerate(examples) if example.details.get("label") == RELEVANT]
     if not searched:
         return {}
-    queries, passages, pairs = _search([examples[n] for n in searched], [answers[n] for n in searched])
+    queries, passages, pairs = search_sets([examples[n] for n in searched], [answers[n] for n in searched])
     found = ranked(np.stack([*queries.values()]), np.stack([*passages.values()]), relevant(queries, passages, pairs))
     return dict(zip(queries, found["ndcg_10"].tolist(), strict=True))
 

@@ -13,7 +13,7 @@ from stillhouse.data.columns import renamed
 from stillhouse.data.media import Media, reference
 from stillhouse.data.readers import reader_for
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.data.sources import NOT_DATA, _in_order, _split_of, _walk
+from stillhouse.data.sources import NOT_DATA, files_under, in_natural_order, split_of_path
 from stillhouse.errors import InputError
 from stillhouse.tasks.inputs import by_line
 from stillhouse.tasks.labeller import Question, QuestionReader, with_media
@@ -84,16 +84,16 @@ def _media_files(spec: str, reader: QuestionReader) -> list[Path]:
         try:
             if reader.is_corpus(path):
                 return []
-            found = list(_walk(path, set()))
+            found = list(files_under(path))
         except OSError as error:
             raise InputError(f"DATA: cannot open {error.filename}: {error.strerror}. Check its permissions.") from None
         if not any(reader_for(file) or file.suffix.lower() in reader.suffixes for file in found):
             raise InputError(f"DATA: {path} holds no manifest, and no file that ends in {', '.join(reader.suffixes)}.")
-        if len(splits := {_split_of(file.parent, path) for file in found} - {None}) > 1:
+        if len(splits := {split_of_path(file.parent, path) for file in found} - {None}) > 1:
             names = " and ".join(sorted(map(str, splits)))
             log.warning(f"DATA: {path} has the splits {names}, which go into one file. To keep them apart, name one.")
     found = [file for file in found if not NOT_DATA.fullmatch(file.name) and not file.is_dir()]
-    files = _in_order(file for file in found if file.suffix.lower() in reader.suffixes)
+    files = in_natural_order(file for file in found if file.suffix.lower() in reader.suffixes)
     if files and (others := sorted({*found} - {*files}, key=lambda file: (not reader_for(file), file))):
         log.info(f"DATA: {len(files):,} files are inputs. Files of other kinds are not read, such as {others[0]}.")
     return files

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,20 +14,6 @@ from stillhouse.errors import InputError
 
 class Verbatim(str):
     """An input that is text, even where a file has that name."""
-
-
-@dataclass(frozen=True)
-class WrappedSource:
-    """The base of a source that changes another's `records`."""
-
-    rows: Source
-
-    @property
-    def name(self) -> str:
-        return self.rows.name
-
-    def fingerprint(self) -> str:
-        return self.rows.fingerprint()
 
 
 def by_line(source: Source, fields_of: Callable[[str], dict[str, Any]]) -> Iterator[Record | Problem]:

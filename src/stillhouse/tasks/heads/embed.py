@@ -174,7 +174,7 @@ class Embed(HeadTask):
             metrics |= {"mistakes": self.mistakes(pairs, vectors, gaps.tolist()), "scatter": scatter(truth, cosines)}
         if searched := [number for number, label in enumerate(labels) if label == RELEVANT]:
             metrics |= scores.retrieval_scores(
-                *_search([examples[n] for n in searched], [answers[n] for n in searched])
+                *search_sets([examples[n] for n in searched], [answers[n] for n in searched])
             )
         return metrics
 
@@ -206,7 +206,7 @@ def _rows(examples: Sequence[Example], embedding: Embedding) -> list[list[str]]:
     return [[text] for example in examples for text in _prompted(example.details, embedding)]
 
 
-def _search(
+def search_sets(
     examples: Sequence[Example], answers: Sequence[np.ndarray]
 ) -> tuple[dict[str, np.ndarray], dict[str, np.ndarray], list[tuple[str, str]]]:
     """The queries' vectors, the passages' vectors, and which passage answers which query."""

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stillhouse.data.readers import fasta, rows
 from stillhouse.data.records import Problem, Record, reader
-from stillhouse.data.sources import SPLIT_WORDS, _walk
+from stillhouse.data.sources import SPLIT_WORDS, files_under
 from stillhouse.decoding import damage, digest, open_text
 from stillhouse.errors import InputError
 
@@ -80,7 +80,7 @@ def class_folders(spec: str, key: str, split: str, medium: str) -> ClassFolders 
             if split not in named:
                 raise InputError(f"{key}: {root} has no {split} folder. Name one of its folders.")
             root = named[split]
-        files = [path for path in _walk(root, set()) if path.name.lower() not in ("thumbs.db", "desktop.ini")]
+        files = [path for path in files_under(root) if path.name.lower() not in ("thumbs.db", "desktop.ini")]
     except OSError as error:
         raise InputError(f"{key}: cannot open {error.filename}: {error.strerror}. Check its permissions.") from None
     ours = [path for path in files if path.suffix.lower() in SUFFIXES[medium]]

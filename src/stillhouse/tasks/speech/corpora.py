@@ -18,7 +18,7 @@ from pathlib import Path
 
 from stillhouse.data.readers import Reader, reader_for, rows
 from stillhouse.data.records import Problem, Record, reader
-from stillhouse.data.sources import NOT_DATA, FileSource, Source, _in_order, _pick_split, _walk, open_source
+from stillhouse.data.sources import NOT_DATA, FileSource, Source, files_under, in_natural_order, open_source, pick_split
 from stillhouse.decoding import open_text, refuse_damage
 from stillhouse.tasks.speech import subtitles
 from stillhouse.tasks.speech.kaldi import KaldiSource
@@ -52,10 +52,10 @@ def kaldi_folders(path: Path, key: str, split: str) -> list[Path]:
         return [path.parent]
     if not os.path.isdir(path):  # noqa: PTH112
         return []
-    found = [*path.glob("wav.scp")] or _in_order(path.glob("*/wav.scp"))
+    found = [*path.glob("wav.scp")] or in_natural_order(path.glob("*/wav.scp"))
     if not found or _transcripts(path, key, split):
         return []
-    return [file.parent for file in _pick_split(found, path, key, split)]
+    return [file.parent for file in pick_split(found, path, key, split)]
 
 
 def _subtitles(path: Path, key: str, split: str) -> list[Path]:
@@ -63,14 +63,14 @@ def _subtitles(path: Path, key: str, split: str) -> list[Path]:
     if not os.path.isdir(path):  # noqa: PTH112
         if path.suffix.lower() not in subtitles.SUFFIXES:
             return []
-        return [path] if path.is_file() else _in_order(map(Path, glob.iglob(str(path), recursive=True)))  # noqa: PTH207
+        return [path] if path.is_file() else in_natural_order(map(Path, glob.iglob(str(path), recursive=True)))  # noqa: PTH207
     found = []
     with suppress(OSError):  # `open_source` meets it again, and explains it
-        for file in _walk(path, set()):
+        for file in files_under(path):
             if reader_for(file):
                 return []
             found += [file] if file.suffix.lower() in subtitles.SUFFIXES else []
-        return _pick_split(_in_order(found), path, key, split) if found else []
+        return pick_split(in_natural_order(found), path, key, split) if found else []
     return []
 
 
@@ -85,7 +85,7 @@ def _transcripts(folder: Path, key: str, split: str) -> list[Path]:
             found.append(path)
     if own := [folder / name for name in METADATA if folder / name in found]:
         return own[:1]
-    return _pick_split(sorted(found), folder, key, split) if found else []
+    return pick_split(sorted(found), folder, key, split) if found else []
 
 
 def _own_reader(path: Path) -> Reader | None:

@@ -10,7 +10,7 @@ from stillhouse.data import media
 from stillhouse.data.columns import CUES, TRANSCRIPTS, is_filled
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
-from stillhouse.tasks.inputs import WrappedSource
+from stillhouse.data.sources import WrappedSource
 from stillhouse.tasks.speech import subtitles
 from stillhouse.tasks.speech.segments import is_time_field, segment_of
 

@@ -15,7 +15,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from stillhouse.data.media import Media
 from stillhouse.data.records import UnusableRow
-from stillhouse.data.sources import _in_order
+from stillhouse.data.sources import in_natural_order
 from stillhouse.errors import first_line
 
 T = TypeVar("T")
@@ -115,7 +115,7 @@ def images_in(folder: Path) -> list[Path]:
     for place in (folder, folder / "images"):
         files = place.glob("[!.]*")
         if images := [file for file in files if file.suffix.lower() in IMAGE_SUFFIXES]:
-            return _in_order(images)
+            return in_natural_order(images)
     return []
 
 

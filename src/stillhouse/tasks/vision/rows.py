@@ -15,8 +15,8 @@ from stillhouse.data.columns import CAPTIONS, FRAME_MASKS, IMAGES, VIDEOS, WINDO
 from stillhouse.data.media import Media, find, find_folder
 from stillhouse.data.readers.json_rows import parse_cell
 from stillhouse.data.records import Problem, Record, UnusableRow
+from stillhouse.data.sources import WrappedSource
 from stillhouse.data.switches import FLAGS, stray_media
-from stillhouse.tasks.inputs import WrappedSource
 from stillhouse.tasks.text.formats import Chat, as_text, read_chat
 from stillhouse.tasks.vision.frames import Frame, Video, thinned
 
