@@ -192,9 +192,8 @@ def test_a_long_prompt_does_not_hide_the_damage_of_split_words(pair, tmp_path):
     for example in examples.measured:
         tokens = example.tokens.tolist()
         parts = [pieces.get(token, [token]) for token in tokens]
-        lost += loss(
-            [piece for part in parts for piece in part], example.supervised.repeat(list(map(len, parts))), kept
-        )
+        split = [piece for part in parts for piece in part]
+        lost += loss(split, example.supervised.repeat(list(map(len, parts))), kept)
         lost -= loss(tokens, example.supervised, list(range(ranking.rows)))
         targets += example.supervised.sum()
         was_split += [token in pieces for token in tokens]
