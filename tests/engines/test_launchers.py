@@ -47,6 +47,11 @@ def kill(process):
             one.kill()
 
 
+def printed(process):
+    """Its lines of standard output, less the banner that torch 2.10's own Gloo writes there."""
+    return [line for line in process.out.read_text().splitlines() if "peer ranks" not in line]
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -88,7 +93,7 @@ def test_two_torchrun_nodes_survive_a_death_and_stop_early(recipe, tmp_path, sta
     assert [first.wait(SECONDS), second.wait(SECONDS)] == [0, 0], first.err.read_text()
     assert "Resuming from" in first.err.read_text()
     assert f"Stopped early at step {unbroken.steps}" in first.err.read_text()
-    assert second.out.read_text() == first.out.read_text() == ""
+    assert printed(second) == printed(first) == []
     assert not any(word in second.err.read_text().lower() for word in ("step", "train", "resuming"))
     assert_same_metrics(tmp_path / "run", tmp_path / "unbroken")
 
@@ -127,7 +132,7 @@ def test_our_own_ranks_stop_die_and_resume(recipe, tmp_path, start):
     process.send_signal(signal.SIGINT)
     assert process.wait(60) == 128 + signal.SIGINT
     assert process.err.read_text().count("Stopped and saved at step") == 1
-    assert process.out.read_text() == ""
+    assert printed(process) == []
 
     process = start("stillhouse", "train", tmp_path / "run" / "recipe.yaml")
     await_step(process, tmp_path / "run", len(tiny.metrics(tmp_path / "run")) + 2)
