@@ -16,5 +16,3 @@ train:
   batch_size: 4
   epochs: 2
   best_by: forward_kl
-optim:
-  lr: 1e-4

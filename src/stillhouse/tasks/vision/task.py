@@ -49,6 +49,7 @@ class VisionLanguage(TaskWithEncoder):
     )
     frozen = (TOWER,)
     own_keys = ("vision.*", "data.tasks.*.score")
+    pruned_defaults: ClassVar[dict[str, Any]] = {"optim.lr": 1e-5, "optim.warmup": 0.1, "loss.ce": 0.2}
     kept_keys = (
         *(
             "vision.max_pixels",
