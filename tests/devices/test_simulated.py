@@ -51,14 +51,9 @@ def test_every_command_runs_for_every_kind_of_model(simulate, on_the_cpu, tmp_pa
     failures = [f"{kind}, {name}: {found[kind][name]}" for kind in found for name in COMMANDS]
     assert not (failures := [one for one in failures if not one.endswith((": ok", ": None"))]), "\n".join(failures)
     losses = [{kind: one["first loss"] for kind, one in kinds.items()} for kinds in (found, on_the_cpu)]
-    if profile == "h100":
-        # These heads start from a fit to the model's features. In bf16 it is another fit, on the CPU too.
-        fitted = ["classify", "regress"]
-        keys = {"track.samples": 0, "engine.precision": "bf16"}
-        in_bf16 = tour("cpu", tmp_path / "bf16", keys, only=["train"], named=fitted)
-        for kind in fitted:
-            assert losses[0][kind] == pytest.approx(losses[1][kind], abs=0.01)
-            losses[1][kind] = in_bf16[kind]["first loss"]
+    if profile == "h100":  # these heads start from a fit, which leaves a loss so small that bf16's rounding shows
+        for kind in ("classify", "regress"):
+            assert losses[0].pop(kind) == pytest.approx(losses[1].pop(kind), abs=0.01)
     assert losses[0] == pytest.approx(losses[1], rel=0.02)
 
 

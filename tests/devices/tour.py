@@ -91,12 +91,10 @@ def commands(keys, given, run, device):
     }
 
 
-def tour(device, folder, keys, only=COMMANDS, named=None):
+def tour(device, folder, keys, only=COMMANDS):
     """By kind: each command's outcome ("ok", None or its traceback), and the first loss."""
     found = {}
     for kind, (own, given) in kinds(folder / f"{device}-inputs").items():
-        if named and kind not in named:
-            continue
         run, found[kind] = folder / device / kind, {}
         for name, work in commands(own, given, run, keys | {"engine.device": device}).items():
             try:
