@@ -19,3 +19,5 @@ data:
   max_length: 1024
   max_unusable: 0.3
 train: {max_steps: 75}
+optim: {lr: 2e-4}
+loss: {ce: 0.5, on_policy: 0.25, on_policy_tokens: 96, unlikelihood: 2}

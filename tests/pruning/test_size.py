@@ -290,7 +290,7 @@ def test_a_refitted_student_is_trained_with_defaults_of_its_own(tmp_path, studen
         recipe = resolve_run(load_recipe(keys | changes), training=True).recipe
         return recipe.optim.lr, recipe.loss.ce, recipe.loss.on_policy
 
-    assert settings() == (2e-4, 0.5, 0.25)
+    assert settings() == (1e-4, 0.2, 0.5)
     assert settings(**{"optim.lr": 1e-3, "loss.temperature": 2}) == (1e-3, 1, 0)
     tiny.run(keys, tmp_path / "run")
     assert stillhouse.train(tmp_path / "run" / "recipe.yaml", ["train.max_steps=2"]).steps == 2

@@ -62,10 +62,10 @@ class Text(TaskWithEncoder):
     own_keys = ("text.*", "data.mode", "loss.on_policy*", "loss.unlikelihood", "teacher.prompt")
     kept_keys = ("data.tasks.*.prompt", "data.task")
     pruned_defaults: ClassVar[dict[str, Any]] = {
-        "optim.lr": 2e-4,
+        "optim.lr": 1e-4,
         "optim.warmup": 0.1,
-        "loss.ce": 0.5,
-        "loss.on_policy": 0.25,
+        "loss.ce": 0.2,
+        "loss.on_policy": 0.5,
         "loss.on_policy_tokens": 96,
         "loss.unlikelihood": 2.0,
     }
