@@ -131,8 +131,9 @@ class TokenRanking:
                 tried.append(example)
         if not splits:
             return NATS_PER_SPLIT
+        lost_per_target = max(lost, 0.0) / sum(int(example.supervised.sum()) for example in tried)
         share = splits / sum(len(example.tokens) for example in tried)
-        return max(lost, 0.0) / sum(int(example.supervised.sum()) for example in tried) / share
+        return lost_per_target / share
 
 
 def _script(text: str) -> str:

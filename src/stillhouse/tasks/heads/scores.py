@@ -155,7 +155,7 @@ def number_scores(truth: np.ndarray, guess: np.ndarray) -> Metrics:
 
 def correlations(truth: np.ndarray, guess: np.ndarray, baseline: np.ndarray) -> Metrics:
     metrics: Metrics = {}
-    for name, measure in {"spearman": spearman, "pearson": pearson}.items():
+    for name, measure in {"spearman": spearman, "pearson": _pearson}.items():
         metrics[name] = measure(truth, guess)
         metrics[f"{name}_interval"] = interval(len(truth), lambda rows, f=measure: f(truth[rows], guess[rows]))  # type: ignore[misc]
         metrics[f"baseline_{name}"] = measure(truth, baseline)
@@ -213,7 +213,7 @@ def _tf_idf(texts: Sequence[str]) -> Any:
     return TfidfVectorizer(token_pattern=r"\w+|[^\w\s]", sublinear_tf=True).fit_transform(texts)
 
 
-def pearson(truth: np.ndarray, guess: np.ndarray) -> float:
+def _pearson(truth: np.ndarray, guess: np.ndarray) -> float:
     """0 where either side is constant."""
     return float(np.corrcoef(truth, guess)[0, 1]) if np.ptp(truth) and np.ptp(guess) else 0.0
 
@@ -221,7 +221,7 @@ def pearson(truth: np.ndarray, guess: np.ndarray) -> float:
 def spearman(truth: np.ndarray, guess: np.ndarray) -> float:
     from scipy import stats
 
-    return pearson(stats.rankdata(truth), stats.rankdata(guess))
+    return _pearson(stats.rankdata(truth), stats.rankdata(guess))
 
 
 def _f1(hits: float, wanted_and_given: float) -> float:
