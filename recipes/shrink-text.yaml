@@ -13,7 +13,7 @@ data:
     chat: {train: data/oasst1/train.jsonl, share: 0.6}
     instructions: {train: data/self_instruct/train.json, share: 0.3}
     arithmetic: {train: data/gsm8k/train.jsonl, share: 0.1}
-  mix: data/wikitext2/train.txt
+  mix: data/wikitext2/train.txt  # has more of the words that were cut than the chats do
   mix_share: 0.08
   validation_share: 0
   max_length: 1024
