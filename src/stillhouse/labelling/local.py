@@ -29,8 +29,7 @@ class LocalModel:
             raise InputError("label runs in one process. For several GPUs, give each its own DATA and --output.")
         self.task = resolve_run(recipe).task
         self.reader = labeller_for(self.task, options)
-        train = self.task.recipe.train
-        self.batch_size = train.batch_size if "batch_size" in recipe.train.model_fields_set else self.reader.batch_size
+        self.batch_size = recipe.train.batch_size if "batch_size" in recipe.train.model_fields_set else None
         self.identity: dict[str, str] = {}
         self.failed: dict[str, str] = {}
 
@@ -54,7 +53,7 @@ class LocalModel:
     ) -> Iterator[dict[str, list[Label]]]:
         """The labels by their questions' keys, as soon as they are known."""
         labeller = self.reader if options is self.reader.options else labeller_for(self.task, options)
-        waiting, size = iter(questions), self.batch_size
+        waiting, size = iter(questions), self.batch_size or labeller.batch_size_for(self.model)
         while ahead := dict(islice(waiting, SORTED_BATCHES * size)):
             keys = list(ahead)
             for answers in labeller.answer_all(self.model, list(ahead.values()), size):

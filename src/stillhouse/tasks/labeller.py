@@ -110,6 +110,9 @@ class Labeller(QuestionReader):
     def open(self, spec: str, key: str) -> Source:
         return self.task.open(spec, key, SPLIT_BY_KEY.get(key, "train"))
 
+    def batch_size_for(self, model: Any) -> int:
+        return self.batch_size
+
     @abstractmethod
     def answer(self, model: Any, questions: Sequence[Question], batch_size: int) -> list[list[Label]]:
         """Each question's labels. An input that is too long for one example gives several."""

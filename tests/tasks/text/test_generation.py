@@ -49,6 +49,7 @@ def test_prompts_that_take_over_slots_get_what_each_gives_alone(kind, changes, o
     """A stride is how many tokens an accelerator makes before the host reads them."""
     monkeypatch.setattr(slots, "SPARE", 3)
     monkeypatch.setattr(slots, "PASS_TOKENS", 7)
+    monkeypatch.setattr(slots, "CPU_BLOCK", 2)
     monkeypatch.setattr(generation._Writer, "stride", property(lambda _: stride, lambda *_: None), raising=False)
     model = tiny.causal_lm(kind, tie_word_embeddings=False, initializer_range=0.5, **changes)
     prompts = [[*range(100, 100 + opening), *own] for own in [*PROMPTS, [9], PROMPTS[3], [*PROMPTS[3][:5], 7, 8]]]

@@ -25,7 +25,7 @@ from stillhouse.tasks.text.attention import NAME
 from stillhouse.tasks.text.slots import SPARE, Slots, common_length, on_device
 
 ROWS, PROMPT_TOKENS = 64, 8192  # the most in one batch; the second bounds a padded prefill's memory
-ACCELERATOR_ROWS = 256  # in slots, where a step of 64 rows would leave it idle
+SLOTS = 256  # the most rows in slots. A step of 64 leaves an accelerator idle, and a CPU waiting for the weights
 # For the slots, if every reply were as long as it may be: bytes on a CPU, and a share of an accelerator's free memory.
 CPU_CACHE, DEVICE_CACHE = 4e9, 0.4
 SHORTEST_OPENING = 16  # tokens; a shorter one is copied to each slot
@@ -237,13 +237,11 @@ def _in_slots(model: Any, writer: _Writer, rows: int | None, fit: Fit) -> Iterat
     """Yields the rows at work whenever their tokens have been read."""
     prompts, waiting = writer.prompts, writer.waiting()
     slots, shared = with_opening(model, [prompts[number] for number in waiting], fit)
-    is_cpu = model.device.type == "cpu"
-    room = CPU_CACHE if is_cpu else DEVICE_CACHE * free_bytes(model.device)
-    rows = rows or (ROWS if is_cpu else ACCELERATOR_ROWS)
+    room = CPU_CACHE if model.device.type == "cpu" else DEVICE_CACHE * free_bytes(model.device)
     numbers: list[int] = []
     while numbers or waiting:
         farthest = max(writer.length(number) + writer.left(number) for number in numbers + waiting[:1]) - shared
-        size = max(1, min(rows, int(room / fit.token_bytes / farthest)))
+        size = max(1, min(rows or SLOTS, int(room / fit.token_bytes / farthest)))
         if (free := size - len(numbers)) > size // 8:  # prompts are read faster in groups
             slots.add([prompts[number][:-1] for number in waiting[:free]])
             numbers, waiting = numbers + waiting[:free], waiting[free:]

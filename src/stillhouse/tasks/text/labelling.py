@@ -10,7 +10,7 @@ from stillhouse.tasks.labeller import RETRY_TEMPERATURE, Fields, Label, Labeller
 from stillhouse.tasks.text.constraints import Grammar, choice_log_probabilities
 from stillhouse.tasks.text.encoding import PLAIN_TEMPLATE
 from stillhouse.tasks.text.formats import Chat
-from stillhouse.tasks.text.generation import ROWS, Choose, Reply, greedy, positions, sampler, stream
+from stillhouse.tasks.text.generation import ROWS, SLOTS, Choose, Reply, greedy, positions, sampler, slots_fit, stream
 from stillhouse.tasks.text.logprobs import stored_logprobs
 from stillhouse.tasks.text.questions import chat_row, for_teacher, text_question
 from stillhouse.tasks.text.task import Text
@@ -25,6 +25,9 @@ class TextLabeller(Labeller):
     )
     task: Text
     _grammar: Grammar | None = None
+
+    def batch_size_for(self, model: Any) -> int:
+        return SLOTS if slots_fit(model) else self.batch_size
 
     def fields_of(self, line: str) -> Fields:
         return {"prompt": line}

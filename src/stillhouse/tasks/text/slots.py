@@ -18,6 +18,7 @@ from stillhouse.models.devices import to_device
 
 SPARE = 64  # positions by which a cache grows at a time
 PASS_TOKENS = 1024  # of prompts, in one forward pass
+CPU_BLOCK = 32  # slots that attend together
 UNKNOWN_OPTIONS = ("position_bias", "softcap", "s_aux")
 
 
@@ -150,22 +151,32 @@ class Slots:
     def _attend_last(
         self, layer: int, query: Tensor, new: Sequence[Tensor], window: int | None, scale: float
     ) -> Tensor:
-        """One position of each slot. The query heads that share a key head stand in for positions."""
-        rows, heads, _, width = query.shape
-        longest = max(self._lengths)
+        """One position of each slot. Neighbours are often of like length, so a CPU reads less a block at a time."""
+        rows = len(query)
         if window not in self._masks:
-            self._masks[window] = _mask(self._places, longest, window, query.dtype)[:, None]
+            self._masks[window] = _mask(self._places, max(self._lengths), window, query.dtype)[:, None]
         for store, states in zip(self._stores[layer], new, strict=True):
             store[:rows].scatter_(2, self._places[:, None, None].expand_as(states), states)
-        keys, values = (store[:rows, :, :longest] for store in self._stores[layer])
-        query = query.reshape(rows, keys.shape[1], -1, width)
+        outputs, size = [], CPU_BLOCK if query.is_cpu else rows
+        for start in range(0, rows, size):
+            block = slice(start, min(rows, start + size))
+            longest = max(self._lengths[block])
+            keys, values = (store[block, :, :longest] for store in self._stores[layer])
+            mask = self._masks[window][block, ..., :longest]
+            outputs.append(self._attend_block(layer, query[block], keys, values, mask, scale))
+        return torch.cat(outputs).reshape(rows, 1, query.shape[1], -1)
+
+    def _attend_block(
+        self, layer: int, query: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+    ) -> Tensor:
+        """The query heads that share a key head stand in for positions."""
+        query = query.reshape(*keys.shape[:2], -1, query.shape[-1])
         if not self._opening:
-            output = scaled_dot_product_attention(query, keys, values, self._masks[window], scale=scale)
-            return output.reshape(rows, 1, heads, -1)
+            return scaled_dot_product_attention(query, keys, values, mask, scale=scale)
         (opening_keys, opening_values), query = self._opening[layer], query * scale
-        scores = torch.einsum("rhgw,hpw->rhgp", query, opening_keys), query @ keys.mT + self._masks[window]
-        early, late = torch.cat(scores, -1).softmax(-1).split([self._offset, longest], -1)
-        return (late @ values + torch.einsum("rhgp,hpw->rhgw", early, opening_values)).reshape(rows, 1, heads, -1)
+        scores = torch.einsum("rhgw,hpw->rhgp", query, opening_keys), query @ keys.mT + mask
+        early, late = torch.cat(scores, -1).softmax(-1).split([self._offset, keys.shape[2]], -1)
+        return late @ values + torch.einsum("rhgp,hpw->rhgw", early, opening_values)
 
     def _span_mask(self, span: _Span, window: int | None) -> Tensor:
         name = span.start, span.end, window
