@@ -44,7 +44,8 @@ class Calibration:
     def neuron_weights(self, part: str | None, width: int | None) -> dict[int, Tensor]:
         """By the teacher's layer. Empty unless there is a `width` to prune to; they are the same for any."""
         if width and part not in self._neuron_weights:
-            enough = bisect_left(list(accumulate(example.size for example in self.fitted_on)), WEIGHED_TOKENS)
+            tokens = 0 if part == "vision" else WEIGHED_TOKENS  # an image has many more patches than tokens
+            enough = bisect_left(list(accumulate(example.size for example in self.fitted_on)), tokens)
             examples = self.fitted_on[: max(enough + 1, WEIGHED_EXAMPLES)]
             stack = Stack(self.teacher, part)
             maps = stack.projections("ffn_width", width)

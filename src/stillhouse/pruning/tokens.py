@@ -55,7 +55,7 @@ class TokenRanking:
             return frequencies, self.vocabulary.order(self.required, numbers)
 
         frequencies, order = ranked(counts[0])
-        needs = _shares((counts[1] + PRIOR_TOKENS * frequencies)[order])
+        needs = _shares((counts[1] + PRIOR_TOKENS * _with_new_share(frequencies, *counts))[order])
         self._split_shares = np.append(needs[::-1].cumsum()[::-1], 0.0)
         self.frequencies, self.order = ranked(counts.sum(0))
 
@@ -134,6 +134,16 @@ class TokenRanking:
         lost_per_target = max(lost, 0.0) / sum(int(example.supervised.sum()) for example in tried)
         share = splits / sum(len(example.tokens) for example in tried)
         return lost_per_target / share
+
+
+def _with_new_share(frequencies: np.ndarray, seen: np.ndarray, held_out: np.ndarray) -> np.ndarray:
+    """Gives the tokens that were not seen at most their share of the held-out rows, as in Good-Turing smoothing.
+
+    A narrow subject needs few new words, and an image's tokens none. The estimate alone expects general text.
+    """
+    is_new = seen == 0
+    share = min(frequencies[is_new].sum(), (held_out[is_new].sum() + 1) / (held_out.sum() + 1))
+    return share * _shares(frequencies * is_new) + (1 - share) * _shares(frequencies * ~is_new)
 
 
 def _script(text: str) -> str:
