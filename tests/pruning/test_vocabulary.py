@@ -208,3 +208,14 @@ def test_tokens_of_a_script_that_the_data_lacks_go_first(used, last):
     ranking = TokenRanking(tokenizer, tiny.causal_lm(vocab_size=len(words)))
     ranking.rank([[Example(np.array([words[used]]), np.ones(1, bool), "", 1, 1)]], [])
     assert words[last] in ranking.order[-2:] and words[{"no": "ляш", "ляш": "no"}[last]] not in ranking.order[-2:]
+
+
+@pytest.mark.parametrize(("words_in_use", "is_narrow"), [(2, True), (200, False)])
+def test_the_share_of_split_tokens_follows_how_often_new_rows_bring_new_ones(words_in_use, is_narrow):
+    tokenizer = trained("BPE")
+    ranking, random = TokenRanking(tokenizer, tiny.causal_lm(vocab_size=len(tokenizer))), np.random.default_rng(0)
+    used = ranking.order[::-1][:words_in_use]
+    rows = [Example(random.choice(used, 40), np.ones(40, bool), "", n, n) for n in range(10)]
+    ranking.rank([rows], [])
+    share = ranking.split_share(len(ranking.required) + 20)
+    assert share < 0.002 if is_narrow else share > 0.02
