@@ -20,13 +20,13 @@ SHARED = Path(__file__).parents[2] / "shared" / "data"
 CASES = Path(__file__).parent / "cases"
 
 
-def tokenizer(template=CHATML, adds_start=False, swap=(), extra=()):
-    """One token per byte. Pad and end-of-text are the same token."""
-    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *extra]
+def tokenizer(template=CHATML, adds_start=False, swap=(), extra=(), merges=()):
+    """One token per byte, and one for each merge. Pad and end-of-text are the same token."""
+    tokens = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges), *extra]
     if swap:
         first, second = map(tokens.index, swap)
         tokens[first], tokens[second] = tokens[second], tokens[first]
-    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, []))
+    core = Tokenizer(models.BPE({token: number for number, token in enumerate(tokens)}, list(merges)))
     core.pre_tokenizer, core.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     core.add_special_tokens(SPECIAL)
     if adds_start:

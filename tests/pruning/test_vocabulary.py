@@ -1,6 +1,7 @@
 """A pruned vocabulary: its tokenizer, and distilling into a student that has one."""
 
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,12 +13,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenize
 import stillhouse
 from stillhouse.config.loading import load_recipe
 from stillhouse.data.example import Example
+from stillhouse.data.records import Record
 from stillhouse.pruning.calibration import Calibration
 from stillhouse.pruning.examples import drawn
 from stillhouse.pruning.tokens import TokenRanking
 from stillhouse.pruning.vocabulary import Vocabulary
+from stillhouse.training.build import resolve_run
 from tests import tiny
 from tests.tasks.speech import whisper
+from tests.tasks.vision import tiny_vision
 
 COMMON = "the cat sat on the mat and the dog ran"
 RARE = "zebras quibble over jukeboxes"
@@ -171,6 +175,33 @@ def test_a_whisper_with_fewer_tokens_and_a_shorter_window_is_taught(tmp_path):
     whisper.write(tmp_path / "long.wav", whisper.tone(seconds=2.5))
     one_window = stillhouse.predict(student, str(tmp_path / "tones" / "0.wav"), max_new_tokens=2)[0]
     assert len(stillhouse.predict(student, str(tmp_path / "long.wav"), max_new_tokens=2)[0]) >= 3 * len(one_window) > 0
+
+
+@pytest.mark.parametrize("family", [tiny_vision.smolvlm, tiny_vision.qwen])
+def test_a_vision_teacher_reads_whole_words_too(tmp_path, monkeypatch, family):
+    monkeypatch.setattr(tiny, "tokenizer", partial(tiny.tokenizer, merges=[("c", "d"), ("g", "h")]))
+    teacher, student = tiny_vision.save(tmp_path / "teacher", *family()), str(tmp_path / "student")
+    image = tiny_vision.noise(tmp_path / "a.png", size=(56, 56))
+    plain = tiny.write_rows(tmp_path / "plain.jsonl", [{"image": image, "question": "What?", "answer": "a car"}])
+    stillhouse.shrink(teacher, output=student, vocabulary=len(AutoTokenizer.from_pretrained(teacher)) - 2, data=plain)
+    rows = [{"image": image, "question": "cd gh?", "answer": "a cd b"}, {"question": "gh?", "answer": "gh cd"}]
+    data = tiny.write_rows(tmp_path / "rows.jsonl", rows)
+    recipe = {"model.name": student, "teacher.name": teacher, "data.train": data, "data.validation": data}
+    recipe |= {"train.max_steps": 2, "train.batch_size": 2, "vision.max_new_tokens": 3, "track.samples": 2}
+    tiny.run(recipe, tmp_path / "cached")
+    tiny.run(recipe, tmp_path / "live", cache__enabled=False, train__micro_batch_size=1, track__samples=0)
+    assert tiny.curve(tmp_path / "live") == pytest.approx(tiny.curve(tmp_path / "cached"), rel=1e-4)
+    before = tiny.metrics(tmp_path / "cached", "validation")[0]
+    assert before["aligned"] == pytest.approx(1 - 3 / before["tokens"])
+    assert not json.loads((tmp_path / "cached" / "report.json").read_bytes())["notes"]
+
+    tasks = [resolve_run(load_recipe(keys)).task for keys in (recipe, {"model.name": teacher, "data.train": data})]
+    ours, own = ([*task.encode([Record(data, 1, row) for row in rows], "")] for task in tasks)
+    batch, expected = tasks[0].collate(ours, None), tasks[1].collate(own, None)
+    torch.testing.assert_close(batch.inputs | batch.teacher_inputs, expected.inputs)
+    assert batch.teacher_positions[batch.kd_mask > 0].tolist() == expected.positions.tolist()
+    asked = [tasks[0].as_teachers(example, tasks[0].teacher_match) for example in ours]
+    assert [one.details["prompt"] for one in asked] == [one.details["prompt"] for one in own]
 
 
 def test_a_long_prompt_does_not_hide_the_damage_of_split_words(pair, tmp_path):

@@ -6,6 +6,7 @@ connector's input, and the connector runs in every pass.
 
 import inspect
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from stillhouse.data.example import Example
 from stillhouse.models.loading import ModelSource
 from stillhouse.tasks.frozen_encoder import FrozenEncoder, Tensors
 from stillhouse.tasks.text.packing import padded
+from stillhouse.tasks.text.rejoining import Rejoiner
 from stillhouse.tasks.vision.encoding import REVISION, pictures_of
 from stillhouse.tasks.vision.processing import Processor
 
@@ -29,10 +31,10 @@ IDLE = ("text_config", "dtype", "transformers_version", "_name_or_path", "archit
 class VisionTower(FrozenEncoder):
     name = "vision tower"
 
-    def __init__(self, processors: dict[str, Processor]) -> None:
+    def __init__(self, processors: dict[str, Processor], rejoiner: Rejoiner | None) -> None:
         """`processors` has the student's under "model", and the teacher's."""
         super().__init__()
-        self.processors, self.processor = processors, processors["model"]
+        self.processors, self.processor, self.rejoiner = processors, processors["model"], rejoiner
 
     def module(self, model: Any) -> nn.Module:
         """All that is neither the language model nor the connector."""
@@ -58,8 +60,9 @@ class VisionTower(FrozenEncoder):
         return [_features(_body(model), inputs) for inputs in decoded]
 
     def collate_without_media(self, examples: Sequence[Example]) -> Batch:
-        batch = padded(examples, self.processor.tokenizer.eos_token_id)
-        batch.inputs |= self.processor.inputs(batch.inputs["input_ids"], [])
+        batch = _collate(examples, self.processor)
+        if self.rejoiner:
+            self.rejoiner.add_teacher(batch, examples, partial(_collate, processor=self.processors["teacher"]))
         return batch
 
     def inputs(self, features: Sequence[Tensors]) -> dict[str, Any]:
@@ -67,6 +70,12 @@ class VisionTower(FrozenEncoder):
             return {}
         layout = {name: torch.cat([one[name] for one in features]) for name in features[0] if name not in OWN}
         return layout | {FEATURES: features}
+
+
+def _collate(examples: Sequence[Example], processor: Processor) -> Batch:
+    batch = padded(examples, processor.tokenizer.eos_token_id)
+    batch.inputs |= processor.inputs(batch.inputs["input_ids"], [])
+    return batch
 
 
 def take_features(model: Any) -> None:

@@ -20,9 +20,10 @@ from stillhouse.data.sources import Source
 from stillhouse.data.splits import Splits, warn_of_overlap
 from stillhouse.errors import InputError
 from stillhouse.models.loading import ModelSource, explained
+from stillhouse.models.vocabulary import Match
 from stillhouse.tasks.base import TaskWithEncoder, sees_images
 from stillhouse.tasks.text.generation import stop_tokens
-from stillhouse.tasks.text.packing import padded
+from stillhouse.tasks.text.rejoining import rejoiner_for
 from stillhouse.tasks.vision.answering import answer
 from stillhouse.tasks.vision.anticipation import Window, score_clips
 from stillhouse.tasks.vision.driving import START
@@ -83,7 +84,8 @@ class VisionLanguage(TaskWithEncoder):
         self.tokenizer = self.processor.tokenizer
         self.teacher_tokenizer = self.teacher_processor and self.teacher_processor.tokenizer
         self.frozen_encoder = VisionTower(
-            {"model": self.processor, "teacher": self.teacher_processor or self.processor}
+            {"model": self.processor, "teacher": self.teacher_processor or self.processor},
+            rejoiner_for(self.teacher_tokenizer, self.teacher_match, recipe.loss),
         )
         max_length = self.limit_length(2048)
         self.encoder: VisionEncoder = VisionEncoder(self.processor, self.recipe, max_length, pixels)
@@ -144,13 +146,20 @@ class VisionLanguage(TaskWithEncoder):
 
     def collate(self, examples: Sequence[Example], epoch: int | None) -> Batch:
         pictures = [picture for example in examples for picture in pictures_of(example)]
-        batch = padded(examples, self.tokenizer.eos_token_id)
-        ids = batch.inputs["input_ids"]
-        batch.inputs |= self.processor.inputs(ids, pictures)
-        if self.teacher_processor and self.teacher_processor.settings() != self.processor.settings():
-            theirs = self.teacher_processor.inputs(ids, pictures)
-            batch.teacher_inputs = {name: value for name, value in theirs.items() if "token_type" not in name}
+        batch, theirs = self.frozen_encoder.collate_without_media(examples), self.teacher_processor
+        if pictures:
+            batch.inputs |= self.processor.pixels(pictures)
+            if theirs and theirs.settings() != self.processor.settings():
+                batch.teacher_inputs = (batch.teacher_inputs or {}) | theirs.pixels(pictures)
         return batch
+
+    def as_teachers(self, example: Example, match: Match) -> Example:
+        if not (rejoiner := self.frozen_encoder.rejoiner):
+            return super().as_teachers(example, match)
+        theirs, starts = rejoiner.rejoin(example)
+        if "prompt" in example.details:
+            theirs.details = example.details | {"prompt": int(starts[: example.details["prompt"]].sum())}
+        return theirs
 
     def generate(self, model: Any, examples: Sequence[Example]) -> list[Answer | None]:
         """A document has no question, and gets no answer."""
