@@ -14,10 +14,8 @@ data:
     instructions: {train: data/self_instruct/train.json, share: 0.3}
     arithmetic: {train: data/gsm8k/train.jsonl, share: 0.1}
   mix: data/wikitext2/train.txt  # has more of the words that were cut than the chats do
-  mix_share: 0.08
+  mix_share: 0.2
   validation_share: 0
-  max_length: 1024
+  max_length: 384
   max_unusable: 0.3
-train: {max_steps: 75}
-optim: {lr: 2e-4}
-loss: {ce: 0.5, on_policy: 0.25, on_policy_tokens: 96, unlikelihood: 2}
+train: {max_steps: 90}
