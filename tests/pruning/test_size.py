@@ -101,6 +101,19 @@ def test_the_unit_that_goes_is_that_of_an_exhaustive_search(span):
     assert problem.choose(12 // span - 1, span).tolist() == min(options, key=error)
 
 
+def test_the_same_neurons_stay_in_mixed_precision_and_after_another_choice():
+    """The inputs are nearly collinear, as neurons are, so a rounded inverse would rank them otherwise."""
+    torch.manual_seed(0)
+    inputs, old = torch.randn(400, 8) @ torch.randn(8, 192) + 0.1 * torch.randn(400, 192), torch.randn(16, 192)
+    plain, mixed = LeastSquares(old, None), LeastSquares(old, None)
+    for problem in (plain, mixed):
+        problem.add(inputs, inputs @ old.T, torch.ones(400, 1))
+    with torch.autocast("cpu", torch.bfloat16):
+        mixed.choose(100)
+        chosen = mixed.choose(24)
+    assert chosen.tolist() == plain.choose(24).tolist()
+
+
 @pytest.mark.parametrize("cut", [{"ffn_width": 16}, {"layers": 2}])
 def test_a_refit_lowers_the_kl(tmp_path, cut):
     teacher = tiny.save(tmp_path / "teacher", tiny.causal_lm(num_hidden_layers=3))

@@ -7,6 +7,8 @@ With inputs A, targets Y and the old weights W0, each row scaled by its own weig
 The ridge pulls towards the old weights, which are all that is known of a neuron that the examples seldom fire.
 """
 
+from functools import cached_property
+
 import torch
 from torch import Tensor
 
@@ -35,49 +37,59 @@ class LeastSquares:
             self.moment.addmm_(scaled.T, targets.float() * weights)
 
     def solve(self, kept: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
-        """The weight [outputs, inputs], which is zero outside the inputs `kept`, and the bias."""
-        matrix, right = self._normal_equations()
-        rows = torch.arange(len(matrix)) if kept is None else self._with_bias(kept)
-        rows = rows.to(matrix.device)
-        solution = torch.zeros_like(right)
-        solution[rows] = torch.cholesky_solve(right[rows], torch.linalg.cholesky(matrix[rows[:, None], rows]))
+        """The weight [outputs, inputs], which is zero outside the inputs `kept`, which ascend, and the bias."""
+        rows = torch.arange(len(self.old)) if kept is None else self._with_bias(kept)
+        rows = rows.to(self.old.device)
+        matrix, right = self._normal_equations(rows, torch.float64)
+        matrix = torch.linalg.cholesky(matrix)
+        solution = torch.zeros_like(self.old)
+        solution[rows] = torch.cholesky_solve(right, matrix).to(solution)
         return solution[: self.width].T, solution[self.width] if self.has_bias else None
 
     def choose(self, count: int, span: int = 1, sets: int = 1, factors: Tensor | None = None) -> Tensor:
         """The `count` units to keep, ascending. A unit is `span` adjacent inputs, such as a head's.
 
         The units form `sets` equal runs, and each run keeps equally many. `factors` multiply the units' saliencies.
+        No rows can be added afterwards.
         """
-        matrix, right = self._normal_equations()
-        matrix = torch.linalg.cholesky(matrix)  # each is 0.5 GB at a width of 8,192, so none is kept for long
-        inverse = torch.cholesky_inverse(matrix)
-        del matrix
-        # The bias is never pruned, so its row and column are of no more use.
-        weights, inverse = (inverse @ right)[: self.width].float(), inverse[: self.width, : self.width].float()
-        units = torch.arange(self.width // span, device=weights.device).view(sets, -1)
-        lot = -(-(units.shape[1] - count // sets) // ROUNDS)
-        while (excess := units.shape[1] - count // sets) > 0:
-            saliency = _saliency(weights, inverse, span).view(sets, -1)
-            order = (saliency if factors is None else saliency * factors.to(saliency.device)[units]).argsort(1)
-            going, staying = order[:, : min(lot, excess)], order[:, min(lot, excess) :].sort(1).values
-            places = torch.arange(len(weights), device=weights.device).view(sets, -1, span)
-            gone, left = (places.take_along_dim(one[..., None], 1).flatten() for one in (going, staying))
-            crossed = inverse[gone[:, None], left]
-            update = torch.linalg.solve(inverse[gone[:, None], gone], crossed).T
-            weights = weights[left] - update @ weights[gone]
-            inverse = inverse[left[:, None], left] - update @ crossed
-            units = units.take_along_dim(staying, 1)
+        with torch.autocast(self.old.device.type, enabled=False):
+            weights, inverse = self._unpruned
+            units = torch.arange(self.width // span, device=weights.device).view(sets, -1)
+            lot = -(-(units.shape[1] - count // sets) // ROUNDS)
+            while (excess := units.shape[1] - count // sets) > 0:
+                saliency = _saliency(weights, inverse, span).view(sets, -1)
+                order = (saliency if factors is None else saliency * factors.to(saliency.device)[units]).argsort(1)
+                going, staying = order[:, : min(lot, excess)], order[:, min(lot, excess) :].sort(1).values
+                places = torch.arange(len(weights), device=weights.device).view(sets, -1, span)
+                gone, left = (places.take_along_dim(one[..., None], 1).flatten() for one in (going, staying))
+                crossed = inverse[gone[:, None], left]
+                update = torch.linalg.solve(inverse[gone[:, None], gone], crossed).T
+                weights = weights[left].addmm_(update, weights[gone], alpha=-1)
+                inverse = inverse[left[:, None], left].addmm_(update, crossed, alpha=-1)
+                units = units.take_along_dim(staying, 1)
         return units.flatten().cpu()
 
-    def _normal_equations(self) -> tuple[Tensor, Tensor]:
-        """H + L and A'Y + L W0, in float64. MPS has none, so there they go to the CPU."""
+    @cached_property
+    def _unpruned(self) -> tuple[Tensor, Tensor]:
+        """W and (H + L)^-1, from which every choice starts. The ridge conditions them well enough to rank in fp32."""
+        matrix, right = self._normal_equations(torch.arange(len(self.old), device=self.old.device), torch.float32)
+        matrix = torch.linalg.cholesky(matrix)
+        inverse = torch.cholesky_inverse(matrix).T  # it is symmetric, and rows are faster to take in this layout
+        # The bias is never pruned, so its row and column are of no more use.
+        return (inverse @ right)[: self.width], inverse[: self.width, : self.width]
+
+    def _normal_equations(self, rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """H + L and A'Y + L W0, for those inputs. MPS cannot solve them, so there they go to the CPU."""
         device = "cpu" if self.old.is_mps else self.old.device
-        symmetric = self.gram.triu().add_(self.gram.triu(1).T)
-        gram, moment, old = (one.to(device).double() for one in (symmetric, self.moment, self.old))
-        diagonal = gram.diagonal()
-        ridge = RIDGE * diagonal + FLOOR * diagonal[: self.width].mean().clamp(min=1e-30)
-        diagonal += ridge
-        return gram, moment + ridge[:, None] * old
+        diagonal = self.gram.diagonal()
+        ridge = RIDGE * diagonal[rows] + FLOOR * diagonal[: self.width].mean().clamp(min=1e-30)
+        gram = self.gram[rows[:, None], rows].triu_()
+        gram += gram.triu(1).T
+        gram, moment, old, ridge = (
+            one.to(device).to(dtype) for one in (gram, self.moment[rows], self.old[rows], ridge)
+        )
+        gram.diagonal().add_(ridge)
+        return gram, moment.addcmul_(ridge[:, None], old)
 
     def _with_bias(self, kept: Tensor) -> Tensor:
         return torch.cat([kept, torch.tensor([self.width])]) if self.has_bias else kept

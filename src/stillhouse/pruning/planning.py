@@ -201,10 +201,11 @@ def _damage(trial: Trial, found: Survey, axis: str, size: int, checks: bool) -> 
         with trial.predictor.must_run():  # this is the smaller model itself, so there is nothing to compare it with
             return trial.damage(trial.of(student))
     cut = found.cuts.pop((axis, size))
-    predictions = list(trial.of(cut.model))
+    model = cut.into_model(stack.model)
+    predictions = list(trial.of(model))
     if checks:
         keep = keep_heads if axis == "heads" else keep_neurons
-        student = keep(Stack(cut.model, stack.part), size, cut.kept)
+        student = keep(Stack(model, stack.part), size, cut.kept)
         trial.predictor.require_same(predictions[0], lambda: next(trial.of(student)))
     return trial.damage(iter(predictions))
 

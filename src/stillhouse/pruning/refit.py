@@ -90,6 +90,7 @@ def refit(
             for narrowing in wanted[number].get(writer.name, []):
                 kept[narrowing.axis][number], inputs = narrowing.choose(problem, student.stack.shape)
             set_weights(layer.get_submodule(writer.name), *problem.solve(inputs))
+            del problem  # 0.7 GB at a width of 8,192
         student.advance()
         done()
     return kept

@@ -18,8 +18,21 @@ from stillhouse.terminal import progress
 
 @dataclass
 class TrialCut:
-    model: Any  # the teacher, with zeros for the weights of what is pruned
+    """Several are held at once, each with a fifth of a model's weights, so those are in 16 bits and on the CPU."""
+
     kept: dict[int, Tensor] = field(default_factory=dict)
+    maps: dict[str, tuple[Tensor, Tensor | None]] = field(default_factory=dict)  # by name, the weight and the bias
+
+    def add(self, name: str, weight: Tensor, bias: Tensor | None) -> None:
+        self.maps[name] = weight.to("cpu", torch.bfloat16), bias
+
+    def into_model(self, teacher: Any) -> Any:
+        """A copy of the teacher, with zeros for the weights of what is pruned. It takes over the maps."""
+        model = shallow_copy(teacher)
+        while self.maps:
+            name, weights = self.maps.popitem()
+            set_weights(model.get_submodule(name), *weights)
+        return model
 
 
 @dataclass
@@ -36,15 +49,17 @@ class Survey:
 
 def survey(stream: Stream, sizes: Sequence[tuple[str, int]], neuron_weights: dict[int, Tensor]) -> Survey:
     stack = stream.stack
-    found = Survey({size: TrialCut(shallow_copy(stack.model)) for size in sizes}, {})
+    found = Survey({size: TrialCut() for size in sizes}, {})
     with progress(f"Surveying {stack.shape.describe()}", len(stack.layers)) as advance:
         for number, wanted in enumerate(narrowings(stack, sizes, neuron_weights)):
             problems = _observe(stream, list(wanted), found.routing)
-            for name, problem in problems.items():
+            while problems:
+                name, problem = problems.popitem()
                 for narrowing in wanted[name]:
                     cut = found.cuts[narrowing.axis, narrowing.size]
                     cut.kept[number], inputs = narrowing.choose(problem, stack.shape)
-                    set_weights(cut.model.get_submodule(f"{stack.name}.{number}.{name}"), *problem.solve(inputs))
+                    cut.add(f"{stack.name}.{number}.{name}", *problem.solve(inputs))
+                del problem
             advance(number + 1, "")
     return found
 
