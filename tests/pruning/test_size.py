@@ -3,6 +3,8 @@
 import copy
 import json
 import re
+import weakref
+from importlib import import_module
 
 import numpy as np
 import pytest
@@ -112,6 +114,26 @@ def test_the_same_neurons_stay_in_mixed_precision_and_after_another_choice():
         mixed.choose(100)
         chosen = mixed.choose(24)
     assert chosen.tolist() == plain.choose(24).tolist()
+
+
+def test_the_teacher_is_freed_before_the_student_is_saved(tmp_path, rows, monkeypatch):
+    """Saving loads the student again. Beside the teacher, that would be the command's peak of memory."""
+    command = import_module("stillhouse.commands.shrink")
+    pruner, save, weights, alive = command.Pruner, command.save, [], []
+
+    def noting(task, teacher, *rest):
+        weights.extend(map(weakref.ref, teacher.parameters()))
+        return pruner(task, teacher, *rest)
+
+    def counting(*arguments):
+        alive.append(sum(weight() is not None for weight in weights))
+        save(*arguments)
+
+    monkeypatch.setattr(command, "Pruner", noting)
+    monkeypatch.setattr(command, "save", counting)
+    teacher = tiny.save(tmp_path / "teacher", tiny.causal_lm())
+    stillhouse.shrink(teacher, output=tmp_path / "out", size=0.8, data=rows, **FEW)
+    assert weights and alive == [0]
 
 
 @pytest.mark.parametrize("cut", [{"ffn_width": 16}, {"layers": 2}])

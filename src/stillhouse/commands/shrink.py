@@ -1,5 +1,6 @@
 """`shrink`: a student pruned from its teacher."""
 
+import gc
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -94,6 +95,7 @@ def shrink(
                 _complete(rows, task, teacher, request, examples)
                 pruned = Pruner(reader, teacher, request, rows).run()
                 del teacher
+                gc.collect()
                 found, purpose = pruned.summary, _purpose(rows, files) if pruned.tokens else {}
                 with replacing(folder) as aside:
                     save(pruned, task, {"part": request.part} | found | purpose, stored, aside)

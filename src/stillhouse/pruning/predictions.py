@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,8 +21,10 @@ class Predictor:
 
     def __init__(self, task: Task, teacher: Any, batch: Batch) -> None:
         self.task, self.config = task, teacher.config
-        self.hook = task.hook(teacher)
-        self.hook.calibrate(batch.inputs)
+        hook = task.hook(teacher)
+        hook.calibrate(batch.inputs)
+        # The scale and the cap alone: the teacher's weights must be free to go before the student is saved.
+        self.calibrated = replace(head, weight=torch.empty(0), bias=None) if (head := hook.head()) else None
         several_labels = getattr(teacher.config, "problem_type", None) == "multi_label_classification"
         self.is_categorical = task.head in ("language", "classify", "tag") and not several_labels
         self.metric = "forward_kl" if self.is_categorical else "relative_error"
@@ -34,9 +37,9 @@ class Predictor:
     def outputs(self, model: Any, inputs: dict[str, Any], positions: Tensor) -> Tensor:
         hook = self.task.hook(model)
         hidden = hook(fitted(inputs, model))[0][positions]
-        if (head := hook.head()) is None or (calibrated := self.hook.head()) is None:
+        if (head := hook.head()) is None or self.calibrated is None:
             return hidden.float()
-        return calibrated.finish(nn.functional.linear(hidden, head.weight, head.bias))
+        return self.calibrated.finish(nn.functional.linear(hidden, head.weight, head.bias))
 
     def damage(self, reference: Iterable[Tensor], predictions: Iterable[Tensor]) -> float:
         """The mean forward KL or else half the relative squared error, which for embeddings is 1 - cosine."""
