@@ -31,7 +31,7 @@ def train(path):
     for key, named in flatten(recipe.data.model_dump()).items():
         if named and {"train", "validation", "mix"} & {*key.split(".")}:
             for name in named if isinstance(named, list) else [named]:
-                stand_ins.make_data(name, task)
+                stand_ins.make_data(name.replace("*", ""), task)  # a file that a glob matches
     stillhouse.train(path, BRIEF | ({"vision.max_new_tokens": 2} if task == "vision" else {}))
 
 
