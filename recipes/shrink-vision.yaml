@@ -1,4 +1,4 @@
-# SmolVLM-256M-Instruct at three quarters of its size learns to describe road scenes and answer questions on them.
+# SmolVLM-256M-Instruct at three quarters of its size learns to describe road scenes, from 85 frames.
 #   stillhouse label HuggingFaceTB/SmolVLM-256M-Instruct "data/camvid/images/*00.jpg" \
 #       --prompt "Describe this road scene in one sentence." --output data/labelled/camvid.jsonl
 #   stillhouse label HuggingFaceTB/SmolVLM-256M-Instruct "data/camvid/images/*[0-2]20.jpg" \
